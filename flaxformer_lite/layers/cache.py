@@ -1,0 +1,48 @@
+"""The key/value cache. In a causal model earlier keys and values never change, so decoding keeps them."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+
+class LayerCache(struct.PyTreeNode):
+    """A ring: the token at position p lies in slot p mod size, so a windowed layer needs only its window."""
+
+    keys: Array  # Float[batch, kv_heads, size, head_dim]
+    values: Array  # Float[batch, kv_heads, size, head_dim]
+    positions: Array  # Int[batch, size], -1 in an empty slot
+
+
+def empty_cache(batch: int, kv_heads: int, size: int, head_dim: int, dtype: DTypeLike) -> LayerCache:
+    shape = (batch, kv_heads, size, head_dim)
+    return LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.full((batch, size), -1, jnp.int32))
+
+
+def extend_cache(
+    cache: LayerCache,
+    keys: Float[Array, "batch kv_heads time head_dim"],
+    values: Float[Array, "batch kv_heads time head_dim"],
+    positions: Int[Array, "batch time"],
+    real: Bool[Array, "batch time"],
+) -> tuple[LayerCache, LayerCache]:
+    """Add the real tokens. Returns the cache to keep, and all that the new tokens may attend to."""
+    batch, kv_heads, size, _ = cache.keys.shape
+    positions = jnp.where(real, positions, -1)
+    survives = real & (positions > positions.max(axis=1, keepdims=True) - size)
+    slots = jnp.where(survives, positions % size, size)  # Slot `size` does not exist: the write is dropped.
+    rows = jnp.arange(batch)[:, None]
+    where = (rows[:, None], jnp.arange(kv_heads)[None, :, None], slots[:, None])
+    kept = LayerCache(
+        cache.keys.at[where].set(keys, mode="drop"),
+        cache.values.at[where].set(values, mode="drop"),
+        cache.positions.at[rows, slots].set(positions, mode="drop"),
+    )
+    if positions.shape[1] == 1:
+        return kept, kept
+    # The first of several new tokens still need the slots that the last ones have just overwritten.
+    return kept, LayerCache(
+        jnp.concatenate([cache.keys, keys], axis=2),
+        jnp.concatenate([cache.values, values], axis=2),
+        jnp.concatenate([cache.positions, positions], axis=1),
+    )

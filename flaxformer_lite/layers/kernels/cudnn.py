@@ -1,0 +1,45 @@
+"""cuDNN's fused attention, for NVIDIA GPUs."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from flaxformer_lite.layers.attention import Keys, Queries
+from flaxformer_lite.layers.masks import Mask
+from flaxformer_lite.layers.mesh import on_local_rows
+
+
+def cudnn_attention(
+    queries: Queries,
+    keys: Keys,
+    values: Keys,
+    *,
+    mask: Mask,
+    scale: float,
+    implementation: Literal["cudnn", "xla"] = "cudnn",
+) -> Queries:
+    """`implementation="xla"` makes the same call without a GPU, so that tests can check the translation."""
+    batch, _, length, _ = queries.shape
+    window = None if mask.window is None else (mask.window - 1, 0)
+
+    @on_local_rows
+    def attend(queries: Array, keys: Array, values: Array, allowed: Array | None = None) -> Array:
+        return jax.nn.dot_product_attention(
+            queries.swapaxes(1, 2),
+            keys.swapaxes(1, 2),
+            values.swapaxes(1, 2),
+            mask=allowed,
+            scale=scale,
+            is_causal=allowed is None and mask.causal,
+            local_window_size=window if allowed is None else None,
+            implementation=implementation,
+        ).swapaxes(1, 2)
+
+    if mask.key_real is None and mask.key_segments is None and (mask.causal or window is None):
+        return attend(queries, keys, values)
+    allowed = jnp.broadcast_to(mask.dense(length, length), (batch, length, length))[:, None]
+    # A query that sees nothing is shown everything, to keep gradients finite, and then zeroed.
+    sees = allowed.any(-1, keepdims=True)
+    return jnp.where(sees, attend(queries, keys, values, allowed | ~sees), 0)

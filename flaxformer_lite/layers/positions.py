@@ -1,0 +1,96 @@
+"""Attention treats its input as a set. These functions tell it the order."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from flaxformer_lite.layers.dense import in_float32
+
+
+def token_positions(
+    real: Bool[Array, "batch time"], *, segments: Int[Array, "batch time"] | None = None
+) -> Int[Array, "batch time"]:
+    """How many real tokens of its own segment precede each token. Padding takes up no position."""
+    counts = real.astype(jnp.int32)
+    before = jnp.cumsum(counts, axis=1) - counts
+    if segments is None:
+        return before
+    starts = segments != jnp.roll(segments, 1, axis=1)
+    return before - jax.lax.cummax(jnp.where(starts, before, 0), axis=1)
+
+
+def sinusoidal_positions(positions: Int[Array, "*batch"], width: int) -> Float[Array, "*batch {width}"]:
+    """Vectors to add to the embeddings: sin(p ωᵢ) at 2i and cos(p ωᵢ) at 2i + 1, ωᵢ = 10000^(-2i/width)."""
+    angles = _angles(positions, rotary_frequencies(width))
+    waves = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+    return waves.reshape(*positions.shape, -1)[..., :width]
+
+
+def rotary_frequencies(
+    head_dim: int, *, base: float = 10_000.0, scaling: tuple[float, float, float, int] | None = None
+) -> Float[np.ndarray, " pairs"]:
+    """ωᵢ = base^(-2i/head_dim), in radians per position.
+
+    `scaling` is Llama 3's (factor, low, high, original context). A wave that turns fewer than `low`
+    times over the original context slows by `factor`; one that turns more than `high` times stays.
+    """
+    frequencies = base ** (-np.arange(0, head_dim, 2) / head_dim)
+    if scaling is not None:
+        factor, low, high, context = scaling
+        turns = context * frequencies / (2 * math.pi)
+        kept = np.clip((turns - low) / (high - low), 0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / factor)
+    return frequencies.astype(np.float32)
+
+
+def rotary_positions(
+    x: Float[Array, "batch heads time head_dim"],
+    positions: Int[Array, "#batch time"],
+    *,
+    frequencies: Float[np.ndarray, " pairs"] | None = None,
+) -> Float[Array, "batch heads time head_dim"]:
+    """Rotate each pair (x[i], x[i + half]) of a query or key by the angle p ωᵢ.
+
+    The product of a rotated query and a rotated key then depends only on the distance between them.
+    """
+    angles = _angles(positions, rotary_frequencies(x.shape[-1]) if frequencies is None else frequencies)
+    cos, sin = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
+    first, second = jnp.split(in_float32(x), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+
+def relative_position_bias(
+    table: Float[Array, "buckets heads"],
+    query_positions: Int[Array, "#batch queries"],
+    key_positions: Int[Array, "#batch keys"],
+    *,
+    causal: bool,
+    max_distance: int = 128,
+) -> Float[Array, "#batch heads queries keys"]:
+    """T5's positions: a learned number, per head and distance, added to each attention score.
+
+    Half the buckets hold one distance each; the rest widen logarithmically up to `max_distance`.
+    Without `causal`, keys that lie ahead get a second set of buckets.
+    """
+    buckets = len(table) if causal else len(table) // 2
+    exact = buckets // 2
+    distances = np.arange(max_distance + 1)
+    far = np.log(np.maximum(distances, exact) / exact) / math.log(max_distance / exact) * (buckets - exact)
+    # The small addend keeps a distance that lies exactly on a boundary in the upper bucket.
+    bucket_of = np.where(distances < exact, distances, np.minimum(exact + (far + 1e-9).astype(int), buckets - 1))
+
+    behind = query_positions[:, :, None] - key_positions[:, None, :]
+    distance = jnp.maximum(behind, 0) if causal else jnp.abs(behind)
+    bucket = jnp.asarray(bucket_of)[jnp.minimum(distance, max_distance)]
+    if not causal:
+        bucket = jnp.where(behind < 0, bucket + buckets, bucket)
+    return table[bucket].transpose(0, 3, 1, 2)
+
+
+def _angles(
+    positions: Int[Array, "*batch"], frequencies: Float[np.ndarray, " pairs"]
+) -> Float[Array, "*batch pairs"]:
+    return jnp.tensordot(positions.astype(jnp.float32), frequencies, axes=0, precision="highest")

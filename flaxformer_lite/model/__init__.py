@@ -1,0 +1,1 @@
+"""The transformer: one config, one block, and the stacks made of it."""

@@ -1,0 +1,132 @@
+"""Everything that defines a model. GPT-2, Llama, T5 and the 2017 model differ only in these values."""
+
+import dataclasses
+import math
+import typing
+from typing import Literal
+
+from flaxformer_lite.errors import UserError, suggestion
+
+LIMITS = {
+    "vocab_size": (0, 2**24),
+    "width": (1, 2**20),
+    "heads": (1, 2**14),
+    "layers": (0, 2048),
+    "encoder_layers": (0, 2048),
+    "context": (1, 2**26),
+    "kv_heads": (1, 2**14),
+    "head_dim": (1, 2**16),
+    "ff_width": (1, 2**22),
+    "window": (1, 2**26),
+    "full_every": (2, 2048),
+    "relative_buckets": (4, 2**16),
+    "relative_max_distance": (4, 2**20),
+}
+
+EXECUTION_FIELDS = ("dtype", "kernel", "remat", "scan")
+"""These say how a model is computed, not what it computes."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """A transformer's shape. Frozen and hashable, so it can be a static argument of `jax.jit`.
+
+    The defaults are a modern decoder: pre-norm RMSNorm, rotary positions, QK-norm and squared ReLU.
+    docs/recipes.md describes every field.
+    """
+
+    vocab_size: int
+    width: int = 128
+    heads: int = 4
+    layers: int = 4
+    context: int = 256
+    encoder_layers: int = 0
+
+    kv_heads: int | None = None
+    head_dim: int | None = None
+    qk_norm: bool = True
+    attention_scale: float | None = None
+    window: int | None = None
+    full_every: int | None = None
+
+    ff_width: int | None = None
+    activation: Literal["relu", "squared_relu", "gelu", "gelu_tanh", "silu"] = "squared_relu"
+    gated: bool = False
+
+    norm: Literal["rms", "layer"] = "rms"
+    norm_position: Literal["pre", "post"] = "pre"
+    norm_epsilon: float = 1e-5
+
+    positions: Literal["rotary", "learned", "sinusoidal", "relative", "none"] = "rotary"
+    rotary_base: float = 10_000.0
+    rotary_scaling: tuple[float, float, float, int] | None = None
+    relative_buckets: int = 32
+    relative_max_distance: int = 128
+
+    bias: bool = False
+    tie_output: bool = False
+    share_embeddings: bool = True
+    scale_embeddings: bool = False
+    scale_output: bool = False
+    init: Literal["fan_in", "zero_output", "gpt2"] = "fan_in"
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    kernel: Literal["auto", "plain", "blockwise", "splash", "cudnn"] = "auto"
+    remat: bool = False
+    scan: bool = False
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            _check_value(field, getattr(self, field.name))
+        if self.head_dim is None and self.width % self.heads:
+            raise UserError(
+                f"model.heads ({self.heads}) does not divide model.width ({self.width}). "
+                "Change one of them, or set model.head_dim."
+            )
+        if self.heads % self.key_heads:
+            raise UserError(f"model.kv_heads ({self.kv_heads}) does not divide model.heads ({self.heads}).")
+        if self.positions == "rotary" and self.head_size % 2:
+            raise UserError(
+                f"Rotary positions need an even head size, and this model's is {self.head_size}. "
+                "Change model.width or model.heads."
+            )
+        if not self.layers and not self.encoder_layers:
+            raise UserError("model.layers must be at least 1, unless the model is an encoder alone.")
+        if self.layers and not self.vocab_size:
+            raise UserError("model.vocab_size must be at least 1, unless the model is an encoder alone.")
+        if self.full_every and not self.window:
+            raise UserError("model.full_every alternates with windowed layers, so it needs model.window.")
+        if self.relative_max_distance <= self.relative_buckets // 2:
+            raise UserError("model.relative_max_distance must be more than half of model.relative_buckets.")
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def hidden_width(self) -> int:
+        return self.ff_width or 4 * self.width
+
+    def window_of(self, layer: int) -> int | None:
+        """The window of one layer, or None where it sees everything."""
+        return None if self.full_every and (layer + 1) % self.full_every == 0 else self.window
+
+
+def _check_value(field: dataclasses.Field, value: typing.Any) -> None:
+    name = field.name
+    if value is None:
+        return
+    if typing.get_origin(field.type) is Literal and value not in (choices := typing.get_args(field.type)):
+        raise UserError(f"model.{name} cannot be {value!r}. {suggestion(str(value), choices)}")
+    if name in LIMITS and not LIMITS[name][0] <= value <= LIMITS[name][1]:
+        raise UserError(f"model.{name} is {value:,}; it must be from {LIMITS[name][0]} to {LIMITS[name][1]:,}.")
+    if name.endswith("dropout") and not 0 <= value < 1:
+        raise UserError(f"model.{name} is {value}; it must be at least 0 and less than 1.")
+    if name in ("norm_epsilon", "rotary_base", "attention_scale") and not 0 < value < math.inf:
+        raise UserError(f"model.{name} is {value}; it must be a positive number.")

@@ -1,0 +1,203 @@
+"""The whole model: embed, encode the source if there is one, decode, and project onto the vocabulary."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.layers.attention import keys_and_values
+from flaxformer_lite.layers.dropout import row_keys
+from flaxformer_lite.layers.masks import Mask
+from flaxformer_lite.layers.parameters import Params
+from flaxformer_lite.layers.positions import token_positions
+from flaxformer_lite.model.block import Scope, Stream, compute_dtype
+from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.parts import Parts, checked_parts
+from flaxformer_lite.model.stack import stack
+from flaxformer_lite.model.taps import Taps, make_taps
+
+AnyArray = Array | np.ndarray
+Tokens = Int[AnyArray, "batch time"]
+Real = Bool[AnyArray, "batch time"] | Tokens
+"""True, or 1, at real tokens; False, or 0, at padding."""
+SourceTokens = Int[AnyArray, "batch source"]
+Source = SourceTokens | Float[AnyArray, "batch source width"]
+SourceReal = Bool[AnyArray, "batch source"] | SourceTokens
+Logits = Float[Array, "batch time vocab"]
+
+
+def forward(
+    params: Params,
+    config: ModelConfig,
+    tokens: Tokens,
+    *,
+    source: Source | None = None,
+    mask: Real | None = None,
+    source_mask: SourceReal | None = None,
+    segments: Tokens | None = None,
+    source_segments: SourceTokens | None = None,
+    dropout_key: PRNGKeyArray | Array | None = None,
+    parts: Parts | None = None,
+) -> Logits:
+    """Float32 logits for the token after each of `tokens`.
+
+    `mask` and `source_mask` are True at real tokens. Texts that share a row carry different `segments`
+    ids; a target sees the source with its own id. Dropout is on only if `dropout_key` is given.
+
+    >>> import flaxformer_lite as fl
+    >>> config = fl.ModelConfig(vocab_size=50, width=16, heads=2, layers=1)
+    >>> fl.forward(fl.init(jax.random.key(0), config), config, jnp.array([[3, 1, 4]])).shape
+    (1, 3, 50)
+    """
+    hidden = final_states(
+        params, config, tokens, source=source, mask=mask, source_mask=source_mask, segments=segments,
+        source_segments=source_segments, dropout_key=dropout_key, parts=parts,
+    )  # fmt: skip
+    return to_logits(params, config, hidden)
+
+
+def encode(
+    params: Params,
+    config: ModelConfig,
+    source: Source,
+    *,
+    mask: SourceReal | None = None,
+    dropout_key: PRNGKeyArray | Array | None = None,
+    parts: Parts | None = None,
+) -> Float[Array, "batch source _width"]:
+    """The encoder alone, in which every token sees every other. `source` is token ids, or vectors."""
+    return _encoder(params, config, source, mask, None, dropout_key, parts, Taps())[0]
+
+
+def probe(
+    params: Params,
+    config: ModelConfig,
+    tokens: Tokens,
+    *,
+    capture: str | Iterable[str] = (),
+    replace: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> tuple[Logits, dict[str, Array]]:
+    """`forward`, which also returns the activations named in `capture`. `*` in a name matches anything.
+
+    `replace` maps names to an array, or to a function of the activation, to use in its place.
+    """
+    taps = make_taps(config, capture, replace or {})
+    logits = to_logits(params, config, final_states(params, config, tokens, taps=taps, **options))
+    if missed := sorted({*taps.capture, *taps.replace} - taps.seen.keys()):
+        raise UserError(f"{missed[0]} was never computed: the swapped part does not pass it to `tap`.")
+    return logits, {name: value for name, value in taps.seen.items() if name in taps.capture}
+
+
+def final_states(
+    params: Params,
+    config: ModelConfig,
+    tokens: Tokens,
+    *,
+    source: Any = None,
+    mask: Any = None,
+    source_mask: Any = None,
+    segments: Any = None,
+    source_segments: Any = None,
+    dropout_key: Any = None,
+    parts: Parts | None = None,
+    taps: Taps | None = None,
+) -> Stream:
+    """The decoder's output before the projection, which the loss makes a piece at a time."""
+    if not config.layers:
+        raise UserError("This config has no decoder (layers=0). Call `encode` instead.")
+    if jnp.ndim(tokens) != 2:
+        raise UserError(f"tokens must have the shape [batch, time], not {jnp.shape(tokens)}.")
+    if source is not None and (segments is None) != (source_segments is None):
+        raise UserError("Pass both segments and source_segments, or neither.")
+    taps = taps or Taps()
+    memories, cross_mask = None, None
+    if source is not None or config.encoder_layers:
+        memories, cross_mask = remember_source(
+            params, config, source, source_mask, source_segments, dropout_key, parts, taps
+        )
+        if len(source) != len(tokens):
+            raise UserError(f"tokens has {len(tokens)} rows and source has {len(source)}; they must match.")
+        cross_mask = cross_mask.replace(query_segments=None if segments is None else jnp.asarray(segments))
+    x = embed(params["embedding"], config, tokens)
+    scope = _scope(config, x, mask, segments, dropout_key, parts, taps.within("decoder"), cross_mask, causal=True)
+    return stack(params["decoder"], x, scope, memories)[0]
+
+
+def remember_source(
+    params: Params, config: ModelConfig, source: Any, mask: Any, segments: Any, key: Any, parts: Parts | None, taps: Taps
+) -> tuple[tuple, Mask]:
+    """Encode a source, and make from it each decoder layer's cross-attention keys and values, once."""
+    if source is None:
+        raise UserError("This model has an encoder, so it needs source=.")
+    encoded, seen = _encoder(params, config, source, mask, segments, key, parts, taps)
+    memories = tuple(
+        keys_and_values(
+            params["decoder"]["blocks"][str(layer)]["cross_attention"],
+            encoded.astype(compute_dtype(config)),
+            config.head_size,
+            tap=taps.within(f"decoder.{layer}.cross_attention"),
+        )
+        for layer in range(config.layers)
+    )
+    return memories, seen
+
+
+def _encoder(
+    params: Params, config: ModelConfig, source: Any, mask: Any, segments: Any, key: Any, parts: Parts | None, taps: Taps
+) -> tuple[Stream, Mask]:
+    if not config.encoder_layers:
+        raise UserError("This model has no encoder (encoder_layers=0), so it takes no source.")
+    if jnp.ndim(source) == 3:
+        x = jnp.asarray(source, jnp.float32)
+    else:
+        x = embed(params.get("source_embedding", params.get("embedding")), config, source)
+    scope = _scope(config, x, mask, segments, key, parts, taps.within("encoder"), None, causal=False)
+    return stack(params["encoder"], x, scope)[0], scope.mask
+
+
+def _scope(
+    config: ModelConfig,
+    x: Stream,
+    real: Any,
+    segments: Any,
+    key: Any,
+    parts: Parts | None,
+    taps: Taps,
+    source_mask: Mask | None,
+    *,
+    causal: bool,
+) -> Scope:
+    batch, time, _ = x.shape
+    real = None if real is None else jnp.asarray(real, bool)
+    segments = None if segments is None else jnp.asarray(segments)
+    positions = jnp.arange(time)[None]
+    if real is not None or segments is not None:
+        positions = token_positions(jnp.ones((batch, time), bool) if real is None else real, segments=segments)
+    if key is not None and not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(key)
+    if key is not None and key.ndim == 0:
+        key = row_keys(key, jnp.arange(batch))
+    mask = Mask(causal=causal, key_real=real, query_segments=segments, key_segments=segments)
+    return Scope(config, checked_parts(parts), taps, mask, positions, source_mask, dropout_keys=key)
+
+
+def embed(table: Float[AnyArray, "vocab width"], config: ModelConfig, tokens: Tokens) -> Stream:
+    """Each token's row of the table. An id outside it gives NaN, not some other token's row."""
+    rows = jnp.asarray(table).at[tokens].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
+    return rows * config.width**0.5 if config.scale_embeddings else rows
+
+
+def to_logits(
+    params: Params, config: ModelConfig, hidden: Float[Array, "*batch width"]
+) -> Float[Array, "*batch vocab"]:
+    """The product of each vector with every token's output embedding."""
+    dtype = compute_dtype(config)
+    table = params["embedding" if config.tie_output else "output"].astype(dtype)
+    rows = (hidden * config.width**-0.5 if config.scale_output else hidden).reshape(-1, config.width)
+    logits = jnp.einsum("tw,vw->tv", rows.astype(dtype), table, preferred_element_type=jnp.float32)
+    return logits.reshape(*hidden.shape[:-1], -1)

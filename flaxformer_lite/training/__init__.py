@@ -1,0 +1,1 @@
+"""The loss, the optimizers, the step, and its spread over devices."""

@@ -1,0 +1,74 @@
+"""Cross-entropy, summed over real tokens, without ever holding all the logits of a large vocabulary."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Key
+
+from flaxformer_lite.layers.parameters import Params
+from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.parts import Parts
+from flaxformer_lite.model.transformer import final_states, to_logits
+
+Batch = Mapping[str, Any]
+"""Arrays with a leading axis of rows: `tokens`, their `targets`, `weights` that are 1 where a target
+counts, and each row's number in the whole batch, `rows`. Packed rows add `segments`, where 0 is padding,
+and pairs add `source` and `source_segments`."""
+
+LOGITS_AT_ONCE = 2**26
+"""How many logits a device holds, unless the chunk is given: 256 MB in float32."""
+
+
+def token_losses(
+    params: Params,
+    config: ModelConfig,
+    batch: Batch,
+    *,
+    parts: Parts | None = None,
+    dropout_keys: Key[Array, " rows"] | None = None,
+    label_smoothing: float = 0.0,
+    chunk: int | None = None,
+) -> tuple[Float[Array, "rows time"], Float[Array, "rows time"]]:
+    """For each target, the loss to descend (label-smoothed) and the plain loss in nats; 0 where unweighted.
+
+    Logits are made for `chunk` positions of each row at a time, and made again in the backward pass.
+    """
+    packing = {name: batch[name] for name in ("segments", "source", "source_segments") if name in batch}
+    hidden = final_states(params, config, batch["tokens"], dropout_key=dropout_keys, parts=parts, **packing)
+
+    def losses(piece: tuple[Array, Array]) -> tuple[Array, Array]:
+        return cross_entropy(to_logits(params, config, piece[0]), piece[1], label_smoothing)
+
+    rows, time, _ = hidden.shape
+    chunk = chunk or default_chunk(config, rows)
+    if chunk >= time:
+        smoothed, plain = losses((hidden, batch["targets"]))
+    else:
+
+        def in_chunks(x: Array) -> Array:
+            x = jnp.pad(x, [(0, 0), (0, -time % chunk)] + [(0, 0)] * (x.ndim - 2))
+            return x.reshape(rows, -1, chunk, *x.shape[2:]).swapaxes(0, 1)
+
+        pieces = jax.lax.map(jax.checkpoint(losses), (in_chunks(hidden), in_chunks(batch["targets"])))
+        smoothed, plain = (x.swapaxes(0, 1).reshape(rows, -1)[:, :time] for x in pieces)
+    return smoothed * batch["weights"], plain * batch["weights"]
+
+
+def default_chunk(config: ModelConfig, rows: int) -> int:
+    """The largest power of two of positions whose logits fit in `LOGITS_AT_ONCE`."""
+    return 1 << (max(1, LOGITS_AT_ONCE // (rows * config.vocab_size)).bit_length() - 1)
+
+
+def cross_entropy(
+    logits: Float[Array, "*batch vocab"], targets: Int[Array, "*batch"], smoothing: float
+) -> tuple[Float[Array, "*batch"], Float[Array, "*batch"]]:
+    """-Σ q log softmax(logits), with q = (1 - smoothing) · one-hot + smoothing / vocab; and with q one-hot."""
+    log_total = jax.nn.logsumexp(logits, axis=-1)
+    # A comparison, not a gather: its gradient fuses, where a gather's is a scatter into a matrix of zeros.
+    is_target = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) == targets[..., None]
+    plain = log_total - jnp.where(is_target, logits, 0).sum(axis=-1)
+    if not smoothing:
+        return plain, plain
+    return (1 - smoothing) * plain + smoothing * (log_total - logits.mean(axis=-1)), plain
