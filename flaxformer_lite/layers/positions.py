@@ -57,9 +57,11 @@ def rotary_positions(
     The product of a rotated query and a rotated key then depends only on the distance between them.
     """
     angles = _angles(positions, rotary_frequencies(x.shape[-1]) if frequencies is None else frequencies)
-    cos, sin = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
-    first, second = jnp.split(in_float32(x), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+    cos, sin = jnp.cos(angles)[:, None, :, None], jnp.sin(angles)[:, None, :, None]
+    pairs = in_float32(x).reshape(*x.shape[:-1], 2, -1)
+    # (a, b) becomes (a cos - b sin, b cos + a sin).
+    rotated = pairs * cos + jnp.flip(pairs, axis=-2) * jnp.concatenate([-sin, sin], axis=-2)
+    return rotated.reshape(x.shape).astype(x.dtype)
 
 
 def relative_position_bias(

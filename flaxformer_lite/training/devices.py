@@ -27,9 +27,15 @@ class Single:
         """Where an array of this shape is created or restored, before `spread` takes it."""
         return jax.sharding.SingleDeviceSharding(self.mesh.local_devices[0])
 
+    def put(self, array: Any) -> jax.Array:
+        """Copy a NumPy array onto its sharding, each device's part alone."""
+        if isinstance(array, jax.Array):
+            return jax.device_put(array, self.sharding(array))
+        return jax.make_array_from_callback(array.shape, self.sharding(array), lambda part: np.asarray(array[part], order="C"))
+
     def spread(self, tree: Any) -> Any:
         """Ordinary arrays, laid out as the compiled functions want them."""
-        return jax.tree.map(lambda x: jax.device_put(x, self.sharding(x)), tree)
+        return jax.tree.map(self.put, tree)
 
     def gather(self, tree: Any) -> Any:
         """The reverse of `spread`: arrays of their ordinary shapes, which may still be sharded."""

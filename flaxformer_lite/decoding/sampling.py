@@ -1,0 +1,64 @@
+"""Choosing the next token from logits."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from flaxformer_lite.errors import UserError
+
+
+class Sampler(struct.PyTreeNode):
+    """None switches a rule off. The numbers are traced, so that changing one compiles nothing."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+    top_k: int | None = struct.field(pytree_node=False, default=None)
+
+
+def make_sampler(temperature: float, top_k: int | None, top_p: float, repetition_penalty: float) -> Sampler:
+    if not 0 <= temperature < math.inf:
+        raise UserError(f"The temperature is {temperature}; it must be 0 (greedy) or more.")
+    if top_k is not None and top_k < 1:
+        raise UserError(f"top-k is {top_k}; it must be at least 1.")
+    if not 0 < top_p <= 1:
+        raise UserError(f"top-p is {top_p}; it must be more than 0 and at most 1.")
+    if not 0 < repetition_penalty < math.inf:
+        raise UserError(f"The repetition penalty is {repetition_penalty}; it must be positive (1 is none).")
+    penalty = None if repetition_penalty == 1 else float(repetition_penalty)
+    if temperature < 1e-20:  # Dividing by less would overflow float32.
+        return Sampler(repetition_penalty=penalty)
+    return Sampler(float(temperature), None if top_p == 1 else float(top_p), penalty, top_k)
+
+
+def filtered_logits(
+    sampler: Sampler, logits: Float[Array, "batch vocab"], seen: Bool[Array, "batch vocab"]
+) -> Float[Array, "batch vocab"]:
+    """Apply, in order: the penalty on `seen` tokens, the temperature, top-k and top-p."""
+    if sampler.repetition_penalty is not None:
+        penalty = sampler.repetition_penalty
+        logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+    if sampler.temperature is not None:
+        logits /= sampler.temperature
+    if sampler.top_k is None and sampler.top_p is None:
+        return logits
+    best = jax.lax.top_k(logits, min(sampler.top_k or logits.shape[-1], logits.shape[-1]))[0]
+    if sampler.top_p is not None:
+        shares = jax.nn.softmax(best)
+        best = jnp.where(jnp.cumsum(shares, axis=-1) - shares < sampler.top_p, best, jnp.inf)
+    return jnp.where(logits >= best.min(axis=-1, keepdims=True), logits, -jnp.inf)
+
+
+def sample(
+    sampler: Sampler,
+    logits: Float[Array, "batch vocab"],
+    seen: Bool[Array, "batch vocab"],
+    keys: Key[Array, " batch"],
+) -> Int[Array, " batch"]:
+    logits = filtered_logits(sampler, logits, seen)
+    if sampler.temperature is None:
+        return jnp.argmax(logits, axis=-1).astype(jnp.int32)
+    return jax.vmap(jax.random.categorical)(keys, logits).astype(jnp.int32)

@@ -1,0 +1,1 @@
+"""Hugging Face weights in and out: each family is a config and a mapping of names onto the one block."""

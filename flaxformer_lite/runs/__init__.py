@@ -1,0 +1,1 @@
+"""Recipes, the run directory, checkpoints, the loop, evaluation and sweeps."""

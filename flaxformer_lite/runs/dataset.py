@@ -1,0 +1,90 @@
+"""From a recipe's `data` section to text, and from text to rows of tokens."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.runs.recipe import Data
+from flaxformer_lite.text.batches import Rows, Windows
+from flaxformer_lite.text.corpus import Corpus
+from flaxformer_lite.text.downloads import local_copy
+from flaxformer_lite.text.files import TextFile, find_files, open_file
+from flaxformer_lite.text.packing import PackedPairs
+from flaxformer_lite.text.pairs import Pairs, holds_pairs, pair_files, parallel_files
+from flaxformer_lite.text.store import pair_store, separator, text_store
+from flaxformer_lite.text.tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Text = Corpus | Pairs
+DownloadBar = Callable[[str], Any]
+"""Makes a progress bar, in pooch's protocol, for an address."""
+
+
+def read_text(data: Data, *, validation: bool = False, bar: DownloadBar | None = None) -> Text | None:
+    """The training or the validation files, or None if there are none."""
+    paths, source, target = (data.valid, data.valid_source, data.valid_target) if validation else (data.train, data.source, data.target)
+    flag = "--valid-" if validation else "--"
+
+    def local(location: str, name: str) -> str:
+        return local_copy(location, flag + name, bar(location) if bar else False)
+
+    if (source is None) != (target is None) or (paths and source):
+        raise UserError(f"Give {flag}source and {flag}target together, or {flag}data alone.")
+    if source is not None and target is not None:
+        sides = (open_file(local(source, "source"), data.encoding), open_file(local(target, "target"), data.encoding))
+        return parallel_files(*sides)
+    if not paths:
+        return None
+    files = find_files([local(path, "data") for path in paths], data.encoding)
+    paired = [holds_pairs(file, data.columns) for file in files]
+    if all(paired):
+        return pair_files(files, data.columns)
+    if any(paired):
+        raise UserError(
+            f"{files[paired.index(True)].name} holds pairs and {files[paired.index(False)].name} holds "
+            "running text. A run trains on one kind: name only those files."
+        )
+    return Corpus(files, str(data.columns[0]) if data.columns else "text")
+
+
+def read_splits(data: Data, bar: DownloadBar | None = None) -> tuple[Text, Text]:
+    """The training text and the validation text."""
+    train, valid = read_text(data, bar=bar), read_text(data, validation=True, bar=bar)
+    train = train.without_empty() if isinstance(train, Pairs) else train or _language_reference()
+    if valid is None:
+        return train.split()
+    if type(valid) is not type(train):
+        raise UserError("The training and validation files must be of one kind: both text, or both pairs.")
+    if isinstance(train, Corpus) and isinstance(valid, Corpus):
+        train = _without(train, valid.files)
+    return train, valid.without_empty() if isinstance(valid, Pairs) else valid
+
+
+def _without(corpus: Corpus, held_out: Sequence[TextFile]) -> Corpus:
+    """A validation file may lie in the training folder; it must not be trained on."""
+    held = {file.identity for file in held_out}
+    files = [file for file in corpus.files if file.identity not in held]
+    if not files:
+        logger.warning("The validation text is the training text, so its loss says nothing about new text.")
+    return Corpus(files or corpus.files, corpus.field)
+
+
+def _language_reference() -> Corpus:
+    from pydoc_data.topics import topics
+
+    logger.info("No data was given, so this is the demo: it learns from Python's language reference.")
+    # Many topics repeat each other, which would put the validation text into training.
+    paragraphs = (paragraph for name in sorted(topics) for paragraph in re.split(r"\n\n+", topics[name]))
+    return Corpus([TextFile("\n\n".join(dict.fromkeys(paragraphs)).encode(), name="Python's language reference")])
+
+
+def make_rows(text: Text, tokenizer: Tokenizer, config: ModelConfig, length: int) -> Rows:
+    if isinstance(text, Corpus):
+        return Windows(text_store(text, tokenizer), length, tokenizer.start_id)
+    joined = not config.encoder_layers
+    store = pair_store(text, tokenizer, joined=joined)
+    return PackedPairs(store, separator(tokenizer), name=text.name, context=length, start_id=tokenizer.start_id, joined=joined)

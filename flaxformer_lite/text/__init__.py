@@ -1,0 +1,1 @@
+"""Reading files, tokenizers, token stores and batches."""
