@@ -1,0 +1,64 @@
+"""The transformer, decoder-only and encoder-decoder, as pure JAX functions."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flaxformer_lite import layers
+    from flaxformer_lite.api import export, load, sweep, train
+    from flaxformer_lite.errors import UserError
+    from flaxformer_lite.model.cached import decode, init_cache
+    from flaxformer_lite.model.config import ModelConfig
+    from flaxformer_lite.model.modules import LinenTransformer, NNXTransformer
+    from flaxformer_lite.model.parts import Part
+    from flaxformer_lite.model.presets import preset
+    from flaxformer_lite.model.specs import init
+    from flaxformer_lite.model.taps import tap_names
+    from flaxformer_lite.model.transformer import encode, forward, probe
+    from flaxformer_lite.runs.description import describe
+    from flaxformer_lite.runs.evaluation import evaluate
+    from flaxformer_lite.runs.events import Event
+    from flaxformer_lite.runs.model import Model
+    from flaxformer_lite.runs.process import setup
+    from flaxformer_lite.views.inspection import inspect
+    from flaxformer_lite.views.plots import plot
+
+__all__ = [
+    "Event", "LinenTransformer", "Model", "ModelConfig", "NNXTransformer", "Part", "UserError", "decode",
+    "describe", "encode", "evaluate", "export", "forward", "init", "init_cache", "inspect", "layers", "load",
+    "plot", "preset", "probe", "setup", "sweep", "tap_names", "train",
+]  # fmt: skip
+
+# Names are imported on first use, so that `--help` does not wait for JAX.
+_HOMES = {
+    "api": ("export", "load", "sweep", "train"),
+    "errors": ("UserError",),
+    "model.cached": ("decode", "init_cache"),
+    "model.config": ("ModelConfig",),
+    "model.modules": ("LinenTransformer", "NNXTransformer"),
+    "model.parts": ("Part",),
+    "model.presets": ("preset",),
+    "model.specs": ("init",),
+    "model.taps": ("tap_names",),
+    "model.transformer": ("encode", "forward", "probe"),
+    "runs.description": ("describe",),
+    "runs.evaluation": ("evaluate",),
+    "runs.events": ("Event",),
+    "runs.model": ("Model",),
+    "runs.process": ("setup",),
+    "views.inspection": ("inspect",),
+    "views.plots": ("plot",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "layers":
+        return import_module(f"{__name__}.layers")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

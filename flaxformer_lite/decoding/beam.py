@@ -49,7 +49,9 @@ def beam_search(
         logits, cache = decoder.advance(cache, last.reshape(-1, 1))
 
         # Twice the beam, so that it stays full however many of the candidates end here.
-        gains, tokens = jax.lax.top_k(jnp.where(decoder.allowed[None], logits, -jnp.inf), min(2 * beam, logits.shape[1]))
+        gains, tokens = jax.lax.top_k(
+            jnp.where(decoder.allowed[None], logits, -jnp.inf), min(2 * beam, logits.shape[1])
+        )
         totals = live.scores.reshape(-1, 1) + gains - jax.nn.logsumexp(logits, axis=1, keepdims=True)
         scores, chosen = jax.lax.top_k(totals.reshape(batch, -1), min(2 * beam, totals.size // batch))
         parents = chosen // gains.shape[1]
@@ -61,10 +63,14 @@ def beam_search(
         ended = Hypotheses(texts, jnp.where(accepted, normalized(scores, time + 1), -jnp.inf))
         finished, _ = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), finished, ended).best(n_best)
         # A beam of one is greedy decoding: when its hypothesis ends, no runner-up takes its place.
-        live, kept = Hypotheses(texts, jnp.where(ends[:, :1] if beam == 1 else ends, -jnp.inf, scores)).best(beam)
+        live, kept = Hypotheses(texts, jnp.where(ends[:, :1] if beam == 1 else ends, -jnp.inf, scores)).best(
+            beam
+        )
 
         # Log-probabilities only fall, so this is the best that a live hypothesis can still score.
-        hope = jnp.maximum(normalized(live.scores[:, :1], limits[:, None]), normalized(live.scores[:, :1], time + 2))
+        hope = jnp.maximum(
+            normalized(live.scores[:, :1], limits[:, None]), normalized(live.scores[:, :1], time + 2)
+        )
         live = live.replace(scores=jnp.where(hope > finished.scores[:, -1:], live.scores, -jnp.inf))
 
         if beam > 1:

@@ -27,14 +27,22 @@ class Decoder(struct.PyTreeNode):
     def start(self, batch: int, length: int, source: Padded | None) -> Cache:
         ids, real = source or (None, None)
         return init_cache(
-            self.params, self.config, batch=batch, length=length, source=ids, source_mask=real, parts=dict(self.parts)
+            self.params,
+            self.config,
+            batch=batch,
+            length=length,
+            source=ids,
+            source_mask=real,
+            parts=dict(self.parts),
         )
 
     def advance(
         self, cache: Cache, tokens: Int[Array, "batch time"], real: Bool[Array, "batch time"] | None = None
     ) -> tuple[Float[Array, "batch vocab"], Cache]:
         """The logits after each row's last real token. Only that one position is projected."""
-        hidden, cache = cached_states(self.params, self.config, tokens, cache, mask=real, parts=dict(self.parts))
+        hidden, cache = cached_states(
+            self.params, self.config, tokens, cache, mask=real, parts=dict(self.parts)
+        )
         if real is not None and tokens.shape[1] > 1:
             hidden = jnp.take_along_axis(hidden, jnp.maximum(real.sum(axis=1) - 1, 0)[:, None, None], axis=1)
         return to_logits(self.params, self.config, hidden[:, -1]), cache

@@ -61,7 +61,9 @@ def generate_tokens(
         rows = _Rows(np.array([w[-1] for w in windows], np.int32), budget, seen, max_tokens - left, numbers)
         rows = jax.device_put(rows)
         while budget.any():
-            cache, rows, out = _write(decoder, cache, rows, sampler, np.uint32(seed % 2**32), min(burst, BURST))
+            cache, rows, out = _write(
+                decoder, cache, rows, sampler, np.uint32(seed % 2**32), min(burst, BURST)
+            )
             new = [[token for token in tokens if token >= 0] for tokens in np.asarray(out).tolist()]
             budget = np.asarray(rows.budget)
             for row, tokens in enumerate(new):

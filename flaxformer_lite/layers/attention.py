@@ -46,14 +46,18 @@ def dot_product_attention(
     return mixed.reshape(queries.shape)
 
 
-def scaled_scores(queries: Queries, keys: Keys, scale: float | None) -> Float[Array, "batch heads queries keys"]:
+def scaled_scores(
+    queries: Queries, keys: Keys, scale: float | None
+) -> Float[Array, "batch heads queries keys"]:
     """Q Kᵀ · scale, in at least float32."""
     wide = jnp.promote_types(queries.dtype, jnp.float32)
     scores = jnp.einsum("bhqd,bhkd->bhqk", grouped(queries, keys.shape[1]), keys, preferred_element_type=wide)
     return scores.reshape(*queries.shape[:3], -1) * (queries.shape[-1] ** -0.5 if scale is None else scale)
 
 
-def grouped(x: Float[Array, "batch heads time last"], kv_heads: int) -> Float[Array, "batch {kv_heads} _ last"]:
+def grouped(
+    x: Float[Array, "batch heads time last"], kv_heads: int
+) -> Float[Array, "batch {kv_heads} _ last"]:
     """Lay the heads that share a key head end to end, so that no key has to be copied."""
     return x.reshape(len(x), kv_heads, -1, x.shape[-1])
 

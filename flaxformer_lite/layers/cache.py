@@ -16,7 +16,9 @@ class LayerCache(struct.PyTreeNode):
 
 def empty_cache(batch: int, kv_heads: int, size: int, head_dim: int, dtype: DTypeLike) -> LayerCache:
     shape = (batch, kv_heads, size, head_dim)
-    return LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.full((batch, size), -1, jnp.int32))
+    return LayerCache(
+        jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.full((batch, size), -1, jnp.int32)
+    )
 
 
 def extend_cache(

@@ -82,7 +82,9 @@ def relative_position_bias(
     distances = np.arange(max_distance + 1)
     far = np.log(np.maximum(distances, exact) / exact) / math.log(max_distance / exact) * (buckets - exact)
     # The small addend keeps a distance that lies exactly on a boundary in the upper bucket.
-    bucket_of = np.where(distances < exact, distances, np.minimum(exact + (far + 1e-9).astype(int), buckets - 1))
+    bucket_of = np.where(
+        distances < exact, distances, np.minimum(exact + (far + 1e-9).astype(int), buckets - 1)
+    )
 
     behind = query_positions[:, :, None] - key_positions[:, None, :]
     distance = jnp.maximum(behind, 0) if causal else jnp.abs(behind)

@@ -80,7 +80,9 @@ def block(
         # In beam search several rows share a source. They ask as one row, so its keys are never copied.
         asking = h.reshape(len(memory[0]), -1, config.width)
         options = _attention_options(scope, "cross_attention")
-        return attend(params["cross_attention"], asking, *memory, mask=scope.source_mask, **options).reshape(h.shape)
+        return attend(params["cross_attention"], asking, *memory, mask=scope.source_mask, **options).reshape(
+            h.shape
+        )
 
     def network(h: Array) -> Array:
         apply = scope.parts.get("feed_forward", feed_forward)
@@ -94,12 +96,16 @@ def block(
     return scope.taps("residual", x), cache
 
 
-def _self_attention(params: Params, h: Stream, scope: Scope, cache: LayerCache | None) -> tuple[Stream, LayerCache | None]:
+def _self_attention(
+    params: Params, h: Stream, scope: Scope, cache: LayerCache | None
+) -> tuple[Stream, LayerCache | None]:
     config, mask, positions = scope.config, scope.mask, scope.positions
     options = _attention_options(scope, "attention")
     rotate: Transform = unchanged
     if config.positions == "rotary":
-        frequencies = rotary_frequencies(config.head_size, base=config.rotary_base, scaling=config.rotary_scaling)
+        frequencies = rotary_frequencies(
+            config.head_size, base=config.rotary_base, scaling=config.rotary_scaling
+        )
         rotate = functools.partial(rotary_positions, positions=positions, frequencies=frequencies)
     keys, values = keys_and_values(params, h, config.head_size, rotate=rotate, tap=options["tap"])
 
@@ -108,12 +114,18 @@ def _self_attention(params: Params, h: Stream, scope: Scope, cache: LayerCache |
         assert mask.key_real is not None
         cache, visible = extend_cache(cache, keys, values, positions, mask.key_real)
         keys, values, key_positions = visible.keys, visible.values, visible.positions
-        mask = mask.replace(key_real=key_positions >= 0, query_positions=positions, key_positions=key_positions)
+        mask = mask.replace(
+            key_real=key_positions >= 0, query_positions=positions, key_positions=key_positions
+        )
 
     bias = None
     if scope.relative_bias is not None:
         bias = relative_position_bias(
-            scope.relative_bias, positions, key_positions, causal=mask.causal, max_distance=config.relative_max_distance
+            scope.relative_bias,
+            positions,
+            key_positions,
+            causal=mask.causal,
+            max_distance=config.relative_max_distance,
         )
     return attend(params, h, keys, values, rotate=rotate, mask=mask, bias=bias, **options), cache
 

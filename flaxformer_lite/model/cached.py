@@ -52,9 +52,13 @@ def init_cache(
     length = length or config.context
     memories, seen = None, None
     if source is not None or config.encoder_layers:
-        memories, seen = remember_source(params, _for_decoding(config), source, source_mask, None, None, parts, Taps())
+        memories, seen = remember_source(
+            params, _for_decoding(config), source, source_mask, None, None, parts, Taps()
+        )
     sizes = [min(length, config.window_of(layer) or length) for layer in range(config.layers)]
-    layers = tuple(empty_cache(batch, config.key_heads, n, config.head_size, compute_dtype(config)) for n in sizes)
+    layers = tuple(
+        empty_cache(batch, config.key_heads, n, config.head_size, compute_dtype(config)) for n in sizes
+    )
     return Cache(layers, jnp.zeros(batch, jnp.int32), memories, seen, length)
 
 
@@ -79,7 +83,13 @@ def decode(
 
 
 def cached_states(
-    params: Params, config: ModelConfig, tokens: Tokens, cache: Cache, *, mask: Real | None, parts: Parts | None
+    params: Params,
+    config: ModelConfig,
+    tokens: Tokens,
+    cache: Cache,
+    *,
+    mask: Real | None,
+    parts: Parts | None,
 ) -> tuple[Stream, Cache]:
     if len(tokens) != len(cache.lengths):
         raise UserError(f"tokens has {len(tokens)} rows, and the cache was made for {len(cache.lengths)}.")

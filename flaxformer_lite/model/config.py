@@ -125,7 +125,9 @@ def _check_value(field: dataclasses.Field, value: typing.Any) -> None:
     if typing.get_origin(field.type) is Literal and value not in (choices := typing.get_args(field.type)):
         raise UserError(f"model.{name} cannot be {value!r}. {suggestion(str(value), choices)}")
     if name in LIMITS and not LIMITS[name][0] <= value <= LIMITS[name][1]:
-        raise UserError(f"model.{name} is {value:,}; it must be from {LIMITS[name][0]} to {LIMITS[name][1]:,}.")
+        raise UserError(
+            f"model.{name} is {value:,}; it must be from {LIMITS[name][0]} to {LIMITS[name][1]:,}."
+        )
     if name.endswith("dropout") and not 0 <= value < 1:
         raise UserError(f"model.{name} is {value}; it must be at least 0 and less than 1.")
     if name in ("norm_epsilon", "rotary_base", "attention_scale") and not 0 < value < math.inf:

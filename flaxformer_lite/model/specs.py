@@ -29,7 +29,9 @@ def model_specs(config: ModelConfig, parts: Parts | None = None) -> Specs:
     if config.encoder_layers:
         specs["encoder"] = _stack_specs(config, parts, config.encoder_layers, cross=False, std=std)
     if config.layers:
-        specs["decoder"] = _stack_specs(config, parts, config.layers, cross=config.encoder_layers > 0, std=std)
+        specs["decoder"] = _stack_specs(
+            config, parts, config.layers, cross=config.encoder_layers > 0, std=std
+        )
         if config.encoder_layers and not config.share_embeddings:
             specs["source_embedding"] = table
         if not config.tie_output:
@@ -44,11 +46,23 @@ def _stack_specs(config: ModelConfig, parts: Parts, layers: int, *, cross: bool,
 
     width, bias = config.width, config.bias
     norm = declared("norm", norm_specs(width, bias=bias and config.norm == "layer"))
-    network = declared("feed_forward", feed_forward_specs(width, config.hidden_width, gated=config.gated, bias=bias))
-    attention = attention_specs(
-        width, config.heads, kv_heads=config.kv_heads, head_dim=config.head_dim, qk_norm=config.qk_norm, bias=bias
+    network = declared(
+        "feed_forward", feed_forward_specs(width, config.hidden_width, gated=config.gated, bias=bias)
     )
-    block = {"attention": attention, "attention_norm": norm, "feed_forward": network, "feed_forward_norm": norm}
+    attention = attention_specs(
+        width,
+        config.heads,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        qk_norm=config.qk_norm,
+        bias=bias,
+    )
+    block = {
+        "attention": attention,
+        "attention_norm": norm,
+        "feed_forward": network,
+        "feed_forward_norm": norm,
+    }
     if cross:
         block |= {"cross_attention": attention, "cross_attention_norm": norm}
 
@@ -59,7 +73,9 @@ def _stack_specs(config: ModelConfig, parts: Parts, layers: int, *, cross: bool,
         size = 1.0 if config.scale_embeddings else std
         stack["positions"] = Param((config.context, width), ("position", "width"), std=size)
     if config.positions == "relative":
-        stack["relative_bias"] = Param((config.relative_buckets, config.heads), ("position", "heads"), std=0.1)
+        stack["relative_bias"] = Param(
+            (config.relative_buckets, config.heads), ("position", "heads"), std=0.1
+        )
     return stack
 
 

@@ -25,7 +25,9 @@ def stack(
     config, layers = scope.config, len(params["blocks"])
     if config.positions == "learned":
         if x.shape[1] > config.context and scope.mask.key_real is None and scope.mask.key_segments is None:
-            raise UserError(f"{x.shape[1]} tokens are more than the {config.context} positions this model has.")
+            raise UserError(
+                f"{x.shape[1]} tokens are more than the {config.context} positions this model has."
+            )
         x += jnp.take(params["positions"], scope.positions, axis=0).astype(x.dtype)
     elif config.positions == "sinusoidal":
         x += sinusoidal_positions(scope.positions, config.width)

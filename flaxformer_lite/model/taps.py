@@ -59,7 +59,9 @@ class Taps:
             try:
                 value = jnp.broadcast_to(new, value.shape)
             except ValueError as error:
-                raise UserError(f"{name} has shape {value.shape}; its replacement has {new.shape}.") from error
+                raise UserError(
+                    f"{name} has shape {value.shape}; its replacement has {new.shape}."
+                ) from error
         self.seen[name] = value
         return value
 

@@ -124,12 +124,21 @@ def final_states(
             raise UserError(f"tokens has {len(tokens)} rows and source has {len(source)}; they must match.")
         cross_mask = cross_mask.replace(query_segments=None if segments is None else jnp.asarray(segments))
     x = embed(params["embedding"], config, tokens)
-    scope = _scope(config, x, mask, segments, dropout_key, parts, taps.within("decoder"), cross_mask, causal=True)
+    scope = _scope(
+        config, x, mask, segments, dropout_key, parts, taps.within("decoder"), cross_mask, causal=True
+    )
     return stack(params["decoder"], x, scope, memories)[0]
 
 
 def remember_source(
-    params: Params, config: ModelConfig, source: Any, mask: Any, segments: Any, key: Any, parts: Parts | None, taps: Taps
+    params: Params,
+    config: ModelConfig,
+    source: Any,
+    mask: Any,
+    segments: Any,
+    key: Any,
+    parts: Parts | None,
+    taps: Taps,
 ) -> tuple[tuple, Mask]:
     """Encode a source, and make from it each decoder layer's cross-attention keys and values, once."""
     if source is None:
@@ -148,7 +157,14 @@ def remember_source(
 
 
 def _encoder(
-    params: Params, config: ModelConfig, source: Any, mask: Any, segments: Any, key: Any, parts: Parts | None, taps: Taps
+    params: Params,
+    config: ModelConfig,
+    source: Any,
+    mask: Any,
+    segments: Any,
+    key: Any,
+    parts: Parts | None,
+    taps: Taps,
 ) -> tuple[Stream, Mask]:
     if not config.encoder_layers:
         raise UserError("This model has no encoder (encoder_layers=0), so it takes no source.")
@@ -177,7 +193,9 @@ def _scope(
     segments = None if segments is None else jnp.asarray(segments)
     positions = jnp.arange(time)[None]
     if real is not None or segments is not None:
-        positions = token_positions(jnp.ones((batch, time), bool) if real is None else real, segments=segments)
+        positions = token_positions(
+            jnp.ones((batch, time), bool) if real is None else real, segments=segments
+        )
     if key is not None and not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
     if key is not None and key.ndim == 0:

@@ -46,7 +46,9 @@ def read_checkpoint(run: RunDirectory, which: str | int, read: Callable[[Path], 
             verify(folder)
         except DamagedError as error:
             if folder.exists():
-                logger.warning(f"The checkpoint at step {folder.name} is damaged ({error}), so it is passed over.")
+                logger.warning(
+                    f"The checkpoint at step {folder.name} is damaged ({error}), so it is passed over."
+                )
                 damaged.add(folder)
             return False
         return True
@@ -65,7 +67,9 @@ def read_checkpoint(run: RunDirectory, which: str | int, read: Callable[[Path], 
                     raise
             if chosen.exists():
                 return result
-    raise UserError(f"Every checkpoint in {run.name} is damaged." if damaged else f"{run.name} has no checkpoint yet.")
+    raise UserError(
+        f"Every checkpoint in {run.name} is damaged." if damaged else f"{run.name} has no checkpoint yet."
+    )
 
 
 def tidy(run: RunDirectory) -> None:
@@ -89,7 +93,9 @@ def set_aside_if_damaged(run: RunDirectory, folder: Path) -> bool:
         place = next(path for name in names if not (path := run.path / "damaged" / name).exists())
         place.parent.mkdir(exist_ok=True)
         folder.rename(place)
-        logger.warning(f"The checkpoint at step {folder.name} is damaged ({error}). It was moved to damaged/{place.name}.")
+        logger.warning(
+            f"The checkpoint at step {folder.name} is damaged ({error}). It was moved to damaged/{place.name}."
+        )
         return True
     return False
 
@@ -146,7 +152,13 @@ class Saver:
         except Exception as error:  # Orbax raises a bare Exception or ValueError for a full disk.
             _clear_leftovers(self.run)
             chain = f"{error} {error.__cause__}"
-            causes = ("No space left on device", "Disk quota exceeded", "File too large", "Permission denied", "Read-only file system")
+            causes = (
+                "No space left on device",
+                "Disk quota exceeded",
+                "File too large",
+                "Permission denied",
+                "Read-only file system",
+            )
             cause = next((cause for cause in causes if cause in chain), str(error)[:300])
             raise UserError(
                 f"Cannot write a checkpoint in {self.run.name}: {cause}. "

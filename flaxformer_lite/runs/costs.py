@@ -30,7 +30,11 @@ def peak_flops(device_kind: str) -> float | None:
 
 def _spans(config: ModelConfig, length: int) -> list[int]:
     """How many keys a query faces in each attention of the model."""
-    own = [min(length, config.window_of(i) or length) for n in (config.layers, config.encoder_layers) for i in range(n)]
+    own = [
+        min(length, config.window_of(i) or length)
+        for n in (config.layers, config.encoder_layers)
+        for i in range(n)
+    ]
     return own + [length] * (config.layers if config.encoder_layers else 0)
 
 
@@ -80,14 +84,20 @@ def training_memory(recipe: Recipe, specs: Specs, *, rows: int, length: int, sha
 def _activation_bytes(config: ModelConfig, rows: int, length: int, chunk: int | None) -> int:
     """What the backward pass keeps from the forward pass, and the scratch space of one layer."""
     size, width = np.dtype(compute_dtype(config)).itemsize, config.width
-    fused = config.kernel != "plain" and (config.kernel != "auto" or length > LONG or jax.default_backend() != "cpu")
+    fused = config.kernel != "plain" and (
+        config.kernel != "auto" or length > LONG or jax.default_backend() != "cpu"
+    )
     plain = not fused or config.attention_dropout or config.positions == "relative"
     channels = (config.heads + config.key_heads) * config.head_size
     attention = (4 + 2 * size) * width + (3 if config.qk_norm else 2) * size * channels
     attention += 4 * config.heads * length if plain else 0
     network = (4 + 2 * size) * width + (3 if config.gated else 2) * size * config.hidden_width
     layers, attentions = config.layers + config.encoder_layers, len(_spans(config, length))
-    kept = 4 * width * layers + attention + network if config.remat else attentions * attention + layers * network
+    kept = (
+        4 * width * layers + attention + network
+        if config.remat
+        else attentions * attention + layers * network
+    )
     logits = 8 * config.vocab_size * min(length, chunk or default_chunk(config, rows))
     return rows * (length * (kept + attention + network) + logits)
 

@@ -26,7 +26,11 @@ DownloadBar = Callable[[str], Any]
 
 def read_text(data: Data, *, validation: bool = False, bar: DownloadBar | None = None) -> Text | None:
     """The training or the validation files, or None if there are none."""
-    paths, source, target = (data.valid, data.valid_source, data.valid_target) if validation else (data.train, data.source, data.target)
+    paths, source, target = (
+        (data.valid, data.valid_source, data.valid_target)
+        if validation
+        else (data.train, data.source, data.target)
+    )
     flag = "--valid-" if validation else "--"
 
     def local(location: str, name: str) -> str:
@@ -35,7 +39,10 @@ def read_text(data: Data, *, validation: bool = False, bar: DownloadBar | None =
     if (source is None) != (target is None) or (paths and source):
         raise UserError(f"Give {flag}source and {flag}target together, or {flag}data alone.")
     if source is not None and target is not None:
-        sides = (open_file(local(source, "source"), data.encoding), open_file(local(target, "target"), data.encoding))
+        sides = (
+            open_file(local(source, "source"), data.encoding),
+            open_file(local(target, "target"), data.encoding),
+        )
         return parallel_files(*sides)
     if not paths:
         return None
@@ -79,7 +86,9 @@ def _language_reference() -> Corpus:
     logger.info("No data was given, so this is the demo: it learns from Python's language reference.")
     # Many topics repeat each other, which would put the validation text into training.
     paragraphs = (paragraph for name in sorted(topics) for paragraph in re.split(r"\n\n+", topics[name]))
-    return Corpus([TextFile("\n\n".join(dict.fromkeys(paragraphs)).encode(), name="Python's language reference")])
+    return Corpus(
+        [TextFile("\n\n".join(dict.fromkeys(paragraphs)).encode(), name="Python's language reference")]
+    )
 
 
 def make_rows(text: Text, tokenizer: Tokenizer, config: ModelConfig, length: int) -> Rows:
@@ -87,4 +96,11 @@ def make_rows(text: Text, tokenizer: Tokenizer, config: ModelConfig, length: int
         return Windows(text_store(text, tokenizer), length, tokenizer.start_id)
     joined = not config.encoder_layers
     store = pair_store(text, tokenizer, joined=joined)
-    return PackedPairs(store, separator(tokenizer), name=text.name, context=length, start_id=tokenizer.start_id, joined=joined)
+    return PackedPairs(
+        store,
+        separator(tokenizer),
+        name=text.name,
+        context=length,
+        start_id=tokenizer.start_id,
+        joined=joined,
+    )

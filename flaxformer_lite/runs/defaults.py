@@ -3,8 +3,10 @@
 import math
 
 from flaxformer_lite.model.presets import preset
+from flaxformer_lite.runs.dataset import Text
 from flaxformer_lite.runs.recipe import Recipe, Settings, model_settings
 from flaxformer_lite.text.batches import Rows
+from flaxformer_lite.text.pairs import Pairs
 
 # Up to so many bytes of training text: width, heads, layers, context, target tokens in a batch.
 _SIZES = (
@@ -28,6 +30,11 @@ _ORIGINAL_SCHEDULE = {
 }
 
 
+def is_translator(given: Settings, text: Text) -> bool:
+    """Pairs get an encoder, unless they are prompts and completions or the recipe says otherwise."""
+    return isinstance(text, Pairs) and bool(given.get("model.encoder_layers", not text.prompts))
+
+
 def fitted_defaults(given: Settings, *, size: int, translator: bool) -> Settings:
     """For a model trained from scratch on `size` bytes."""
     _, width, heads, layers, context, batch_tokens = next(row for row in _SIZES if size <= row[0])
@@ -46,7 +53,9 @@ def fitted_defaults(given: Settings, *, size: int, translator: bool) -> Settings
         shape |= dict(dropout=0.1 if size <= 1e8 else 0.0)
         if translator:
             layers = max(3, layers - 2) if "model.layers" not in given else given["model.layers"]
-            shape |= dict(layers=layers, encoder_layers=layers, context=256, tie_output=True, scale_embeddings=True)
+            shape |= dict(
+                layers=layers, encoder_layers=layers, context=256, tie_output=True, scale_embeddings=True
+            )
             shape |= dict(ff_width=2 * given.get("model.width", width), dropout=0.1)
             settings["train.label_smoothing"] = 0.1
         settings |= {f"model.{field}": value for field, value in shape.items()}
@@ -68,7 +77,9 @@ def fine_tuning_defaults(given: Settings, context: int) -> Settings:
 def fitted_length(recipe: Recipe, given: Settings, rows: Rows, parameters: int) -> Settings:
     """How long to train, and what follows from that, once the text has been tokenized."""
     train = recipe.train
-    batch_size = train.batch_size or max(1, min(round(train.batch_tokens / rows.length), max(rows.count // 4, 1)))
+    batch_size = train.batch_size or max(
+        1, min(round(train.batch_tokens / rows.length), max(rows.count // 4, 1))
+    )
     per_epoch = rows.count / batch_size
     if train.steps or train.epochs:
         steps = train.steps or math.ceil((train.epochs or 0) * per_epoch)

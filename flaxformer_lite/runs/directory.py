@@ -16,7 +16,12 @@ from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.pretrained.tokenizer import HuggingFaceTokenizer
 from flaxformer_lite.runs.recipe import Recipe, make_recipe
 from flaxformer_lite.text.storage import write_atomically
-from flaxformer_lite.text.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer, fingerprint_files
+from flaxformer_lite.text.tokenizers import (
+    ByteTokenizer,
+    SentencePieceTokenizer,
+    Tokenizer,
+    fingerprint_files,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +43,9 @@ class RunDirectory:
     def __init__(self, path: str | os.PathLike) -> None:
         self.name = os.fspath(path)
         if "://" in self.name:
-            raise UserError(f"{self.name} is an address. A run needs a folder; mount the bucket and name that.")
+            raise UserError(
+                f"{self.name} is an address. A run needs a folder; mount the bucket and name that."
+            )
         self.path = Path(path).expanduser().absolute()
         self.checkpoints, self.metrics = self.path / "checkpoints", self.path / "metrics.jsonl"
 
@@ -58,7 +65,9 @@ class RunDirectory:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.name} is a file. --out needs a folder.")
         if self.path.exists() and not self.is_run:
-            names = sorted(name for name in os.listdir(self.path) if not name.startswith(".") and name != "lost+found")
+            names = sorted(
+                name for name in os.listdir(self.path) if not name.startswith(".") and name != "lost+found"
+            )
             if names:
                 raise UserError(
                     f"{self.name} holds other files ({', '.join(names[:3])}) and is not a run. "
@@ -74,11 +83,15 @@ class RunDirectory:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout as error:
-            raise UserError(f"Another process is training in {self.name}. Wait, or choose another --out.") from error
+            raise UserError(
+                f"Another process is training in {self.name}. Wait, or choose another --out."
+            ) from error
         except NotImplementedError:
             logger.warning(f"{self.name} is on a file system without locks. Start only one trainer there.")
         except OSError as error:
-            raise UserError(f"Cannot write to {self.name}: {error.strerror}. Choose another --out.") from error
+            raise UserError(
+                f"Cannot write to {self.name}: {error.strerror}. Choose another --out."
+            ) from error
         try:
             yield
         finally:
@@ -106,7 +119,11 @@ class RunDirectory:
         stored = {
             "format": FORMAT,
             "recipe": recipe.model_dump(mode="json", exclude={"parallel"}),
-            "tokenizer": {"kind": tokenizer.kind, "files": sorted(tokenizer.files), "fingerprint": tokenizer.fingerprint},
+            "tokenizer": {
+                "kind": tokenizer.kind,
+                "files": sorted(tokenizer.files),
+                "fingerprint": tokenizer.fingerprint,
+            },
             "text": text,
         }
         # First, because it marks the folder as a run, whatever is cut short afterwards.
@@ -115,7 +132,10 @@ class RunDirectory:
             write_atomically(self.path / name, content)
 
     def read_tokenizer(self, config: RunConfig) -> Tokenizer:
-        kind, paths = config.tokenizer["kind"], [self.path / Path(name).name for name in config.tokenizer["files"]]
+        kind, paths = (
+            config.tokenizer["kind"],
+            [self.path / Path(name).name for name in config.tokenizer["files"]],
+        )
         files = {path.name: path.read_bytes() for path in paths if path.is_file()}
         if fingerprint_files(kind, files) != config.tokenizer["fingerprint"]:
             raise UserError(

@@ -48,7 +48,12 @@ def evaluate(
 
     context = model.config.context
     # Text has no more tokens than bytes, give or take a word mark, so a short file needs no long window.
-    rows = make_rows(text, model.tokenizer, model.config, bucket(2 * text.size, context) if isinstance(text, Corpus) else context)
+    rows = make_rows(
+        text,
+        model.tokenizer,
+        model.config,
+        bucket(2 * text.size, context) if isinstance(text, Corpus) else context,
+    )
     nats = -sum(float(part.sum(dtype=np.float64)) for part in row_log_probs(model._decoder, rows))
     loss = nats / rows.tokens
     return {
@@ -59,7 +64,9 @@ def evaluate(
     }
 
 
-def translation_scores(outputs: Sequence[str], references: Sequence[str], *, tokenized: bool) -> dict[str, Any]:
+def translation_scores(
+    outputs: Sequence[str], references: Sequence[str], *, tokenized: bool
+) -> dict[str, Any]:
     import sacrebleu
 
     bleu = sacrebleu.BLEU(tokenize="none" if tokenized else "13a", force=True)

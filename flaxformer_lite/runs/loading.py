@@ -37,7 +37,11 @@ class StoredModel:
 
 
 def open_model(
-    name: str | os.PathLike, *, checkpoint: str | int = "best", parts: Parts | None = None, track: Track = iter
+    name: str | os.PathLike,
+    *,
+    checkpoint: str | int = "best",
+    parts: Parts | None = None,
+    track: Track = iter,
 ) -> StoredModel:
     run, parts = RunDirectory(name), checked_parts(parts)
     if not run.is_run:
@@ -45,7 +49,9 @@ def open_model(
             raise UserError(f"{name} is not a run directory, so it has no checkpoints to choose from.")
         source = Pretrained(os.fspath(name))
         return StoredModel(
-            source.config, source.read_tokenizer, lambda layout, dtype: source.read_params(layout.put, dtype, track)
+            source.config,
+            source.read_tokenizer,
+            lambda layout, dtype: source.read_params(layout.put, dtype, track),
         )
 
     stored = run.read_config()
@@ -86,7 +92,9 @@ def load_model(
 
 
 def abstract_params(specs: Specs, layout: Single, dtype: Any = jnp.float32) -> Params:
-    return jax.tree.map(lambda spec: jax.ShapeDtypeStruct(spec.shape, dtype, sharding=layout.sharding(spec)), specs)
+    return jax.tree.map(
+        lambda spec: jax.ShapeDtypeStruct(spec.shape, dtype, sharding=layout.sharding(spec)), specs
+    )
 
 
 def read_base(folder: Path, specs: Specs, layout: Single, dtype: Any = jnp.float32) -> Params:
@@ -94,7 +102,9 @@ def read_base(folder: Path, specs: Specs, layout: Single, dtype: Any = jnp.float
     try:
         verify(folder)
     except DamagedError as error:
-        raise UserError(f"The base weights in {folder} are damaged ({error}). Restore them from a copy.") from error
+        raise UserError(
+            f"The base weights in {folder} are damaged ({error}). Restore them from a copy."
+        ) from error
     return _read_params(folder, specs, layout, dtype)
 
 

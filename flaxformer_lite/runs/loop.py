@@ -147,7 +147,11 @@ class _Loop:
             running, self.clock = None, None
             self.progress.valid_loss = self._validate(trainer) if due else None
             if due or not self.progress.skipped_in_a_row:
-                saver.save(self.directory.checkpoints / str(step), trainer.arrays(), dataclasses.asdict(self.progress))
+                saver.save(
+                    self.directory.checkpoints / str(step),
+                    trainer.arrays(),
+                    dataclasses.asdict(self.progress),
+                )
             if stop:
                 saver.wait()
                 logger.warning(f"Stopped at step {step}. The same command resumes.")
@@ -171,7 +175,9 @@ class _Loop:
 
         speed = self._speed(tokens)
         self._tell("step", {"train_loss": loss / max(tokens, 1), **speed})
-        if progress.unlogged_tokens and (progress.step % self.settings.log_every == 0 or progress.step == self.steps):
+        if progress.unlogged_tokens and (
+            progress.step % self.settings.log_every == 0 or progress.step == self.steps
+        ):
             row = {"train_loss": progress.unlogged_loss / progress.unlogged_tokens}
             row |= {"grad_norm": progress.grad_norm, "tokens": progress.tokens}
             row |= {"skipped": progress.skipped} if progress.skipped else {}
@@ -201,7 +207,9 @@ class _Loop:
         if model.config.encoder_layers and isinstance(text, Pairs) and self.leads and whole:
             sources, targets = zip(*itertools.islice(text, BLEU_SENTENCES), strict=True)
             outputs = [best[0][0] for best in translate_all(model._decoder, model.tokenizer, sources)[0]]
-            row["valid_bleu"] = translation_scores(outputs, targets, tokenized=self.plan.recipe.data.tokenized)["bleu"]
+            row["valid_bleu"] = translation_scores(
+                outputs, targets, tokenized=self.plan.recipe.data.tokenized
+            )["bleu"]
             samples = list(zip(sources[:2], outputs, strict=False))
         self._record("validation", row, model=model, samples=samples)
         return row["valid_loss"]

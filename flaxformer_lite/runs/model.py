@@ -63,9 +63,14 @@ class Model:
         ids = [self._prompt_ids(prompt, chat) for prompt in _listed(prompts, "generate")]
         texts = []
         for first in range(0, len(ids), ROWS_AT_ONCE):
-            starts, bursts = self._continue(ids[first : first + ROWS_AT_ONCE], first, sampler, max_tokens, seed, BURST)
+            starts, bursts = self._continue(
+                ids[first : first + ROWS_AT_ONCE], first, sampler, max_tokens, seed, BURST
+            )
             rows = list(bursts)
-            texts += ["".join(stream_text(self.tokenizer, start, (new[i] for new in rows))) for i, start in enumerate(starts)]
+            texts += [
+                "".join(stream_text(self.tokenizer, start, (new[i] for new in rows)))
+                for i, start in enumerate(starts)
+            ]
         return texts
 
     def stream(
@@ -86,10 +91,17 @@ class Model:
         return stream_text(self.tokenizer, starts[0], (new[0] for new in bursts))
 
     def translate(
-        self, sentences: Sequence[str], *, beam: int = 4, length_penalty: float = 1.0, max_tokens: int | None = None
+        self,
+        sentences: Sequence[str],
+        *,
+        beam: int = 4,
+        length_penalty: float = 1.0,
+        max_tokens: int | None = None,
     ) -> list[str]:
         """The best translation of each sentence that beam search finds. A blank one stays blank."""
-        found = self.translate_n_best(sentences, n=1, beam=beam, length_penalty=length_penalty, max_tokens=max_tokens)
+        found = self.translate_n_best(
+            sentences, n=1, beam=beam, length_penalty=length_penalty, max_tokens=max_tokens
+        )
         return [best[0][0] for best in found]
 
     def translate_n_best(
@@ -109,7 +121,13 @@ class Model:
         if not self.config.encoder_layers:
             raise UserError("This model has no encoder, so it cannot translate. Use generate.")
         found, warnings = translate_all(
-            self._decoder, self.tokenizer, _listed(sentences, "translate"), n, beam, length_penalty, max_tokens
+            self._decoder,
+            self.tokenizer,
+            _listed(sentences, "translate"),
+            n,
+            beam,
+            length_penalty,
+            max_tokens,
         )
         for warning in warnings:
             logger.warning(warning)
@@ -125,11 +143,16 @@ class Model:
         if bool(self.config.encoder_layers) != (sources is not None):
             raise UserError("score takes sources= for a model with an encoder, and only then.")
         if sources is None:
-            return [text_log_probs(self._decoder, np.array(row, np.int32), self.tokenizer.start_id) for row in ids]
+            return [
+                text_log_probs(self._decoder, np.array(row, np.int32), self.tokenizer.start_id) for row in ids
+            ]
         if len(sources := _listed(sources, "score")) != len(ids):
             raise UserError(f"There are {len(ids)} texts and {len(sources)} sources.")
         encoded = map(self.tokenizer.source_ids, sources)
-        return [pair_log_probs(self._decoder, *pair, self.tokenizer.start_id) for pair in zip(encoded, ids, strict=True)]
+        return [
+            pair_log_probs(self._decoder, *pair, self.tokenizer.start_id)
+            for pair in zip(encoded, ids, strict=True)
+        ]
 
     @functools.cached_property
     def _decoder(self) -> Decoder:
@@ -137,7 +160,9 @@ class Model:
         return Decoder(*arrays, self.config, tuple(sorted(self.parts.items())))
 
     def _ids(self, text: Prompt) -> list[int]:
-        return self.tokenizer.encode(text) if isinstance(text, str) else checked_ids(text, self.config.vocab_size)
+        return checked_ids(
+            self.tokenizer.encode(text) if isinstance(text, str) else text, self.config.vocab_size
+        )
 
     def _prompt_ids(self, prompt: Prompt, chat: bool) -> list[int]:
         if not isinstance(prompt, str):
@@ -148,26 +173,43 @@ class Model:
             ids = self.tokenizer.source_ids(prompt)
         else:
             ids = [*self.tokenizer.prefix, *self.tokenizer.encode(prompt)]
-        return ids or [self.tokenizer.start_id]
+        return checked_ids(ids or [self.tokenizer.start_id], self.config.vocab_size)
 
     def _continue(
-        self, ids: list[list[int]], first: int, sampler: Sampler, max_tokens: int, seed: int | None, burst: int
+        self,
+        ids: list[list[int]],
+        first: int,
+        sampler: Sampler,
+        max_tokens: int,
+        seed: int | None,
+        burst: int,
     ) -> tuple[list[list[int]], Iterator[list[list[int]]]]:
         """What each row's decoder starts from, and the new tokens as they come."""
         if not 0 <= max_tokens < 2**31:
             raise UserError(f"max-tokens is {max_tokens}; it must be 0 or more, and below 2**31.")
         context, longest, source = self.config.context, max(map(len, ids)), None
         if longest > context:
-            logger.warning(f"A prompt has {longest} tokens; the model sees only the last {context}, its context.")
+            logger.warning(
+                f"A prompt has {longest} tokens; the model sees only the last {context}, its context."
+            )
         if self.config.encoder_layers:
             source = pad_rows([row[-context:] for row in ids], bucket(longest, context))
             ids, longest = [[self.tokenizer.start_id] for _ in ids], 1
         if longest <= context < longest + max_tokens - 1:
-            logger.warning(f"Past its context of {context} tokens, the window slides: the model forgets the start.")
+            logger.warning(
+                f"Past its context of {context} tokens, the window slides: the model forgets the start."
+            )
         seed = random.getrandbits(32) if seed is None else seed
         numbers = range(first, first + len(ids))
         bursts = generate_tokens(
-            self._decoder, ids, sampler, max_tokens=max_tokens, seed=seed, row_numbers=numbers, source=source, burst=burst
+            self._decoder,
+            ids,
+            sampler,
+            max_tokens=max_tokens,
+            seed=seed,
+            row_numbers=numbers,
+            source=source,
+            burst=burst,
         )
         return [[token for token in row if token < self.tokenizer.size] for row in ids], bursts
 

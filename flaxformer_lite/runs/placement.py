@@ -58,7 +58,9 @@ def choose_microbatches(recipe: Recipe, specs: Specs, strategy: Single, length: 
     microbatches = min(recipe.train.microbatches or 1, rows)
     if recipe.train.microbatches is None:
         limit = device_memory(len(strategy.devices)) * 0.8
-        while microbatches < rows and _needed(recipe, specs, strategy, -(-rows // microbatches), length) > limit:
+        while (
+            microbatches < rows and _needed(recipe, specs, strategy, -(-rows // microbatches), length) > limit
+        ):
             microbatches = min(2 * microbatches, rows)
     _check_fits(recipe, specs, strategy, rows=-(-rows // microbatches), length=length)
     return microbatches
@@ -95,6 +97,10 @@ def explaining_memory() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+        if (
+            isinstance(error, MemoryError)
+            or "RESOURCE_EXHAUSTED" in str(error)
+            or "Out of memory" in str(error)
+        ):
             raise UserError(f"The device ran out of memory. {MEMORY_ADVICE}") from error
         raise

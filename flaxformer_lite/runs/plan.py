@@ -11,22 +11,44 @@ from flaxformer_lite.model.config import EXECUTION_FIELDS
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.model.specs import count_parameters, model_specs
 from flaxformer_lite.runs.dataset import DownloadBar, Text, make_rows, read_splits
-from flaxformer_lite.runs.defaults import fine_tuning_defaults, fitted_defaults, fitted_length
+from flaxformer_lite.runs.defaults import fine_tuning_defaults, fitted_defaults, fitted_length, is_translator
 from flaxformer_lite.runs.directory import RunConfig, RunDirectory
 from flaxformer_lite.runs.loading import StoredModel, open_model
 from flaxformer_lite.runs.placement import choose_microbatches, choose_strategy
-from flaxformer_lite.runs.recipe import Data, Recipe, Settings, TokenizerSettings, make_recipe, model_settings, section
+from flaxformer_lite.runs.recipe import (
+    Data,
+    Recipe,
+    Settings,
+    TokenizerSettings,
+    make_recipe,
+    model_settings,
+    section,
+)
 from flaxformer_lite.runs.request import Request, override
 from flaxformer_lite.text.batches import Rows, Windows
 from flaxformer_lite.text.files import open_file
 from flaxformer_lite.text.pairs import Pairs
-from flaxformer_lite.text.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer, train_sentencepiece
+from flaxformer_lite.text.tokenizers import (
+    ByteTokenizer,
+    SentencePieceTokenizer,
+    Tokenizer,
+    train_sentencepiece,
+)
 from flaxformer_lite.training.devices import Single
 
 logger = logging.getLogger(__name__)
 
 _EXECUTION = tuple(f"model.{field}" for field in EXECUTION_FIELDS)
-_FIXED = ("model.", "tokenizer.kind", "tokenizer.vocab_size", "lora.", "parts.", "preset", "train.seed", "optimizer.kind")
+_FIXED = (
+    "model.",
+    "tokenizer.kind",
+    "tokenizer.vocab_size",
+    "lora.",
+    "parts.",
+    "preset",
+    "train.seed",
+    "optimizer.kind",
+)
 """What makes a run the run it is. Anything else may change when it resumes."""
 _FINE_TUNABLE = (*_EXECUTION, "model.dropout", "model.attention_dropout", "model.context")
 
@@ -55,14 +77,17 @@ def make_plan(request: Request, run: RunDirectory, bar: DownloadBar | None = Non
     start_from = None
     if stored:
         if different := [name for name in record if record[name] != stored.text[name]]:
-            raise _another_run(run, f"its {different[0]} text is not the text in {(train if different[0] == 'training' else valid).name}")
+            raise _another_run(
+                run,
+                f"its {different[0]} text is not the text in {(train if different[0] == 'training' else valid).name}",
+            )
         tokenizer: Tokenizer | None = run.read_tokenizer(stored)
     elif given.get("init"):
         start_from = open_model(given["init"], parts=request.parts)
         known, tokenizer = _fine_tuning(given, start_from), start_from.read_tokenizer()
     else:
-        translator = isinstance(train, Pairs) and given.get("model.encoder_layers", not train.prompts)
-        known, tokenizer = override(fitted_defaults(given, size=train.size, translator=bool(translator)), given), None
+        defaults = fitted_defaults(given, size=train.size, translator=is_translator(given, train))
+        known, tokenizer = override(defaults, given), None
 
     recipe = _checked(make_recipe(known), train)
     strategy = choose_strategy(recipe, model_specs(recipe.model, request.parts))
@@ -71,8 +96,14 @@ def make_plan(request: Request, run: RunDirectory, bar: DownloadBar | None = Non
         known["model.vocab_size"] = given.get("model.vocab_size", tokenizer.size)
         recipe = make_recipe(known)
     if tokenizer.size > recipe.model.vocab_size:
-        raise UserError(f"model.vocab_size is {recipe.model.vocab_size}, but the tokenizer has {tokenizer.size} tokens.")
-    if stored and (path := given.get("tokenizer.path")) and _read_tokenizer(path).fingerprint != tokenizer.fingerprint:
+        raise UserError(
+            f"model.vocab_size is {recipe.model.vocab_size}, but the tokenizer has {tokenizer.size} tokens."
+        )
+    if (
+        stored
+        and (path := given.get("tokenizer.path"))
+        and _read_tokenizer(path).fingerprint != tokenizer.fingerprint
+    ):
         raise _another_run(run, f"its tokenizer is not {path}")
 
     length = recipe.train.sequence_length or recipe.model.context
@@ -86,7 +117,19 @@ def make_plan(request: Request, run: RunDirectory, bar: DownloadBar | None = Non
     specs = model_specs(recipe.model, request.parts)
     recipe = make_recipe(known | fitted_length(recipe, known, train_rows, count_parameters(specs)))
     microbatches = choose_microbatches(recipe, specs, strategy, train_rows.length)
-    return Plan(recipe, request.parts, specs, tokenizer, strategy, microbatches, train_rows, valid_rows, valid, record, start_from)
+    return Plan(
+        recipe,
+        request.parts,
+        specs,
+        tokenizer,
+        strategy,
+        microbatches,
+        train_rows,
+        valid_rows,
+        valid,
+        record,
+        start_from,
+    )
 
 
 def _inherited(stored: RunConfig, given: Settings, run: RunDirectory) -> Settings:
@@ -98,10 +141,16 @@ def _inherited(stored: RunConfig, given: Settings, run: RunDirectory) -> Setting
         raise _another_run(run, f"init is {before['init']} there and {given['init']} here")
     changed = [key for key, value in asked.items() if value != before.get(key)]
     if refused := [key for key in changed if key.startswith(_FIXED) and key not in _EXECUTION]:
-        raise _another_run(run, "; ".join(f"{key} is {before.get(key)} there and {asked[key]} here" for key in refused[:4]))
+        raise _another_run(
+            run, "; ".join(f"{key} is {before.get(key)} there and {asked[key]} here" for key in refused[:4])
+        )
     for key in changed:
         if key.startswith(("train.", "optimizer.")):
-            effect = ", and the learning rate follows the new total" if key in ("train.steps", "train.epochs") else ""
+            effect = (
+                ", and the learning rate follows the new total"
+                if key in ("train.steps", "train.epochs")
+                else ""
+            )
             logger.warning(f"{key} was {before[key]} in this run; from here on it is {given[key]}{effect}.")
     return before
 
@@ -113,10 +162,18 @@ def _another_run(run: RunDirectory, difference: str) -> UserError:
 def _fine_tuning(given: Settings, base: StoredModel) -> Settings:
     inherited = model_settings(base.config)
     for key, value in given.items():
-        if key.startswith(("model.", "tokenizer.", "preset")) and key not in _FINE_TUNABLE and value != inherited.get(key):
-            raise UserError(f"{key} cannot be set with --init: the model and its tokenizer come from {given['init']}.")
+        if (
+            key.startswith(("model.", "tokenizer.", "preset"))
+            and key not in _FINE_TUNABLE
+            and value != inherited.get(key)
+        ):
+            raise UserError(
+                f"{key} cannot be set with --init: the model and its tokenizer come from {given['init']}."
+            )
     if base.config.positions == "learned" and given.get("model.context", 0) > base.config.context:
-        raise UserError(f"model.context cannot grow: {given['init']} has learnt {base.config.context} positions.")
+        raise UserError(
+            f"model.context cannot grow: {given['init']} has learnt {base.config.context} positions."
+        )
     return override(inherited | fine_tuning_defaults(given, base.config.context), given)
 
 
@@ -126,7 +183,9 @@ def _checked(recipe: Recipe, text: Text) -> Recipe:
     if not recipe.model.layers:
         raise UserError("Training needs a decoder: model.layers must be at least 1.")
     if recipe.model.encoder_layers and not isinstance(text, Pairs):
-        raise UserError(f"A model with an encoder trains on pairs, and {text.name} is running text. Use --source and --target.")
+        raise UserError(
+            f"A model with an encoder trains on pairs, and {text.name} is running text. Use --source and --target."
+        )
     if (recipe.train.sequence_length or 0) > recipe.model.context:
         raise UserError(f"train.sequence_length is more than model.context ({recipe.model.context}).")
     return recipe

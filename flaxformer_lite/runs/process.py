@@ -24,7 +24,9 @@ def setup(*, cpu_devices: int | None = None) -> None:
     It splits the CPU into `cpu_devices` devices (by default one for each core, up to 8), keeps compiled
     programs on disk, and tells glibc to keep freed memory. JAX settings made already are left alone.
     """
-    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )
     if cpu_devices or not chosen:
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MAX_CPU_DEVICES
         split_cpu(cpu_devices or min(psutil.cpu_count(logical=False) or 1, usable, MAX_CPU_DEVICES))
@@ -45,7 +47,9 @@ def split_cpu(devices: int) -> None:
         jax.config.update("jax_num_cpu_devices", devices)
     except RuntimeError:
         if (present := jax.local_device_count("cpu")) != devices:
-            logger.warning(f"JAX has already started with {present} CPU device(s), so it cannot have {devices}.")
+            logger.warning(
+                f"JAX has already started with {present} CPU device(s), so it cannot have {devices}."
+            )
 
 
 def join_hosts(parallel: Parallel) -> None:

@@ -17,7 +17,9 @@ Settings = dict[str, Any]
 """Values by dotted key, such as `train.steps`."""
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
-Paths = Annotated[tuple[str, ...], pydantic.BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Paths = Annotated[
+    tuple[str, ...], pydantic.BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
 Columns = Annotated[
     tuple[str | int, ...],
     pydantic.BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib
-import logging
 import os
 import sys
 import tomllib
@@ -18,8 +17,6 @@ from flaxformer_lite.model.presets import PRESETS
 from flaxformer_lite.runs.recipe import Settings, checked_settings
 from flaxformer_lite.text.downloads import is_address
 from flaxformer_lite.text.files import open_file
-
-logger = logging.getLogger(__name__)
 
 Location = str | os.PathLike
 Locations = Location | Sequence[Location]
@@ -53,7 +50,9 @@ def make_request(
 
     given = checked_parts(parts)
     named = {key.removeprefix("parts."): name for key, name in settings.items() if key.startswith("parts.")}
-    functions = {part: import_function(name, folder) for part, name in named.items() if part not in given} | given
+    functions = {
+        part: import_function(name, folder) for part, name in named.items() if part not in given
+    } | given
     settings |= {f"parts.{part}": _name_of(function) for part, function in given.items()}
     return Request(settings, checked_parts(functions))
 

@@ -32,7 +32,9 @@ def text_log_probs(decoder: Decoder, tokens: Store, start_id: int) -> Float[np.n
     return np.concatenate([np.zeros(0, np.float32), *row_log_probs(decoder, windows)])
 
 
-def pair_log_probs(decoder: Decoder, source: Sequence[int], target: Sequence[int], start_id: int) -> Float[np.ndarray, " tokens"]:
+def pair_log_probs(
+    decoder: Decoder, source: Sequence[int], target: Sequence[int], start_id: int
+) -> Float[np.ndarray, " tokens"]:
     context, longest = decoder.config.context, max(len(source), len(target))
     if longest > context:
         raise UserError(f"A text or its source has {longest} tokens, more than the context of {context}.")

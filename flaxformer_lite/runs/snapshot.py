@@ -28,7 +28,9 @@ class SnapshotWriter:
         import orbax.checkpoint as ocp  # Slow to import, and not needed to read a Hugging Face model.
 
         # One file for each array: the default, a merged store, cannot be written under a name like `run[1]`.
-        self._checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False))
+        self._checkpointer = ocp.AsyncCheckpointer(
+            ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False)
+        )
 
     def begin(self, folder: Path, arrays: dict[str, Any]) -> None:
         with _quiet_orbax():
@@ -44,7 +46,11 @@ class SnapshotWriter:
         files = sorted(path for path in staging.rglob("*") if path.is_file())
         sums = {path.relative_to(staging).as_posix(): _checksum(path) for path in files}
         (staging / CHECKSUMS).write_text(json.dumps(sums, indent=0))
-        for path in (staging / "progress.json", staging / CHECKSUMS, staging):  # Orbax syncs its arrays itself.
+        for path in (
+            staging / "progress.json",
+            staging / CHECKSUMS,
+            staging,
+        ):  # Orbax syncs its arrays itself.
             _sync(path)
         staging.rename(folder)
         _sync(folder.parent)

@@ -37,7 +37,11 @@ class Trainer:
         )
         specs = adapter_specs(plan.specs, recipe.lora.rank) if recipe.lora.rank else plan.specs
         optimizer = make_optimizer(
-            recipe.optimizer, recipe.train.steps, specs, dtype=compute_dtype(recipe.model), axis_name=strategy.axis_name
+            recipe.optimizer,
+            recipe.train.steps,
+            specs,
+            dtype=compute_dtype(recipe.model),
+            axis_name=strategy.axis_name,
         )
         wanted = abstract_params(specs, strategy)
         blank = jax.eval_shape(functools.partial(create_state, optimizer=optimizer), wanted)
@@ -51,7 +55,9 @@ class Trainer:
             state = self._fresh(blank, self._pretrained())
         else:
             shardings = jax.tree.map(strategy.sharding, wanted)
-            state = self._fresh(blank, initialize(jax.random.key(recipe.train.seed), specs, shardings=shardings))
+            state = self._fresh(
+                blank, initialize(jax.random.key(recipe.train.seed), specs, shardings=shardings)
+            )
         self.state, self.base = strategy.spread(state), strategy.spread(base)
         self._train = strategy.compile(functools.partial(train_step, self.objective), state=self.state)
         self._evaluate = strategy.compile(functools.partial(eval_step, self.objective))
@@ -71,18 +77,24 @@ class Trainer:
             for name, leaf in named.items()
         }
         arrays = read_arrays(checkpoint, {"params": wanted, "optimizer": moments})
-        opt_state = jax.tree.structure(blank.opt_state).unflatten([arrays["optimizer"][name] for name in named])
+        opt_state = jax.tree.structure(blank.opt_state).unflatten(
+            [arrays["optimizer"][name] for name in named]
+        )
         return blank.replace(step=np.int32(checkpoint.name), params=arrays["params"], opt_state=opt_state)
 
     def _pretrained(self) -> Params:
         assert self.plan.start_from is not None
         params = flatten(self.plan.start_from.read_params(self.plan.strategy, jnp.float32))
         context = self.plan.recipe.model.context  # It may be shorter than the one that was learnt.
-        return unflatten({path: x[:context] if path.endswith(".positions") else x for path, x in params.items()})
+        return unflatten(
+            {path: x[:context] if path.endswith(".positions") else x for path, x in params.items()}
+        )
 
     def step(self, step: int) -> Float[Array, "..."]:
         """Start update number `step`, counted from 0. Reading the result waits for it."""
-        batch = self.plan.train_rows.training_batch(self.plan.recipe.train.seed, step, self.batch_size, self.rows)
+        batch = self.plan.train_rows.training_batch(
+            self.plan.recipe.train.seed, step, self.batch_size, self.rows
+        )
         self.state, result = self._train(self.state, self.base, self.plan.strategy.place(batch))
         return result
 
@@ -91,17 +103,24 @@ class Trainer:
 
     def valid_loss(self) -> float:
         batches = self.plan.valid_rows.all_batches(self.batch_size, self.rows)
-        results = [self.read(self._evaluate(self.state.params, self.base, self.plan.strategy.place(b))) for b in batches]
+        results = [
+            self.read(self._evaluate(self.state.params, self.base, self.plan.strategy.place(b)))
+            for b in batches
+        ]
         loss, count = np.sum(results, axis=0)
         return float(loss / count)
 
     def arrays(self) -> dict[str, Any]:
         """What a checkpoint holds. Its layout is the same under every strategy."""
-        return self.plan.strategy.gather({"params": self.state.params, "optimizer": _named_leaves(self.state.opt_state)})
+        return self.plan.strategy.gather(
+            {"params": self.state.params, "optimizer": _named_leaves(self.state.opt_state)}
+        )
 
     def model(self) -> Model:
         params, base = self.plan.strategy.gather((self.state.params, self.base))
-        return Model(self.objective.weights(params, base), self.plan.recipe.model, self.plan.tokenizer, self.plan.parts)
+        return Model(
+            self.objective.weights(params, base), self.plan.recipe.model, self.plan.tokenizer, self.plan.parts
+        )
 
 
 def _named_leaves(opt_state: Any) -> dict[str, Any]:

@@ -27,13 +27,17 @@ def translate_all(
 ) -> tuple[list[list[tuple[str, float]]], list[str]]:
     """Each sentence's (translation, score) list, and warnings about whatever was cut."""
     if not 1 <= n_best <= beam <= MAX_BEAM:
-        raise UserError(f"The beam ({beam}) must be from 1 to {MAX_BEAM}, and n-best ({n_best}) from 1 to the beam.")
+        raise UserError(
+            f"The beam ({beam}) must be from 1 to {MAX_BEAM}, and n-best ({n_best}) from 1 to the beam."
+        )
     if (max_tokens is not None and max_tokens < 1) or not math.isfinite(length_penalty):
         raise UserError("max-tokens must be at least 1, and the length penalty a finite number.")
     context, warnings, sources = decoder.config.context, [], {}
     for index, sentence in enumerate(sentences):
         if len(ids := tokenizer.source_ids(sentence.strip())) > context:
-            warnings.append(f"Line {index + 1} has {len(ids)} tokens; only the first {context} are translated.")
+            warnings.append(
+                f"Line {index + 1} has {len(ids)} tokens; only the first {context} are translated."
+            )
             ids = ids[: context - 1] + ids[-1:]
         if sentence.strip():
             sources[index] = ids
@@ -45,16 +49,28 @@ def translate_all(
         chosen = order[first : first + size]
         rows = [sources[index] for index in chosen] + [[]] * (size - len(chosen))
         width = bucket(max(map(len, rows)), context, least=32)
-        limits = np.array([min(context, max_tokens or 2 * len(row) + 16) if row else 0 for row in rows], np.int32)
+        limits = np.array(
+            [min(context, max_tokens or 2 * len(row) + 16) if row else 0 for row in rows], np.int32
+        )
         result = beam_search(
             decoder, pad_rows(rows, width), tokenizer.start_id, limits, float(length_penalty),
             length=min(context, max_tokens or 2 * width + 16), beam=beam, n_best=n_best,
         )  # fmt: skip
-        for index, tokens, scores in zip(chosen, *jax.device_get((result.tokens, result.scores)), strict=False):
-            outputs = [(ids[ids >= 0], float(score)) for ids, score in zip(tokens, scores, strict=True) if score > -np.inf]
-            found[index] = [(_one_line(tokenizer.decode(ids)), score) for ids, score in outputs] or [("", -math.inf)]
+        for index, tokens, scores in zip(
+            chosen, *jax.device_get((result.tokens, result.scores)), strict=False
+        ):
+            outputs = [
+                (ids[ids >= 0], float(score))
+                for ids, score in zip(tokens, scores, strict=True)
+                if score > -np.inf
+            ]
+            found[index] = [(_one_line(tokenizer.decode(ids)), score) for ids, score in outputs] or [
+                ("", -math.inf)
+            ]
             if outputs and outputs[0][0][-1] not in tokenizer.end_ids:
-                warnings.append(f"The translation of line {index + 1} was cut at {len(outputs[0][0])} tokens (--max-tokens).")
+                warnings.append(
+                    f"The translation of line {index + 1} was cut at {len(outputs[0][0])} tokens (--max-tokens)."
+                )
     return found, warnings
 
 

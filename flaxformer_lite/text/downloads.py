@@ -33,6 +33,10 @@ def local_copy(location: str, flag: str, progress: Any = False) -> str:
         )
     except requests.RequestException as error:
         cause = f"status {error.response.status_code}" if error.response is not None else "no connection"
-        raise UserError(f"Cannot download {address} ({cause}). Get that file and pass it with {flag}.") from error
+        raise UserError(
+            f"Cannot download {address} ({cause}). Get that file and pass it with {flag}."
+        ) from error
     except ValueError as error:
-        raise UserError(f"{address} does not match its checksum, so it was not kept. Pass a good copy with {flag}.") from error
+        raise UserError(
+            f"{address} does not match its checksum, so it was not kept. Pass a good copy with {flag}."
+        ) from error

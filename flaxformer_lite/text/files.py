@@ -49,7 +49,9 @@ class NotTextError(UserError):
 class TextFile:
     """A file, or bytes already in memory, that can be read as text any number of times."""
 
-    def __init__(self, content: Path | bytes, encoding: str | None = None, *, name: str | None = None) -> None:
+    def __init__(
+        self, content: Path | bytes, encoding: str | None = None, *, name: str | None = None
+    ) -> None:
         self.content, self.name = content, name or str(content)
         self._given_encoding = encoding
 
@@ -75,7 +77,9 @@ class TextFile:
             try:
                 b"a".decode(self._given_encoding, "ignore")
             except LookupError as error:
-                raise UserError(f"There is no encoding {self._given_encoding!r}. Try utf-8 or cp1252.") from error
+                raise UserError(
+                    f"There is no encoding {self._given_encoding!r}. Try utf-8 or cp1252."
+                ) from error
             return self._given_encoding
         return self._wide_encoding(head) if b"\0" in head else self._narrow_encoding()
 
@@ -111,7 +115,11 @@ class TextFile:
 
     def _blocks(self) -> Iterator[bytes]:
         try:
-            with open(self.content, "rb") if isinstance(self.content, Path) else io.BytesIO(self.content) as raw:
+            with (
+                open(self.content, "rb")
+                if isinstance(self.content, Path)
+                else io.BytesIO(self.content) as raw
+            ):
                 zipped = raw.read(2) == b"\x1f\x8b"
                 raw.seek(0)
                 stream: IO[bytes] | Any = gzip.GzipFile(fileobj=raw) if zipped else raw
@@ -132,7 +140,9 @@ class TextFile:
             decoder.decode(b"", final=True)
         except UnicodeDecodeError as error:
             line += error.object[: error.start].count(b"\n")
-            raise UserError(f"Line {line} of {self.name} is not valid {self.encoding}. {_ENCODING_HINT}") from error
+            raise UserError(
+                f"Line {line} of {self.name} is not valid {self.encoding}. {_ENCODING_HINT}"
+            ) from error
 
     def _wide_encoding(self, head: bytes) -> str:
         """UTF-16 without a mark shows itself by zeros in every other byte."""
@@ -142,7 +152,9 @@ class TextFile:
             text = head.decode(encoding, "ignore")
             if not re.search(r"[\x00-\x08\x0e-\x19]", text):
                 return encoding
-        raise NotTextError(f"{self.name} holds zero bytes, so it is binary, not text. If it is text: {_ENCODING_HINT}")
+        raise NotTextError(
+            f"{self.name} holds zero bytes, so it is binary, not text. If it is text: {_ENCODING_HINT}"
+        )
 
     def _narrow_encoding(self) -> str:
         """UTF-8 if it all decodes. Otherwise Windows-1252, but only if it looks like a Western language."""
@@ -159,7 +171,9 @@ class TextFile:
         # Valid UTF-8 beside stray bytes is a damaged file, and long runs are another script's code page.
         if not stray or letters * 20 > stray or in_runs * 4 > stray:
             return "utf-8"
-        logger.warning(f"{self.name} is not UTF-8, so it is read as Windows-1252. If that is wrong: {_ENCODING_HINT}")
+        logger.warning(
+            f"{self.name} is not UTF-8, so it is read as Windows-1252. If that is wrong: {_ENCODING_HINT}"
+        )
         return "cp1252"
 
 
@@ -210,4 +224,9 @@ def _text_files_in(folder: Path, encoding: str | None) -> list[TextFile]:
 
 
 def _hidden(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in ("thumbs.db", "desktop.ini", "__macosx", "__pycache__")
+    return name.startswith((".", "~$")) or name.lower() in (
+        "thumbs.db",
+        "desktop.ini",
+        "__macosx",
+        "__pycache__",
+    )

@@ -17,10 +17,14 @@ Lengths = Int[np.ndarray, "pairs 2"]
 class PackedPairs(Rows):
     """Rows for an encoder-decoder or, if `joined`, for a decoder whose loss counts only the targets."""
 
-    def __init__(self, store: Store, separator: int, *, name: str, context: int, start_id: int, joined: bool) -> None:
+    def __init__(
+        self, store: Store, separator: int, *, name: str, context: int, start_id: int, joined: bool
+    ) -> None:
         self.store, self.start_id, self.joined = store, start_id, joined
         step = 2**24
-        ends = np.concatenate([np.flatnonzero(store[i : i + step] == separator) + i for i in range(0, len(store), step)])
+        ends = np.concatenate(
+            [np.flatnonzero(store[i : i + step] == separator) + i for i in range(0, len(store), step)]
+        )
         self.starts = np.concatenate([[0], ends[:-1] + 1]).reshape(-1, 2)
         self.lengths = ends.reshape(-1, 2) - self.starts
 
@@ -32,7 +36,9 @@ class PackedPairs(Rows):
         if not fits.any():
             raise UserError(f"Every pair in {name} is {too_long}.")
         if not fits.all():
-            logger.warning(f"{name}: left out {(~fits).sum():,} {too_long}; the first is pair {fits.argmin() + 1}.")
+            logger.warning(
+                f"{name}: left out {(~fits).sum():,} {too_long}; the first is pair {fits.argmin() + 1}."
+            )
         kept = np.flatnonzero(fits)
         self.source_length, self.length = row_lengths(sizes[kept], context)
         self.rows = [kept[row] for row in pack(sizes[kept], (self.source_length, self.length))]
@@ -44,12 +50,17 @@ class PackedPairs(Rows):
         out: Arrays = {name: np.zeros(shape, np.int32) for name in ("tokens", "targets", "segments")}
         out["weights"] = np.zeros(shape, np.float32)
         if not self.joined:
-            out |= {name: np.zeros((len(indices), self.source_length), np.int32) for name in ("source", "source_segments")}
+            out |= {
+                name: np.zeros((len(indices), self.source_length), np.int32)
+                for name in ("source", "source_segments")
+            }
         store = np.asarray(self.store)
         for row, index in enumerate(indices):
             read = written = 0
             for segment, pair in enumerate(self.rows[index], 1):
-                source, target = (store[a : a + n] for a, n in zip(self.starts[pair], self.lengths[pair], strict=True))
+                source, target = (
+                    store[a : a + n] for a, n in zip(self.starts[pair], self.lengths[pair], strict=True)
+                )
                 if not self.joined:
                     span = row, slice(read, read := read + len(source))
                     out["source"][span], out["source_segments"][span] = source, segment
@@ -61,9 +72,9 @@ class PackedPairs(Rows):
 
 
 def row_lengths(sizes: Lengths, context: int) -> tuple[int, int]:
-    """Rows that hold the longest pair and about four usual ones, in the proportion of the two sides."""
+    """Rows that hold the longest pair and about three usual ones, in the proportion of the two sides."""
     usual = sizes.mean(axis=0)
-    lengths = usual * max(4, (sizes.max(axis=0) / usual).max())
+    lengths = usual * max(3, (sizes.max(axis=0) / usual).max())
     source, target = (min(context, -(-int(length + 0.5) // 8) * 8) for length in lengths)
     return source, target
 

@@ -55,13 +55,17 @@ class Pairs:
     def without_empty(self) -> "Pairs":
         empty = [number for number, pair in enumerate(self, 1) if not _filled(pair)]
         if empty:
-            logger.warning(f"{self.name}: left out {len(empty):,} with an empty side (the first is pair {empty[0]}).")
+            logger.warning(
+                f"{self.name}: left out {len(empty):,} with an empty side (the first is pair {empty[0]})."
+            )
         return dataclasses.replace(self, read=lambda: filter(_filled, self))
 
     def split(self) -> tuple["Pairs", "Pairs"]:
         """Hold out a tenth, or 1,000 pairs, from all over the file: files are often sorted."""
         if self.count < 2:
-            raise UserError(f"{self.name} has one pair; at least two are needed, to hold one out for validation.")
+            raise UserError(
+                f"{self.name} has one pair; at least two are needed, to hold one out for validation."
+            )
         count = min(MAX_VALIDATION_PAIRS, max(1, self.count // 10))
         held = set(np.linspace(self.count - 1, 0, count, endpoint=False).round().astype(int).tolist())
 

@@ -22,7 +22,9 @@ ROLES = (
 )
 """Column names that say which side is which."""
 
-COLUMNS_HINT = "Name the source and the target, or number them from 1, with --columns A,B (recipe key data.columns)."
+COLUMNS_HINT = (
+    "Name the source and the target, or number them from 1, with --columns A,B (recipe key data.columns)."
+)
 
 _LANGUAGES = (
     "ar bg cs da de el en es et fa fi fr he hi hu it ja ko nl no pl pt ro ru sv tr uk vi zh deu eng fra spa "
@@ -92,7 +94,9 @@ def _dialect(file: TextFile) -> tuple[str, bool]:
         if not all(map(cell.fullmatch, cells)):
             return delimiter, False
         wrapped = [text for text in cells if text.startswith('"')]
-        needs_quoting |= len(wrapped) == len(cells) or any(re.search('["\t\n,]', text[1:-1]) for text in wrapped)
+        needs_quoting |= len(wrapped) == len(cells) or any(
+            re.search('["\t\n,]', text[1:-1]) for text in wrapped
+        )
     return delimiter, needs_quoting and not pending
 
 
@@ -142,7 +146,9 @@ def _usual_width(rows: Sequence[Row]) -> int:
     return collections.Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
 
 
-def _layout(file: TextFile, sample: list[Row], columns: Sequence[str | int] | None) -> tuple[int, bool, list[int]]:
+def _layout(
+    file: TextFile, sample: list[Row], columns: Sequence[str | int] | None
+) -> tuple[int, bool, list[int]]:
     """The index of the first row below any title, whether it is a header, and the two columns to read."""
     wanted = [_names([str(column) for column in columns])] if columns else ROLES
     for index, (_, cells) in enumerate(sample[:20]):
@@ -155,7 +161,9 @@ def _layout(file: TextFile, sample: list[Row], columns: Sequence[str | int] | No
 
     full = [index for index, (_, cells) in enumerate(sample) if sum(map(bool, _names(cells))) > 1]
     if not full:
-        raise UserError(f"{file.name} has only one column. Pairs need two, separated by a tab, comma or semicolon.")
+        raise UserError(
+            f"{file.name} has only one column. Pairs need two, separated by a tab, comma or semicolon."
+        )
     headers = [index for index in full[:5] if len(HEADINGS.intersection(_names(sample[index][1]))) > 1]
     first = (headers or full)[0]
     number, top = sample[first]
@@ -167,9 +175,13 @@ def _layout(file: TextFile, sample: list[Row], columns: Sequence[str | int] | No
         chosen = [0, 1]
     else:  # Leave out columns of numbers, and empty ones.
         body = [cells for _, cells in sample[first + 1 :]]
-        chosen = [i for i in range(width) if any(re.search(r"[^\W\d]", "".join(row[i : i + 1])) for row in body)]
+        chosen = [
+            i for i in range(width) if any(re.search(r"[^\W\d]", "".join(row[i : i + 1])) for row in body)
+        ]
     if len(chosen) != 2 or max(chosen) >= len(top):
-        raise UserError(f"Line {number} of {file.name} has {len(top)} columns: {str(top)[:200]}. {COLUMNS_HINT}")
+        raise UserError(
+            f"Line {number} of {file.name} has {len(top)} columns: {str(top)[:200]}. {COLUMNS_HINT}"
+        )
     if not columns and not headers and _looks_like_header(sample[first:], chosen):
         raise UserError(f"Line {number} of {file.name}, {top}, may be a header or a pair. {COLUMNS_HINT}")
     if not columns and headers:
@@ -179,5 +191,7 @@ def _layout(file: TextFile, sample: list[Row], columns: Sequence[str | int] | No
 
 def _looks_like_header(sample: Sequence[Row], chosen: Sequence[int]) -> bool:
     """The first row holds bare words, and nearly no other does."""
-    bare = [all(re.fullmatch(r"\s*[\w-]+\s*", "".join(cells[i : i + 1])) for i in chosen) for _, cells in sample]
+    bare = [
+        all(re.fullmatch(r"\s*[\w-]+\s*", "".join(cells[i : i + 1])) for i in chosen) for _, cells in sample
+    ]
     return bare[0] and len(bare) > 1 and sum(bare[1:]) < len(bare) / 50

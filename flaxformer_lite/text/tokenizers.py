@@ -49,7 +49,9 @@ class Tokenizer(abc.ABC):
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise UserError(f"The text is not valid Unicode: character {error.start} is a lone surrogate.") from error
+            raise UserError(
+                f"The text is not valid Unicode: character {error.start} is a lone surrogate."
+            ) from error
         return self._encode(text)
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -60,7 +62,9 @@ class Tokenizer(abc.ABC):
         return [*self.encode(text), self.end_ids[0]]
 
     def chat_ids(self, message: str) -> list[int]:
-        raise UserError("This model has no chat template. Leave out --chat, or use an instruction-tuned model.")
+        raise UserError(
+            "This model has no chat template. Leave out --chat, or use an instruction-tuned model."
+        )
 
     def piece(self, token: int) -> str:
         """A label for one token, in pictures and lists."""
@@ -69,7 +73,9 @@ class Tokenizer(abc.ABC):
         anchor = self.encode("a")  # Some tokenizers drop the space from the first token of a text.
         return self.decode([*anchor, token])[1:]
 
-    def vocabulary_masks(self, vocab_size: int) -> tuple[Bool[np.ndarray, " vocab"], Bool[np.ndarray, " vocab"]]:
+    def vocabulary_masks(
+        self, vocab_size: int
+    ) -> tuple[Bool[np.ndarray, " vocab"], Bool[np.ndarray, " vocab"]]:
         """Which ids may be generated, and which end a text."""
         ids = np.arange(vocab_size)
         is_end = np.isin(ids, self.end_ids)
@@ -88,7 +94,9 @@ def checked_ids(ids: Iterable[Any], size: int) -> list[int]:
     listed = ids.tolist() if hasattr(ids, "tolist") else list(ids)
     for token in listed:
         if not isinstance(token, int | np.integer) or not 0 <= token < size:
-            raise UserError(f"Token id {token!r} is out of range: ids are whole numbers from 0 to {size - 1}.")
+            raise UserError(
+                f"Token id {token!r} is out of range: ids are whole numbers from 0 to {size - 1}."
+            )
     return [int(token) for token in listed]
 
 
@@ -123,7 +131,9 @@ class SentencePieceTokenizer(Tokenizer):
         self.size = max(self._pieces, end + 1)
         self.start_id = processor.bos_id() if processor.bos_id() >= 0 else end
         self.end_ids, self.prefix = (end,), (self.start_id,)
-        self.unused_ids = tuple(i for i in range(self._pieces) if processor.IsControl(i) or processor.IsUnknown(i))
+        self.unused_ids = tuple(
+            i for i in range(self._pieces) if processor.IsControl(i) or processor.IsUnknown(i)
+        )
         mark = [processor.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         lossless = all(map(processor.IsByte, mark)) and processor.normalize("a") == "a"
         self._mark_ids = mark if lossless else None
@@ -132,7 +142,11 @@ class SentencePieceTokenizer(Tokenizer):
         if self._mark_ids is None or SPACE_MARK not in text:
             return self.processor.encode(text)
         # SentencePiece writes spaces as U+2581, so a real one survives only as its three bytes.
-        ids = [token for part in text.split(SPACE_MARK) for token in (*self._mark_ids, *self.processor.encode(part))]
+        ids = [
+            token
+            for part in text.split(SPACE_MARK)
+            for token in (*self._mark_ids, *self.processor.encode(part))
+        ]
         return ids[len(self._mark_ids) :]
 
     def _decode(self, ids: list[int]) -> str:
@@ -182,7 +196,9 @@ def _sample(pieces: Iterable[str | None], share: float) -> Iterator[str]:
                 yield piece[start : start + 1000].replace(SPACE_MARK, " ")
 
 
-def stream_text(tokenizer: Tokenizer, prompt: Sequence[int], bursts: Iterable[Sequence[int]]) -> Iterator[str]:
+def stream_text(
+    tokenizer: Tokenizer, prompt: Sequence[int], bursts: Iterable[Sequence[int]]
+) -> Iterator[str]:
     """The text of tokens as they arrive, in pieces that add up to the text of all of them.
 
     A token's text can depend on the one before (a space) or after (half a character), so a few are

@@ -31,7 +31,9 @@ class Single:
         """Copy a NumPy array onto its sharding, each device's part alone."""
         if isinstance(array, jax.Array):
             return jax.device_put(array, self.sharding(array))
-        return jax.make_array_from_callback(array.shape, self.sharding(array), lambda part: np.asarray(array[part], order="C"))
+        return jax.make_array_from_callback(
+            array.shape, self.sharding(array), lambda part: np.asarray(array[part], order="C")
+        )
 
     def spread(self, tree: Any) -> Any:
         """Ordinary arrays, laid out as the compiled functions want them."""

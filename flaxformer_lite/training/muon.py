@@ -16,7 +16,9 @@ STACK_LIMIT = 2**24
 """The most values in one stack, so that a large model is not copied whole."""
 
 
-def orthogonalize(matrices: Float[Array, "stack rows columns"], dtype: Any) -> Float[Array, "stack rows columns"]:
+def orthogonalize(
+    matrices: Float[Array, "stack rows columns"], dtype: Any
+) -> Float[Array, "stack rows columns"]:
     """Five Newton-Schulz steps, X ← aX + (bA + cA²)X with A = XXᵀ, with Keller Jordan's coefficients.
 
     They bring the singular values to between about 0.7 and 1.2, which is close enough.

@@ -44,7 +44,12 @@ def rate_factor(config: OptimizerConfig, steps: int, step: Any) -> Float[Array, 
 
 
 def make_optimizer(
-    config: OptimizerConfig, steps: int, specs: Specs, *, dtype: Any = jnp.float32, axis_name: str | None = None
+    config: OptimizerConfig,
+    steps: int,
+    specs: Specs,
+    *,
+    dtype: Any = jnp.float32,
+    axis_name: str | None = None,
 ) -> optax.GradientTransformation:
     """AdamW for everything, or Muon for the blocks' matrices and AdamW for the rest.
 
@@ -54,14 +59,21 @@ def make_optimizer(
     def descend(direction: optax.GradientTransformation, peak: float) -> optax.GradientTransformation:
         return optax.named_chain(
             ("direction", direction),
-            ("decay", optax.add_decayed_weights(config.weight_decay, lambda p: jax.tree.map(lambda x: x.ndim > 1, p))),
+            (
+                "decay",
+                optax.add_decayed_weights(
+                    config.weight_decay, lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
+                ),
+            ),
             ("rate", optax.scale_by_learning_rate(lambda step: peak * rate_factor(config, steps, step))),
         )
 
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     if config.kind == "adamw":
         return descend(adam, config.learning_rate)
-    muon = optax.chain(optax.trace(config.momentum, nesterov=True), scale_by_orthogonalizing(dtype, axis_name))
+    muon = optax.chain(
+        optax.trace(config.momentum, nesterov=True), scale_by_orthogonalizing(dtype, axis_name)
+    )
     return optax.partition(
         {
             "muon": descend(muon, config.learning_rate),

@@ -83,7 +83,9 @@ def train_step(
     if objective.clip:
         grads = optax.tree.scale(objective.clip / jnp.maximum(norm, objective.clip), grads)
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-    updated = jax.tree.map(lambda new, old: jnp.where(finite, new, old), state.apply_gradients(grads=grads), state)
+    updated = jax.tree.map(
+        lambda new, old: jnp.where(finite, new, old), state.apply_gradients(grads=grads), state
+    )
     return updated.replace(step=state.step + 1), jnp.stack([loss, count, norm])
 
 
@@ -94,9 +96,13 @@ def eval_step(
     weights = objective.weights(params, base)
 
     def summed_loss(rows: Batch) -> Array:
-        return token_losses(weights, objective.config, rows, parts=objective.parts, chunk=objective.loss_chunk)[1].sum()
+        return token_losses(
+            weights, objective.config, rows, parts=objective.parts, chunk=objective.loss_chunk
+        )[1].sum()
 
-    return _over_devices(jnp.stack([jax.lax.map(summed_loss, batch).sum(), batch["weights"].sum()]), axis_name)
+    return _over_devices(
+        jnp.stack([jax.lax.map(summed_loss, batch).sum(), batch["weights"].sum()]), axis_name
+    )
 
 
 def _over_devices(totals: Any, axis_name: str | None) -> Any:

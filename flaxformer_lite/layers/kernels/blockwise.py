@@ -55,7 +55,9 @@ def _scores(
     block = queries.shape[2]
     local = mask.replace(
         **{n: _cut(getattr(mask, n), row, block, 1) for n in ("query_segments", "query_positions")},
-        **{n: _cut(getattr(mask, n), column, block, 1) for n in ("key_segments", "key_positions", "key_real")},
+        **{
+            n: _cut(getattr(mask, n), column, block, 1) for n in ("key_segments", "key_positions", "key_real")
+        },
     )
     return jnp.where(local.dense(block, block)[:, None], scaled_scores(queries, keys, scale), HIDDEN_SCORE)
 
@@ -84,7 +86,9 @@ def _forward(
 
         zeros = jnp.zeros_like(asking, jnp.float32)
         start = (zeros, zeros[..., :1], zeros[..., :1] + HIDDEN_SCORE / 2)
-        mixed, total, largest = jax.lax.fori_loop(*_key_blocks(mask, row, block, offset, columns), key_block, start)
+        mixed, total, largest = jax.lax.fori_loop(
+            *_key_blocks(mask, row, block, offset, columns), key_block, start
+        )
         total = jnp.maximum(total, 1)
         return _put(results[0], mixed / total, row), _put(results[1], largest + jnp.log(total), row)
 

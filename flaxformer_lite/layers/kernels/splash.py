@@ -53,6 +53,8 @@ def _kernel(heads: int, length: int, causal: bool, window: int | None, interpret
     # The kernel holds arrays. They must not be tracers, or belong to one mesh, if it is to be kept.
     with jax.ensure_compile_time_eval():
         kernel = splash.make_splash_mha_single_device(
-            splash.MultiHeadMask([pattern] * heads), block_sizes=splash.BlockSizes(**sizes), interpret=interpret
+            splash.MultiHeadMask([pattern] * heads),
+            block_sizes=splash.BlockSizes(**sizes),
+            interpret=interpret,
         )
         return jax.device_get(kernel)

@@ -1,0 +1,3 @@
+from flaxformer_lite.cli.main import main
+
+main()

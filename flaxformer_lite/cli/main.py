@@ -1,0 +1,48 @@
+"""The entry point: the list of commands, and how a mistake ends."""
+
+import io
+import os
+import sys
+
+import typer
+
+from flaxformer_lite.cli import training, using
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.views.terminal import say, showing_notices
+
+app = typer.Typer(
+    help="Train, run and look inside transformers. Start with: flaxformer-lite train",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    training.train,
+    using.generate,
+    using.translate,
+    using.evaluate,
+    using.inspect,
+    training.sweep,
+    training.plot,
+    training.describe,
+    using.export,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # Whatever the locale says.
+    try:
+        with showing_notices():
+            app(prog_name="flaxformer-lite")
+    except BrokenPipeError:
+        os._exit(1)  # The reader has what it wanted, and flushing would only fail again.
+    except UserError as error:
+        say(f"Error: {error}")
+        sys.exit(1)
+    except OSError as error:
+        say(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
+        sys.exit(1)

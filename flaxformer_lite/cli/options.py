@@ -1,0 +1,51 @@
+"""Arguments that several commands take, and printing results."""
+
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import flaxformer_lite as fl
+from flaxformer_lite.views.terminal import printable
+
+ModelName = Annotated[
+    str, Argument(metavar="MODEL", help="A run directory, a Hugging Face folder or a hub name.")
+]
+Data = Annotated[
+    list[str] | None,
+    Option(metavar="PATH", help="Text, JSON Lines or a table of pairs: a file or a folder. Repeatable."),
+]
+Source = Annotated[str | None, Option(metavar="FILE", help="Sentences to translate from, one to a line.")]
+Target = Annotated[str | None, Option(metavar="FILE", help="Their translations, line for line.")]
+Sets = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe key. Repeatable.")
+]
+Columns = Annotated[
+    str | None, Option(metavar="A[,B]", help="The text field, or the source and target columns.")
+]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="The files' encoding, if it is not detected.")]
+Checkpoint = Annotated[str, Option(metavar="WHICH", help="best, latest or a step.")]
+Dtype = Annotated[str | None, Option(metavar="NAME", help="float32 or bfloat16.")]
+PartNames = Annotated[
+    list[str] | None,
+    Option("--part", metavar="NAME=MODULE:FUNCTION", help="A part that the run swapped. Repeatable."),
+]
+Beam = Annotated[int, Option(help="Hypotheses kept at each step; 1 is greedy.")]
+LengthPenalty = Annotated[float, Option(help="Scores are divided by length to this power.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def imported_parts(names: list[str] | None) -> Any:
+    from flaxformer_lite.runs.request import make_request
+
+    return make_request(overrides=[f"parts.{name}" for name in names or ()]).parts
+
+
+def load(model: str, checkpoint: str, dtype: str | None, parts: list[str] | None) -> "fl.Model":
+    fl.setup()
+    return fl.load(model, checkpoint=checkpoint, dtype=dtype, parts=imported_parts(parts))
+
+
+def show(text: str, end: str = "\n") -> None:
+    """A result. A pipe gets it exactly; a terminal gets no control characters."""
+    print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)

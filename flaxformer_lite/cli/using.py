@@ -1,0 +1,142 @@
+"""Commands that use a trained model."""
+
+import json
+import sys
+from typing import Annotated
+
+from typer import Option
+
+import flaxformer_lite as fl
+from flaxformer_lite.cli.options import (
+    AsJson,
+    Beam,
+    Checkpoint,
+    Columns,
+    Data,
+    Dtype,
+    Encoding,
+    LengthPenalty,
+    ModelName,
+    PartNames,
+    Source,
+    Target,
+    load,
+    show,
+)
+from flaxformer_lite.views.terminal import say
+
+
+def generate(
+    model: ModelName,
+    prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")] = "",
+    max_tokens: Annotated[int, Option(help="Stop after this many tokens.")] = 200,
+    temperature: Annotated[float, Option(help="0 is greedy; higher is wilder.")] = 0.8,
+    top_k: Annotated[int | None, Option(help="Draw from this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float, Option(help="Draw from the likeliest tokens that make up this share.")] = 1.0,
+    repetition_penalty: Annotated[float, Option(help="Above 1, tokens already seen are less likely.")] = 1.0,
+    seed: Annotated[int | None, Option(help="The same seed gives the same text.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Put the prompt into the model's chat template.")] = False,
+    checkpoint: Checkpoint = "best",
+    dtype: Dtype = None,
+    parts: PartNames = None,
+) -> None:
+    """Continue a prompt, printing the text as it is written."""
+    loaded = load(model, checkpoint, dtype, parts)
+    pieces = loaded.stream(
+        prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p,
+        repetition_penalty=repetition_penalty, seed=seed, chat=chat,
+    )  # fmt: skip
+    if sys.stdout.isatty() and not chat and not loaded.config.encoder_layers:
+        show(prompt, end="")
+    for piece in pieces:
+        show(piece, end="")
+    show("")
+
+
+def translate(
+    model: ModelName,
+    input_file: Annotated[
+        str, Option("--input", metavar="FILE", help="One sentence to a line; - is standard input.")
+    ] = "-",
+    beam: Beam = 4,
+    length_penalty: LengthPenalty = 1.0,
+    n_best: Annotated[
+        int | None, Option(help="Print this many for each line, as: line, score, text.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(help="The longest translation; by default it follows the source.")
+    ] = None,
+    encoding: Encoding = None,
+    checkpoint: Checkpoint = "best",
+    dtype: Dtype = None,
+    parts: PartNames = None,
+) -> None:
+    """Translate, one line out for each line in."""
+    from flaxformer_lite.text.files import TextFile, open_file
+
+    file = None if input_file == "-" else open_file(input_file, encoding)
+    loaded = load(model, checkpoint, dtype, parts)
+    loaded.translate([])  # A model that cannot translate says so before anything is typed.
+    if file is None and sys.stdin.isatty():
+        say("Type sentences, one to a line, then press Ctrl-D.")
+    lines = list((file or TextFile(sys.stdin.buffer.read(), encoding, name="standard input")).lines())
+    n = 1 if n_best is None else n_best
+    results = loaded.translate_n_best(
+        lines, n=n, beam=beam, length_penalty=length_penalty, max_tokens=max_tokens
+    )
+    for number, found in enumerate(results, 1):
+        for text, score in found:
+            show(text if n_best is None else f"{number}\t{score:.4f}\t{text}")
+
+
+def evaluate(
+    model: ModelName,
+    data: Data = None,
+    source: Source = None,
+    target: Target = None,
+    as_json: AsJson = False,
+    beam: Beam = 4,
+    length_penalty: LengthPenalty = 1.0,
+    tokenized: Annotated[
+        bool, Option("--tokenized", help="The text is tokenized already: score it as it stands.")
+    ] = False,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    checkpoint: Checkpoint = "best",
+    dtype: Dtype = None,
+    parts: PartNames = None,
+) -> None:
+    """Score a language model's loss, or a translator's BLEU and chrF."""
+    scores = fl.evaluate(
+        load(model, checkpoint, dtype, parts), data=data, source=source, target=target, beam=beam,
+        length_penalty=length_penalty, tokenized=tokenized, columns=columns, encoding=encoding,
+    )  # fmt: skip
+    lines = (
+        f"{name:<15}{round(value, 4) if isinstance(value, float) else value}"
+        for name, value in scores.items()
+    )
+    show(json.dumps(scores) if as_json else "\n".join(lines))
+
+
+def inspect(
+    model: ModelName,
+    prompt: Annotated[str, Option(metavar="TEXT", help="The text to look at; for a translator, the source.")],
+    out: Annotated[str, Option(metavar="PAGE.html", help="The page to write.")],
+    checkpoint: Checkpoint = "best",
+    dtype: Dtype = None,
+    parts: PartNames = None,
+) -> None:
+    """Write a page of the model's attention and its guesses, layer by layer."""
+    fl.inspect(load(model, checkpoint, dtype, parts), prompt, out=out)
+    show(out)
+
+
+def export(
+    model: ModelName,
+    out: Annotated[str, Option(metavar="DIR", help="A new or empty folder.")],
+    checkpoint: Checkpoint = "best",
+    dtype: Dtype = None,
+) -> None:
+    """Write a folder that Hugging Face transformers loads."""
+    fl.export(load(model, checkpoint, dtype, None), out=out)
+    show(out)

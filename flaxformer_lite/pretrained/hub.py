@@ -1,0 +1,86 @@
+"""Finding a Hugging Face model's files, in a folder or on the hub."""
+
+import difflib
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from flaxformer_lite.errors import UserError, import_extra
+
+
+class Repository:
+    """Files are fetched one at a time and only when asked for, so `describe` downloads no weights."""
+
+    def __init__(self, name: str) -> None:
+        self.name, path = name, Path(name).expanduser()
+        self.folder = path if path.is_dir() else None
+        if self.folder:
+            return
+        if path.exists():
+            raise UserError(
+                f"{name} is a file. A model is a folder: a run directory, or one with config.json."
+            )
+        siblings = (
+            [entry.name for entry in path.parent.iterdir() if entry.is_dir()] if path.parent.is_dir() else []
+        )
+        near = difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.8)
+        is_local = ("/" in name and (path.parent.is_dir() or name.startswith("runs/"))) or near
+        if is_local or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII):
+            raise UserError(
+                f"There is no folder {name}." + (f" Did you mean {path.parent / near[0]}?" if near else "")
+            )
+
+    def file(self, name: str) -> Path | None:
+        """The file's path on this machine, or None if the model has no such file."""
+        if self.folder:
+            return self.folder / name if (self.folder / name).is_file() else None
+        try:
+            hub = import_extra("huggingface_hub", "pretrained")
+        except UserError as error:
+            raise UserError(
+                f"There is no folder {self.name}. If it is a model on the hub: {error}"
+            ) from error
+        errors = import_extra("huggingface_hub.errors", "pretrained")
+        logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # It narrates every retry.
+        if hub.try_to_load_from_cache(self.name, name) is hub._CACHED_NO_EXIST:
+            return None
+        try:
+            return Path(hub.hf_hub_download(self.name, name))
+        except errors.GatedRepoError as error:
+            raise UserError(
+                f"{self.name} is gated. Accept its terms on the hub, then run: hf auth login"
+            ) from error
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+            if name != "config.json" and not name.endswith(".safetensors") and name != "tokenizer.json":
+                return None  # Offline, with a cache that another library filled: it has what that needed.
+            raise UserError(
+                f"There is no folder {self.name}, and the hub did not give its {name}. "
+                "Check the spelling and the network; a private model needs: hf auth login"
+            ) from error
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The file's settings, or none if there is no such file."""
+        if (path := self.file(name)) is None:
+            return {}
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise UserError(f"{name} in {self.name} is not a valid JSON object: {error}") from error
+
+    def weight_files(self) -> list[Path]:
+        index = "model.safetensors.index.json"
+        sharded = self.json(index) if not (self.folder and self.file("model.safetensors")) else {}
+        names = sorted(set(sharded.get("weight_map", {}).values())) or ["model.safetensors"]
+        paths = [self.file(Path(name).name) for name in names]
+        if not sharded and None in paths:
+            raise UserError(
+                f"{self.name} has no safetensors weights. Pickled ones (pytorch_model.bin) can run code, so "
+                "they are never opened: load the model in transformers and save it with save_pretrained."
+            )
+        if None in paths:
+            raise UserError(f"{self.name} lacks {names[paths.index(None)]}, which {index} lists.")
+        return [path for path in paths if path]

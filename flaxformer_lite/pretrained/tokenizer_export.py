@@ -1,0 +1,106 @@
+"""Our tokenizers, written as the tokenizer.json that transformers reads."""
+
+import base64
+import json
+from typing import Any
+
+from flaxformer_lite.errors import UserError, import_extra
+from flaxformer_lite.pretrained.family import Json
+from flaxformer_lite.pretrained.tokenizer import HuggingFaceTokenizer, compile_tokenizer
+from flaxformer_lite.text.tokenizers import SPACE_MARK, SentencePieceTokenizer, Tokenizer
+
+_PROBE = "The 12 cats' café:\n\n  ran, and the dog said no."
+
+
+def tokenizer_files(tokenizer: Tokenizer, *, for_encoder: bool) -> dict[str, bytes]:
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return {name: content for name, content in tokenizer.files.items() if name.startswith("tokenizer")}
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        names, description = _sentencepiece(tokenizer)
+    else:
+        names = [*(f"<0x{byte:02X}>" for byte in range(256)), "</s>", "<pad>"]
+        description = {"model": _bpe(names, [], byte_fallback=True), "decoder": _decoder([])}
+
+    start, end = tokenizer.start_id, tokenizer.end_ids[0]
+    added = end if for_encoder else start
+    text, mark = {"Sequence": {"id": "A", "type_id": 0}}, {"SpecialToken": {"id": names[added], "type_id": 0}}
+    template = [text, mark] if for_encoder else [mark, text]
+    flags = dict(single_word=False, lstrip=False, rstrip=False, normalized=False, special=True)
+    description |= {
+        "version": "1.0",
+        "added_tokens": [
+            dict(id=i, content=names[i], **flags) for i in sorted({start, end, *tokenizer.unused_ids})
+        ],
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": template,
+            "pair": [*template, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {names[added]: {"id": names[added], "ids": [added], "tokens": [names[added]]}},
+        },
+    }
+    content = json.dumps(description)
+    if list(compile_tokenizer(content).encode(_PROBE, add_special_tokens=False).ids) != tokenizer.encode(
+        _PROBE
+    ):
+        raise UserError("This SentencePiece model uses options that tokenizer.json cannot express.")
+    options = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": names[start],
+        "eos_token": names[end],
+        "pad_token": "<pad>" if "<pad>" in names else names[end],
+        "split_special_tokens": True,  # A literal </s> in a text stays text.
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    return {
+        "tokenizer.json": content.encode(),
+        "tokenizer_config.json": json.dumps(options, indent=2).encode(),
+    }
+
+
+def _sentencepiece(tokenizer: SentencePieceTokenizer) -> tuple[list[str], Json]:
+    proto = import_extra("sentencepiece.sentencepiece_model_pb2", "pretrained").ModelProto()
+    proto.ParseFromString(tokenizer.files["tokenizer.model"])
+    names = [piece.piece for piece in proto.pieces] + ["</s>"] * (tokenizer.size - len(proto.pieces))
+    trainer, rules = proto.trainer_spec, proto.normalizer_spec
+    if trainer.model_type == trainer.BPE:
+        # SentencePiece joins whichever neighbours make the best-scoring piece, however that piece splits.
+        scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
+        ranked = sorted(scores, key=lambda name: -scores[name])
+        merges = [
+            [n[:i], n[i:]] for n in ranked for i in range(1, len(n)) if n[:i] in scores and n[i:] in scores
+        ]
+        model = _bpe(
+            names, merges, byte_fallback=trainer.byte_fallback, unk_token=names[trainer.unk_id], fuse_unk=True
+        )
+    else:
+        vocab = [[piece.piece, piece.score] for piece in proto.pieces]
+        model = dict(type="Unigram", unk_id=trainer.unk_id, vocab=vocab, byte_fallback=trainer.byte_fallback)
+
+    steps: list[Json] = []
+    if rules.precompiled_charsmap:
+        steps.append(
+            dict(
+                type="Precompiled", precompiled_charsmap=base64.b64encode(rules.precompiled_charsmap).decode()
+            )
+        )
+    if rules.remove_extra_whitespaces:
+        steps.append(dict(type="Replace", pattern={"Regex": r"\A +| +\z| (?= )"}, content=""))
+    if rules.add_dummy_prefix:
+        steps.append(dict(type="Prepend", prepend=" "))
+    steps.append(dict(type="Replace", pattern={"String": " "}, content=SPACE_MARK))
+    strip = [dict(type="Strip", content=" ", start=1, stop=0)] if rules.add_dummy_prefix else []
+    return names, {
+        "model": model,
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "decoder": _decoder(strip),
+    }
+
+
+def _bpe(names: list[str], merges: list[list[str]], **options: Any) -> Json:
+    return dict(type="BPE", vocab={name: index for index, name in enumerate(names)}, merges=merges, **options)
+
+
+def _decoder(last: list[Json]) -> Json:
+    spaces = dict(type="Replace", pattern={"String": SPACE_MARK}, content=" ")
+    return {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, *last]}

@@ -1,0 +1,85 @@
+"""Text for a terminal. Users' and models' text is shown, never obeyed."""
+
+import contextlib
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """Control characters, which could recolour or rewrite the screen, as visible escapes."""
+    return re.sub(
+        "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda found: ascii(found[0])[1:-1], text
+    )
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+@contextlib.contextmanager
+def showing_notices() -> Iterator[None]:
+    """Print the package's log on standard error, unless the caller has given it a handler."""
+    logger = logging.getLogger("flaxformer_lite")
+    if logger.handlers:
+        yield
+        return
+    handler, level, propagate = _Notices(), logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(level or logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def tracker(label: str) -> Callable[[Sequence[Any]], Iterable[Any]]:
+    """Iterate with a bar, if standard error is a terminal."""
+
+    def track(items: Sequence[Any]) -> Iterable[Any]:
+        if not sys.stderr.isatty():
+            return items
+        from rich import console, progress
+
+        return progress.track(items, label, console=console.Console(stderr=True), transient=True)
+
+    return track
+
+
+class DownloadBar:
+    """A bar in pooch's protocol. It appears only once bytes arrive, so a cached file shows nothing."""
+
+    def __init__(self, address: str) -> None:
+        self.name, self.total = address.partition("#")[0].rpartition("/")[2], 0
+        self._bar: Any = None
+
+    def update(self, count: int) -> None:
+        if self._bar is None:
+            from rich import console, progress
+
+            say(f"Downloading {self.name}")
+            columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
+            hidden = not sys.stderr.isatty()
+            self._bar = progress.Progress(
+                *columns, console=console.Console(stderr=True), transient=True, disable=hidden
+            )
+            self._task = self._bar.add_task("", total=self.total or None)
+            self._bar.start()
+        self._bar.advance(self._task, count)
+
+    def reset(self) -> None:
+        """pooch calls this before it closes the bar."""
+
+    def close(self) -> None:
+        if self._bar is not None and not self._bar.disable:
+            self._bar.stop()
