@@ -14,8 +14,8 @@ from flaxformer_lite.decoding.decoder import Decoder, Padded
 class Hypotheses(struct.PyTreeNode):
     """Best first. A place that holds no hypothesis scores -inf."""
 
-    tokens: Array  # Int[batch, count, length], -1 after the last token.
-    scores: Array  # Float[batch, count]
+    tokens: Int[Array, "batch count length"]  # -1 after the last token.
+    scores: Float[Array, "batch count"]
 
     def best(self, count: int) -> tuple["Hypotheses", Int[Array, "batch count"]]:
         scores, chosen = jax.lax.top_k(self.scores, count)

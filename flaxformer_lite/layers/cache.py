@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 class LayerCache(struct.PyTreeNode):
     """A ring: the token at position p lies in slot p mod size, so a windowed layer needs only its window."""
 
-    keys: Array  # Float[batch, kv_heads, size, head_dim]
-    values: Array  # Float[batch, kv_heads, size, head_dim]
-    positions: Array  # Int[batch, size], -1 in an empty slot
+    keys: Float[Array, "batch kv_heads size head_dim"]
+    values: Float[Array, "batch kv_heads size head_dim"]
+    positions: Int[Array, "batch size"]  # -1 in an empty slot.
 
 
 def empty_cache(batch: int, kv_heads: int, size: int, head_dim: int, dtype: DTypeLike) -> LayerCache:

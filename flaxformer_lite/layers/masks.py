@@ -17,11 +17,11 @@ class Mask(struct.PyTreeNode):
 
     causal: bool = struct.field(pytree_node=False, default=False)
     window: int | None = struct.field(pytree_node=False, default=None)
-    key_real: Array | None = None  # Bool[batch, keys]
-    query_segments: Array | None = None  # Int[batch, queries]
-    key_segments: Array | None = None  # Int[batch, keys]
-    query_positions: Array | None = None  # Int[batch, queries]
-    key_positions: Array | None = None  # Int[batch, keys]
+    key_real: Bool[Array, "#batch keys"] | None = None
+    query_segments: Int[Array, "#batch queries"] | None = None
+    key_segments: Int[Array, "#batch keys"] | None = None
+    query_positions: Int[Array, "#batch queries"] | None = None
+    key_positions: Int[Array, "#batch keys"] | None = None
 
     def __and__(self, other: "Mask") -> "Mask":
         rules = {}

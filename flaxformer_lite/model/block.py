@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, Key
 
 from flaxformer_lite.layers.attention import attend, keys_and_values
 from flaxformer_lite.layers.cache import LayerCache, extend_cache
@@ -38,10 +38,10 @@ class Scope:
     parts: Parts
     taps: Taps
     mask: Mask
-    positions: Array  # Int[batch or 1, time]
+    positions: Int[Array, "#batch time"]
     source_mask: Mask | None = None
-    relative_bias: Array | None = None  # Float[buckets, heads]
-    dropout_keys: Array | None = None  # Key[batch], or None outside training
+    relative_bias: Float[Array, "buckets heads"] | None = None
+    dropout_keys: Key[Array, " batch"] | None = None  # None outside training.
     layer: Any = 0  # Traced under `scan`.
 
     def dropout(self, site: str, rate: float) -> Transform:

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.cache import LayerCache, empty_cache
@@ -32,7 +32,7 @@ class Cache(struct.PyTreeNode):
     """What the decoder has seen so far."""
 
     layers: tuple[LayerCache, ...]
-    lengths: Array  # Int[batch]
+    lengths: Int[Array, " batch"]
     memories: tuple | None  # Each layer's cross-attention keys and values.
     source_mask: Mask | None
     capacity: int = struct.field(pytree_node=False)

@@ -171,7 +171,7 @@ def _encoder(
     if jnp.ndim(source) == 3:
         x = jnp.asarray(source, jnp.float32)
     else:
-        x = embed(params.get("source_embedding", params.get("embedding")), config, source)
+        x = embed(params["source_embedding" if "source_embedding" in params else "embedding"], config, source)
     scope = _scope(config, x, mask, segments, key, parts, taps.within("encoder"), None, causal=False)
     return stack(params["encoder"], x, scope)[0], scope.mask
 

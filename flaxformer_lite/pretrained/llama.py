@@ -42,7 +42,7 @@ def _read_config(theirs: Json) -> ModelConfig:
         activation=our_activation(theirs.get("hidden_act", "silu")),
         gated=True,
         norm_epsilon=theirs.get("rms_norm_eps", 1e-6),
-        rotary_base=float(rope.get("rope_theta", theirs.get("rope_theta", 10_000))),
+        rotary_base=float((theirs | rope).get("rope_theta", 10_000)),
         rotary_scaling=tuple(rope[name] for name in _SCALING) if kind == "llama3" else None,
         bias=bias,
         tie_output=theirs.get("tie_word_embeddings", False),

@@ -122,7 +122,7 @@ class Pretrained:
     @functools.cached_property
     def _tensors(self) -> dict[str, tuple[Path, str]]:
         """Each tensor's file and its name there, by its full name."""
-        found = {}
+        found: dict[str, tuple[Path, str]] = {}
         for path in self.repository.weight_files():
             with _opened(path) as file:
                 found |= {name: (path, name) for name in file.keys()}  # noqa: SIM118

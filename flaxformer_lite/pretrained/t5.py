@@ -35,7 +35,7 @@ def _read_config(theirs: Json) -> ModelConfig:
         relative_max_distance=theirs.get("relative_attention_max_distance", 128),
         tie_output=tied,
         # transformers 5 calls every T5 tied, and notes the scale apart.
-        scale_output=theirs.get("scale_decoder_outputs", tied),
+        scale_output=bool(theirs.get("scale_decoder_outputs", tied)),
     )
 
 

@@ -28,11 +28,10 @@ class HuggingFaceTokenizer(Tokenizer):
         starts = [special["decoder_start"], special["bos"], special["pad"], *self.end_ids, 0]
         self.start_id = next(token for token in starts if token is not None)
         self.unused_ids = () if special["pad"] in (None, *self.end_ids) else (special["pad"],)
-        marked, bare = (
-            self._compiled.encode("a", add_special_tokens=add).ids if self._compiled else []
-            for add in (True, False)
-        )
-        self.prefix = tuple(marked[: marked.index(bare[0])]) if bare else ()
+        self.prefix = ()
+        if self._compiled and (bare := self._encode("a")):
+            marked = list(self._compiled.encode("a").ids)
+            self.prefix = tuple(marked[: marked.index(bare[0])])
 
     def _encode(self, text: str) -> list[int]:
         return list(self._ready().encode(text, add_special_tokens=False).ids)

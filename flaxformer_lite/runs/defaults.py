@@ -60,7 +60,7 @@ def fitted_defaults(given: Settings, *, size: int, translator: bool) -> Settings
             settings["train.label_smoothing"] = 0.1
         settings |= {f"model.{field}": value for field, value in shape.items()}
     if given.get("optimizer.kind") == "adamw" and name != "original":
-        settings["optimizer.learning_rate"] = 0.4 / given.get("model.width", settings["model.width"])
+        settings["optimizer.learning_rate"] = 0.4 / (settings | given)["model.width"]
     return settings
 
 

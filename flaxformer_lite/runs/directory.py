@@ -52,9 +52,12 @@ class RunDirectory:
     @property
     def is_run(self) -> bool:
         try:
-            return "format" in json.loads((self.path / "config.json").read_bytes())
-        except (OSError, ValueError, TypeError):
-            return self.checkpoints.is_dir() and self.metrics.is_file()  # Damaged, which `read_config` says.
+            stored = json.loads((self.path / "config.json").read_bytes())
+            marked = isinstance(stored["format"], int) and "recipe" in stored
+        except (OSError, ValueError, TypeError, KeyError):
+            marked = False
+        # With a damaged or newer config.json it is still a run, and `read_config` says what is wrong.
+        return marked or (self.checkpoints.is_dir() and self.metrics.is_file())
 
     @property
     def has_trained(self) -> bool:

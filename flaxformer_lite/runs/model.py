@@ -156,8 +156,9 @@ class Model:
 
     @functools.cached_property
     def _decoder(self) -> Decoder:
-        arrays = jax.device_put((self.params, *self.tokenizer.vocabulary_masks(self.config.vocab_size)))
-        return Decoder(*arrays, self.config, tuple(sorted(self.parts.items())))
+        masks = self.tokenizer.vocabulary_masks(self.config.vocab_size)
+        params, (allowed, is_end) = jax.device_put((self.params, masks))
+        return Decoder(params, allowed, is_end, self.config, tuple(sorted(self.parts.items())))
 
     def _ids(self, text: Prompt) -> list[int]:
         return checked_ids(

@@ -14,6 +14,8 @@ from typing import Any
 
 import jax
 
+from flaxformer_lite.model.specs import check_shapes
+
 CHECKSUMS = "checksums.json"
 
 
@@ -90,6 +92,8 @@ def read_arrays(folder: Path, wanted: dict[str, Any]) -> dict[str, Any]:
 
     request = ocp.args.PyTreeRestore(wanted, restore_args=jax.tree.map(how, wanted), partial_restore=True)
     with _quiet_orbax(), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        stored = checkpointer.metadata(folder / "arrays").item_metadata.tree
+        check_shapes(stored["params"], wanted["params"], str(folder))
         return checkpointer.restore(folder / "arrays", args=request)
 
 

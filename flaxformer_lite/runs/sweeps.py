@@ -75,7 +75,7 @@ class Sweep:
             anchored(read_toml(folder / sweep.recipe), (folder / sweep.recipe).parent) if sweep.recipe else {}
         )
         base = override(parse_overrides(base), parse_overrides(anchored(sweep.base, folder)))
-        self.trials = []
+        self.trials: list[Trial] = []
         for name, changes in _variants(sweep, folder):
             place = self.out / (re.sub(r"[^\w=+-]+", "_", name)[:100])
             if any(trial.folder.parent == place for trial in self.trials):
@@ -122,11 +122,9 @@ class Sweep:
             rows, best = run.read_metrics(), events["finish"].metrics
             result = {"train_loss": [row["train_loss"] for row in rows if "train_loss" in row][-1]}
             result |= {"valid_loss": best["valid_loss"], "bits_per_byte": best["bits_per_byte"]}
-            result |= {
-                "valid_bleu": row["valid_bleu"]
-                for row in rows
-                if row["step"] == best["step"] and "valid_bleu" in row
-            }
+            for row in rows:
+                if row["step"] == best["step"] and "valid_bleu" in row:
+                    result["valid_bleu"] = row["valid_bleu"]
             if self.measure:
                 measured = self.measure(load_model(trial.folder, parts=trial.request.parts))
                 result |= {name: float(value) for name, value in measured.items()}

@@ -77,9 +77,7 @@ class Trainer:
             for name, leaf in named.items()
         }
         arrays = read_arrays(checkpoint, {"params": wanted, "optimizer": moments})
-        opt_state = jax.tree.structure(blank.opt_state).unflatten(
-            [arrays["optimizer"][name] for name in named]
-        )
+        opt_state = jax.tree.unflatten(jax.tree.structure(blank.opt_state), [arrays["optimizer"][name] for name in named])
         return blank.replace(step=np.int32(checkpoint.name), params=arrays["params"], opt_state=opt_state)
 
     def _pretrained(self) -> Params:

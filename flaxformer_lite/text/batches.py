@@ -63,7 +63,7 @@ class Windows(Rows):
 
     @functools.cached_property
     def _rarely_starts(self) -> bool:
-        return np.count_nonzero(self.store[:10_000_000] == self.start_id) < 100
+        return int(np.count_nonzero(self.store[:10_000_000] == self.start_id)) < 100
 
     def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
         starts = indices.astype(np.int64) * self.length

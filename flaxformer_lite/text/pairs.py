@@ -53,7 +53,12 @@ class Pairs:
         return itertools.chain.from_iterable(self)
 
     def without_empty(self) -> "Pairs":
-        empty = [number for number, pair in enumerate(self, 1) if not _filled(pair)]
+        empty, broken = [], []
+        for number, pair in enumerate(self, 1):
+            empty += [] if _filled(pair) else [number]
+            broken += [number] if "\n" in "".join(pair) and not self.prompts else []
+        if broken:
+            logger.warning(f"{self.name}: {len(broken):,} with a line break inside (the first is pair {broken[0]}). If that is not meant, look for a stray quote.")
         if empty:
             logger.warning(
                 f"{self.name}: left out {len(empty):,} with an empty side (the first is pair {empty[0]})."

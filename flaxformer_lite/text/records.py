@@ -35,7 +35,7 @@ def read_records(file: TextFile) -> Iterator[tuple[int, dict[str, Any]]]:
 def _flat(record: dict[str, Any], prefix: str, depth: int) -> dict[str, Any]:
     if not depth:
         raise RecursionError
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in record.items():
         path = prefix + name.strip().lower()
         fields |= _flat(value, f"{path}.", depth - 1) if isinstance(value, dict) else {path: value}

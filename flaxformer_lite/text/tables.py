@@ -91,7 +91,7 @@ def _dialect(file: TextFile) -> tuple[str, bool]:
             pending = line + "\n"
             continue
         cells, pending = re.findall(r'(?:"[^"]*"|[^\t])+', line), ""
-        if not all(map(cell.fullmatch, cells)):
+        if not all(cell.fullmatch(text) and not ("\t" in text and "\n" in text) for text in cells):
             return delimiter, False
         wrapped = [text for text in cells if text.startswith('"')]
         needs_quoting |= len(wrapped) == len(cells) or any(
@@ -117,7 +117,8 @@ def _rows(file: TextFile, delimiter: str, quoted: bool) -> Iterator[Row]:
                 break
             more += "\n" + ahead[count - 1][1]
             if not unclosed.match(text + more):
-                if not cell.match(text + more):
+                closed = cell.match(text + more)
+                if not closed or closed[1] is None or "\t" in closed[1]:
                     break
                 for _ in range(count):
                     ahead.popleft()

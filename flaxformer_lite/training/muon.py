@@ -57,6 +57,6 @@ def scale_by_orthogonalizing(dtype: Any, axis_name: str | None) -> optax.Gradien
                 for index, result in zip(group, shared_out(jnp.stack([wide[i] for i in group])), strict=True):
                     inputs, outputs = matrices[index].shape
                     matrices[index] = result.T if inputs > outputs else result * (outputs / inputs) ** 0.5
-        return structure.unflatten(matrices)
+        return jax.tree.unflatten(structure, matrices)
 
     return optax.stateless(update)

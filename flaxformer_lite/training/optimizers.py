@@ -16,18 +16,18 @@ class OptimizerConfig(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf
     """The `optimizer` section of a recipe."""
 
     kind: Literal["muon", "adamw"] = "muon"
-    learning_rate: float = pydantic.Field(0.01, gt=0)
-    adam_learning_rate: float | None = pydantic.Field(None, gt=0)
-    momentum: float = pydantic.Field(0.9, ge=0, lt=1)
-    beta1: float = pydantic.Field(0.9, ge=0, lt=1)
-    beta2: float = pydantic.Field(0.99, ge=0, lt=1)
-    epsilon: float = pydantic.Field(1e-8, gt=0)
-    weight_decay: float = pydantic.Field(0.0, ge=0)
-    clip: float = pydantic.Field(1.0, ge=0)
+    learning_rate: float = pydantic.Field(default=0.01, gt=0)
+    adam_learning_rate: float | None = pydantic.Field(default=None, gt=0)
+    momentum: float = pydantic.Field(default=0.9, ge=0, lt=1)
+    beta1: float = pydantic.Field(default=0.9, ge=0, lt=1)
+    beta2: float = pydantic.Field(default=0.99, ge=0, lt=1)
+    epsilon: float = pydantic.Field(default=1e-8, gt=0)
+    weight_decay: float = pydantic.Field(default=0.0, ge=0)
+    clip: float = pydantic.Field(default=1.0, ge=0)
     schedule: Literal["linear", "cosine", "inverse_sqrt"] = "linear"
-    warmup_steps: int = pydantic.Field(0, ge=0)
-    decay_fraction: float = pydantic.Field(0.7, ge=0, le=1)
-    final_fraction: float = pydantic.Field(0.0, ge=0, le=1)
+    warmup_steps: int = pydantic.Field(default=0, ge=0)
+    decay_fraction: float = pydantic.Field(default=0.7, ge=0, le=1)
+    final_fraction: float = pydantic.Field(default=0.0, ge=0, le=1)
 
 
 def rate_factor(config: OptimizerConfig, steps: int, step: Any) -> Float[Array, ""]:

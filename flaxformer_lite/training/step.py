@@ -78,7 +78,7 @@ def train_step(
 
     If the loss or the gradient is not finite, only the step count moves.
     """
-    grads, loss, count = gradients(objective, state.params, base, batch, state.step, axis_name)
+    grads, loss, count = gradients(objective, dict(state.params), base, batch, state.step, axis_name)
     norm = optax.tree.norm(grads)
     if objective.clip:
         grads = optax.tree.scale(objective.clip / jnp.maximum(norm, objective.clip), grads)

@@ -1,0 +1,49 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+import flaxformer_lite as fl
+from flaxformer_lite.decoding.beam import beam_search
+from flaxformer_lite.decoding.decoder import Decoder, pad_rows
+from tests import reference
+from tests.helpers import assert_close, random_params
+
+CONFIG = fl.ModelConfig(vocab_size=4, width=8, heads=2, layers=1, encoder_layers=1, context=8)
+PARAMS = jax.device_get(random_params(CONFIG, seed=3))
+END, SOURCES, LIMITS = 0, [[1, 2, 3], [3], [2, 2, 1, 3]], np.array([4, 3, 4], np.int32)
+
+
+def search(beam, n_best, penalty):
+    decoder = Decoder(PARAMS, np.ones(4, bool), np.arange(4) == END, CONFIG)
+    found = beam_search(decoder, pad_rows(SOURCES, 5), END, LIMITS, penalty, length=4, beam=beam, n_best=n_best)
+    return [[[t for t in text if t >= 0] for text in row] for row in found.tokens.tolist()], np.asarray(found.scores)
+
+
+def log_probs(source, text):
+    return reference.log_softmax(reference.logits(PARAMS, CONFIG, np.array([END, *text]), np.array(source)))
+
+
+@pytest.mark.parametrize("penalty", [0.0, 0.6, 1.0, 3.0, -0.5])
+def test_a_wide_beam_equals_exhaustive_search(penalty):
+    texts, scores = search(128, 5, penalty)
+    for row, (source, limit) in enumerate(zip(SOURCES, LIMITS, strict=True)):
+        every = {
+            text: log_probs(source, text)[range(length), text].sum() / length**penalty
+            for length in range(1, limit + 1)
+            for text in itertools.product(range(4), repeat=length)
+            if END not in text[:-1] and (text[-1] == END or length == limit)
+        }
+        best = sorted(every, key=every.get, reverse=True)[:5]
+        assert texts[row] == [list(text) for text in best]
+        assert_close(scores[row], np.array([every[text] for text in best]))
+
+
+@pytest.mark.parametrize("penalty", [0.0, 5.0])
+def test_a_beam_of_one_is_greedy(penalty):
+    for found, source, limit in zip(search(1, 1, penalty)[0], SOURCES, LIMITS, strict=True):
+        text = []
+        while len(text) < limit and END not in text:
+            text.append(int(log_probs(source, text)[-1].argmax()))
+        assert found == [text]

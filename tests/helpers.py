@@ -1,0 +1,131 @@
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import flaxformer_lite as fl
+from flaxformer_lite.layers.parameters import flatten, unflatten
+from flaxformer_lite.model.specs import model_specs
+
+ROOT = Path(__file__).parent.parent
+
+TINY = {
+    "model.width": 32,
+    "model.heads": 2,
+    "model.layers": 1,
+    "model.context": 32,
+    "model.dropout": 0.1,
+    "tokenizer.vocab_size": 300,
+    "train.batch_size": 8,
+    "train.steps": 60,
+    "train.log_every": 5,
+    "train.checkpoint_every": 20,
+    "parallel.strategy": "single",
+}
+TINY_TRANSLATOR = TINY | {
+    "model.dropout": 0.0,
+    "tokenizer.vocab_size": 400,
+    "train.steps": 400,
+    "train.checkpoint_every": 400,
+    "train.batch_size": 16,
+}
+
+_SIZE = dict(vocab_size=320, width=16, heads=4, layers=2, context=32, qk_norm=False)
+_GPT2 = dict(positions="learned", norm="layer", activation="gelu_tanh", tie_output=True)
+_LLAMA = dict(activation="silu", gated=True, kv_heads=2, head_dim=8)
+_T5 = dict(encoder_layers=1, positions="relative", attention_scale=1.0, relative_buckets=8, relative_max_distance=20)
+FAMILY_SHAPES = {
+    "gpt2": fl.ModelConfig(**_SIZE, **_GPT2, bias=True),
+    "nanogpt": fl.ModelConfig(**_SIZE, **_GPT2),
+    "llama": fl.ModelConfig(**_SIZE, **_LLAMA, rotary_base=99.0, rotary_scaling=(8.0, 1.0, 4.0, 16)),
+    "mistral": fl.ModelConfig(**_SIZE, **_LLAMA, window=3, tie_output=True),
+    "t5": fl.ModelConfig(**_SIZE, **_T5, activation="relu", tie_output=True, scale_output=True),
+    "flan-t5": fl.ModelConfig(**_SIZE, **_T5, activation="gelu_tanh", gated=True),
+}
+
+
+def story(seed=0, lines=400):
+    pick = random.Random(seed).choice
+    who, does = ["The cat", "A dog", "My naïve bird", "The fox"], ["sees", "likes", "follows", "hears"]
+    what = ["the moon", "a river", "the old café", "some bread"]
+    return "".join(f"{pick(who)} {pick(does)} {pick(what)}.\n" for _ in range(lines))
+
+
+def number_pairs(seed=0, count=1200):
+    words = dict(un="one", deux="two", trois="three", quatre="four", cinq="five", sept="seven")
+    chance = random.Random(seed)
+    sources = [chance.sample(list(words), chance.randint(1, 5)) for _ in range(count)]
+    return [(" ".join(source), " ".join(map(words.get, source))) for source in sources]
+
+
+def random_params(specs, seed=0):
+    """Nothing is left at zero or one, where a mistake could hide. Takes a config too."""
+    generator = np.random.default_rng(seed)
+    flat = flatten(specs if isinstance(specs, dict) else model_specs(specs))
+    drawn = {path: spec.mean + (spec.std or 0.2) * generator.normal(size=spec.shape) for path, spec in flat.items()}
+    return jax.device_put(unflatten({path: array.astype(np.float32) for path, array in drawn.items()}))
+
+
+def normal(*shape, seed=0):
+    return jax.device_put(np.random.default_rng(seed).normal(size=shape).astype(np.float32))
+
+
+def ids(*shape, below=23, seed=0):
+    return np.random.default_rng(seed).integers(0, below, shape, dtype=np.int32)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for left, right in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(left, right, atol=tolerance, rtol=tolerance, equal_nan=False)
+
+
+def assert_identical(actual, expected):
+    assert_close(actual, expected, 0)
+
+
+def assert_matches_reference(ours, reference, *inputs):
+    """Values agree, and so does the gradient of every input array, by float64 central differences."""
+    wide = jax.tree.map(lambda x: np.asarray(x, np.float64), inputs)
+    expected = reference(*wide)
+    generator = np.random.default_rng(1)
+    weights = generator.normal(size=expected.shape)
+
+    @jax.jit
+    def value_and_gradients(*arrays):
+        value, pull_back = jax.vjp(ours, *arrays)
+        return value, pull_back(weights.astype(np.float32))
+
+    value, gradients = value_and_gradients(*inputs)
+    assert_close(value, expected, 2e-4)
+    leaves, structure = jax.tree.flatten(wide)
+    for index, (path, gradient) in enumerate(jax.tree.leaves_with_path(gradients)):
+        step = 1e-7 * generator.normal(size=gradient.shape)
+        moved = (structure.unflatten([*leaves[:index], leaves[index] + s, *leaves[index + 1 :]]) for s in (step, -step))
+        up, down = ((reference(*arrays) * weights).sum() for arrays in moved)
+        slope = (np.asarray(gradient) * step).sum() / 1e-7
+        np.testing.assert_allclose(slope, (up - down) / 2e-7, rtol=2e-3, atol=2e-3, err_msg=str(path))
+
+
+def sets(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "flaxformer_lite", *map(str, arguments)]
+
+
+def cli(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, encoding="utf-8", timeout=600, **options)
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,91 @@
+"""One contract for every kernel: the plain one's values and gradients, under every mask."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import flaxformer_lite as fl
+from flaxformer_lite.layers import Mask, causal_mask, dot_product_attention, padding_mask, segment_mask
+from flaxformer_lite.layers.kernels.blockwise import blockwise_attention
+from flaxformer_lite.layers.kernels.choice import best_kernel, kernel_attention
+from flaxformer_lite.layers.kernels.cudnn import cudnn_attention
+from flaxformer_lite.layers.kernels.splash import splash_attention
+from tests.helpers import assert_close, normal
+
+PLACES = np.arange(256)
+PADDING = padding_mask(jnp.array([PLACES >= 40, PLACES < 0]))  # Some queries see nothing.
+SEGMENTS = segment_mask(jnp.array([PLACES // 100, PLACES // 30]))
+MASKS = {
+    "none": Mask(),
+    "causal": causal_mask(),
+    "window": causal_mask(window=50),
+    "two-sided window": Mask(window=50),
+    "padding": PADDING,
+    "segments": SEGMENTS,
+    "all": causal_mask(window=70) & PADDING & SEGMENTS,
+}
+KERNELS = {
+    "blockwise": functools.partial(blockwise_attention, block=48),
+    "splash": splash_attention,
+    "cudnn's call, run by XLA": functools.partial(cudnn_attention, implementation="xla"),
+}
+
+
+def outputs_and_gradients(kernel, mask, queries=256):
+    inputs = normal(2, 4, queries, 16), normal(2, 2, 256, 16, seed=1), normal(2, 2, 256, 16, seed=2)
+
+    @jax.jit
+    def run(*inputs):
+        out, pull_back = jax.vjp(functools.partial(kernel, mask=mask, scale=0.3), *inputs)
+        return out, pull_back(jnp.cos(inputs[0]))
+
+    with jax.numpy_rank_promotion("allow"):  # JAX's own kernels rely on it.
+        return run(*inputs)
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_kernel_equals_the_plain_one(kernel, mask):
+    assert_close(*(outputs_and_gradients(each, MASKS[mask]) for each in (KERNELS[kernel], dot_product_attention)))
+
+
+def test_blockwise_with_fewer_queries_than_keys():
+    mask = causal_mask(window=60)
+    assert_close(*(outputs_and_gradients(each, mask, 70) for each in (KERNELS["blockwise"], dot_product_attention)))
+
+
+def test_blockwise_never_touches_blocks_outside_the_window():
+    x = normal(1, 1, 256, 8)
+    out = blockwise_attention(x, x, x.at[:, :, :32].set(jnp.nan), mask=causal_mask(window=32), scale=1.0, block=32)
+    assert jnp.isnan(out[:, :, :32]).all() and jnp.isfinite(out[:, :, 64:]).all()
+
+
+def shaped(length, dtype=jnp.bfloat16):
+    return jnp.zeros((1, 1, length, 8), dtype)
+
+
+@pytest.mark.parametrize(
+    ("platform", "length", "expected"),
+    [("tpu", 256, "splash"), ("tpu", 100, "plain"), ("tpu", 2001, "blockwise"), ("cpu", 256, "plain"), ("cpu", 2048, "blockwise"), ("gpu", 33, "plain")],
+)
+def test_auto_passes_over_kernels_that_cannot_serve(platform, length, expected):
+    assert best_kernel(platform, shaped(length), shaped(length), Mask()) == expected
+
+
+@pytest.mark.parametrize(
+    ("kernel", "x", "options", "reason"),
+    [
+        ("splash", shaped(100), {}, "multiple of 128"),
+        ("splash", shaped(128), {"weights_wanted": True}, "tap"),
+        ("blockwise", shaped(8), {"dropout": lambda x: x}, "dropout"),
+        ("cudnn", shaped(8, jnp.float32), {}, "bfloat16"),
+        ("cudnn", shaped(8), {}, "NVIDIA"),
+    ],
+)
+def test_a_named_kernel_says_why_it_cannot(kernel, x, options, reason):
+    with pytest.raises(fl.UserError, match=reason):
+        kernel_attention(x, x, x, kernel=kernel, **options)
+    assert kernel_attention(x, x, x, kernel="auto", **options).shape == x.shape

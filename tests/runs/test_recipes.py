@@ -1,0 +1,122 @@
+import dataclasses
+import functools
+import json
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import flaxformer_lite as fl
+from flaxformer_lite.layers.parameters import flatten
+from flaxformer_lite.model.specs import model_specs
+from flaxformer_lite.runs.defaults import fitted_defaults
+from flaxformer_lite.runs.loading import abstract_params
+from flaxformer_lite.runs.recipe import make_recipe
+from flaxformer_lite.runs.request import make_request, parse_overrides
+from flaxformer_lite.training.devices import Single
+from flaxformer_lite.training.optimizers import make_optimizer, rate_factor
+from flaxformer_lite.training.step import Objective, create_state, train_step
+from tests.helpers import ROOT
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("optimizer.learning_rate=3e-4", 3e-4),
+        ("train.steps=1e4", 10_000),
+        ("train.steps = 1_000", 1000),
+        ("model.bias=True", True),
+        ("model.positions=none", "none"),
+        ("model.window=None", None),
+        ("model.norm='layer'", "layer"),
+        ("data.source=007", "007"),
+        ("data.train=a,b=c.txt", ["a,b=c.txt"]),
+        ("data.train=[1] notes.txt", ["[1] notes.txt"]),
+        ('data.train=["a", "b"]', ["a", "b"]),
+        ("model.rotary_scaling=[8, 1, 4, 8192]", [8, 1, 4, 8192]),
+    ],
+)
+def test_values_as_people_type_them(text, value):
+    assert list(parse_overrides([text]).values()) == [value]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("steps=5", "Did you mean train.steps"), ("train.steps=1.5", "integer"), ("train.steps=0", "greater"), ("train.steps", "KEY=VALUE"), ("optimizer.learning_rate=nan", "finite"), ("optimizer.kind=sgd", "'muon' or 'adamw'"), ("model.width=none", "integer")],
+)
+def test_bad_values_are_named(text, message):
+    with pytest.raises(fl.UserError, match=message):
+        parse_overrides([text])
+
+
+@given(
+    st.fixed_dictionaries(
+        {"model.vocab_size": st.integers(1, 10**6)},
+        optional={
+            "model.dropout": st.floats(0, 0.99),
+            "model.window": st.none() | st.integers(1, 99),
+            "model.gated": st.booleans(),
+            "optimizer.learning_rate": st.floats(1e-9, 10),
+            "data.train": st.lists(st.text(min_size=1), max_size=2),
+        },
+    )
+)
+def test_a_recipe_survives_being_stored(settings):
+    recipe = make_recipe(parse_overrides(settings))
+    assert make_recipe(flatten(json.loads(recipe.model_dump_json()))) == recipe
+    assert settings.items() <= recipe.settings().items()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_recipe_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/é.txt").touch()
+    (tmp_path / "a.TOML").write_bytes("[data]\r\ntrain = 'sub\\é.txt'\r\n[train]\r\nsteps = 1e3".encode(encoding))
+    assert make_request(tmp_path / "a.TOML").settings == {"data.train": [str(tmp_path / "sub/é.txt")], "train.steps": 1000}
+
+
+@pytest.mark.parametrize(("content", "message"), [('a = "C:\\users"', "single quotes"), ("a = " + "[" * 9999, "nested|not a valid"), ("#" * 2_000_000, "too long")], ids=["path", "deep", "long"])
+def test_a_bad_recipe_file_is_named(tmp_path, content, message):
+    (tmp_path / "a.toml").write_text(content)
+    with pytest.raises(fl.UserError, match=message):
+        make_request(tmp_path / "a.toml")
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "experiments").glob("*.toml")), ids=lambda path: path.stem)
+def test_the_shipped_recipes_are_valid(recipe):
+    facts = fl.describe(recipe)
+    assert facts["parameters"] < (1_000_000 if "shakespeare" in recipe.name else 2_600_000)
+    assert "llama" not in recipe.name or facts["export"] == {"family": "Llama", "needs": []}
+
+
+@pytest.mark.parametrize(("name", "count"), [("gpt2", 124_439_808), ("gpt3-175b", 174_604_259_328), ("llama3-405b", 405_853_388_800), ("original", 63_082_496)])
+def test_presets_have_their_published_sizes(name, count):
+    assert fl.describe(name)["parameters"] == count
+
+
+def test_the_original_preset_brings_its_schedule():
+    optimizer = make_recipe(fitted_defaults({"preset": "original"}, size=10**6, translator=True)).optimizer
+    steps = np.array([1, 2000, 4000, 50_000])
+    np.testing.assert_allclose(optimizer.learning_rate * rate_factor(optimizer, 10**5, steps - 1), 512**-0.5 * np.minimum(steps**-0.5, steps * 4000**-1.5), rtol=1e-5)
+
+
+def test_describe_shards_state_and_bounds_a_windowed_cache():
+    one, eight = (fl.describe("gpt2", devices=n, overrides={"optimizer.kind": "adamw"})["memory"] for n in (1, 8))
+    assert one["optimizer"] == 2 * one["weights"] == 8 * 124_439_808 == 8 * eight["optimizer"]
+    assert one["cache"] == 12 * 2 * 1024 * 768 * 4 == 8 * fl.describe("gpt2", overrides={"model.window": 128})["memory"]["cache"]
+
+
+@pytest.mark.parametrize("changes", [{}, {"model.gated": True, "model.qk_norm": False, "train.batch_size": 2}, {"model.remat": True, "model.scan": True}], ids=["default", "gated", "remat"])
+def test_the_memory_estimate_is_near_the_compilers(changes):
+    settings = {"model.vocab_size": 512, "model.context": 128, "train.batch_size": 16, "optimizer.kind": "adamw"} | changes
+    facts = fl.describe("gpt2", overrides={f"model.{k}": v for k, v in dataclasses.asdict(fl.ModelConfig(vocab_size=512)).items()} | settings)
+    config, strategy = fl.ModelConfig(**facts["config"]), Single(jax.devices()[:1])
+    optimizer = make_optimizer(make_recipe(settings).optimizer, 9, model_specs(config))
+    state = jax.eval_shape(functools.partial(create_state, optimizer=optimizer), abstract_params(model_specs(config), strategy))
+    tokens = np.zeros((1, settings["train.batch_size"], 128), np.int32)
+    batch = dict(tokens=tokens, targets=tokens, weights=tokens.astype(np.float32), rows=tokens[..., 0])
+    step = strategy.compile(functools.partial(train_step, Objective(config)), state=state)
+    analysis = step.lower(state, {}, batch).compile().memory_analysis()
+    assert facts["memory"]["training"] == pytest.approx(analysis.argument_size_in_bytes + analysis.temp_size_in_bytes, rel=0.35)

@@ -1,0 +1,103 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import flaxformer_lite as fl
+from flaxformer_lite.text.files import TextFile
+from flaxformer_lite.text.pairs import pair_files, parallel_files
+
+PAIRS = [("Un chien, un chat.", "A dog, a cat."), ('Il dit "oui".', 'He says "yes".'), ("Très bien; merci", "Fine; thanks")]
+
+
+def written(rows, **options):
+    text = io.StringIO()
+    csv.writer(text, **options).writerows(rows)
+    return text.getvalue()
+
+
+def read(text, name="a.csv", columns=None):
+    return list(pair_files([TextFile(text.encode(), name=name)], columns))
+
+
+TABLES = {
+    "no header": written(PAIRS),
+    "header in capitals": written([(" SOURCE", "Target "), *PAIRS]),
+    "languages": written([("fr", "en"), *PAIRS], quoting=csv.QUOTE_ALL),
+    "semicolons": written([("source", "target"), *PAIRS], delimiter=";"),
+    "declared delimiter": "sep=;\n" + written(PAIRS, delimiter=";"),
+    "spreadsheet tabs": written(PAIRS, delimiter="\t"),
+    "plain tabs": "".join(f"{a}\t{b}\n" for a, b in PAIRS),
+    "title and empty rows": written([("My phrases", ""), (), ("source", "target"), PAIRS[0], ("", ""), *PAIRS[1:], ()]),
+    "extra and swapped columns": written([("id", "target", "note", "source"), *((1, b, "ok", a) for a, b in PAIRS)]),
+    "numbered rows": written([(n, a, b, "") for n, (a, b) in enumerate(PAIRS)]),
+}
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_a_table_as_people_save_it(form):
+    assert read(TABLES[form]) == PAIRS
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_stray_quotes_swallow_no_rows(delimiter):
+    rows = [('"Un début', "A start"), ("Au milieu", "In the middle"), ('"Oui" dit-il', 'A 5" nail'), ("La fin", "The end")]
+    assert read("".join(delimiter.join(row) + "\n" for row in rows)) == rows
+
+
+def test_a_quote_that_opens_in_one_row_and_closes_in_a_later_one_swallows_no_rows():
+    rows = [('"Un début', '"A start'), ("Au milieu", "In the middle"), ('La fin"', 'The end"')]
+    assert read("".join("\t".join(row) + "\n" for row in rows)) == rows
+    rows = [("Un début", '"A start'), ("Au milieu", "In the middle"), ("La fin", 'The end"')]
+    assert read("".join("\t".join(row) + "\n" for row in rows)) == rows
+
+
+cell = st.text('ab ,;"é\n', min_size=1, max_size=8).map(lambda text: f"x{text}y z")
+
+
+@given(st.lists(st.tuples(cell, cell), min_size=1, max_size=6), st.sampled_from(",;\t"))
+def test_whatever_the_csv_module_writes_reads_back(rows, delimiter):
+    assert read(written([("source", "target"), *rows], delimiter=delimiter)) == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (written([(*pair, "a note") for pair in PAIRS]), "3 columns.*--columns"),
+        (written([("before", "after"), *PAIRS]), "header or a pair.*--columns"),
+        ("source,target\na,b\nyes, sir,oui\n", "Line 3 .* 3 columns"),
+        ("one column\nonly\n", "only one column"),
+    ],
+)
+def test_an_ambiguous_table_names_what_settles_it(text, message):
+    with pytest.raises(fl.UserError, match=message):
+        read(text)
+
+
+def test_columns_are_chosen_by_name_or_number():
+    assert read(written([("Before", "After"), *PAIRS]), columns=["after", "before"]) == [(b, a) for a, b in PAIRS]
+    assert read(written([("a note", *pair) for pair in PAIRS]), columns=["2", 3]) == PAIRS
+    nested = "\n".join(json.dumps({"translation": {"en": b, "fr": a}}) for a, b in PAIRS)
+    assert read(nested, "a.jsonl", ["translation.fr", "translation.en"]) == PAIRS
+
+
+def test_prompts_and_completions_keep_their_spaces():
+    assert read('{"completion": " b", "prompt": "a:"}', "a.jsonl") == [("a:", " b")]
+
+
+def test_parallel_files(caplog):
+    source, target = TextFile("a\u2028a\n\nb\x0c\tb\nc\n\n\n".encode()), TextFile(b"1\r\n2\r\n3\r\n4")
+    assert list(parallel_files(source, target).without_empty()) == [("a\u2028a", "1"), ("b\x0c\tb", "3"), ("c", "4")]
+    assert "left out 1 with an empty side (the first is pair 2)" in caplog.text
+    with pytest.raises(fl.UserError, match=r"has 4 lines and .* has 2"):
+        parallel_files(source, TextFile(b"1\n2\n"))
+
+
+@pytest.mark.parametrize(("count", "held"), [(2, 1), (95, 9), (12_000, 1000)])
+def test_holding_out(count, held):
+    file = TextFile("\n".join(map(str, range(count))).encode())
+    train, valid = map(set, parallel_files(file, file).split())
+    assert (len(valid), len(train | valid), train & valid) == (held, count, set())
