@@ -37,7 +37,9 @@ TINY_TRANSLATOR = TINY | {
 _SIZE = dict(vocab_size=320, width=16, heads=4, layers=2, context=32, qk_norm=False)
 _GPT2 = dict(positions="learned", norm="layer", activation="gelu_tanh", tie_output=True)
 _LLAMA = dict(activation="silu", gated=True, kv_heads=2, head_dim=8)
-_T5 = dict(encoder_layers=1, positions="relative", attention_scale=1.0, relative_buckets=8, relative_max_distance=20)
+_T5 = dict(
+    encoder_layers=1, positions="relative", attention_scale=1.0, relative_buckets=8, relative_max_distance=20
+)
 FAMILY_SHAPES = {
     "gpt2": fl.ModelConfig(**_SIZE, **_GPT2, bias=True),
     "nanogpt": fl.ModelConfig(**_SIZE, **_GPT2),
@@ -66,7 +68,9 @@ def random_params(specs, seed=0):
     """Nothing is left at zero or one, where a mistake could hide. Takes a config too."""
     generator = np.random.default_rng(seed)
     flat = flatten(specs if isinstance(specs, dict) else model_specs(specs))
-    drawn = {path: spec.mean + (spec.std or 0.2) * generator.normal(size=spec.shape) for path, spec in flat.items()}
+    drawn = {
+        path: spec.mean + (spec.std or 0.2) * generator.normal(size=spec.shape) for path, spec in flat.items()
+    }
     return jax.device_put(unflatten({path: array.astype(np.float32) for path, array in drawn.items()}))
 
 
@@ -105,7 +109,10 @@ def assert_matches_reference(ours, reference, *inputs):
     leaves, structure = jax.tree.flatten(wide)
     for index, (path, gradient) in enumerate(jax.tree.leaves_with_path(gradients)):
         step = 1e-7 * generator.normal(size=gradient.shape)
-        moved = (structure.unflatten([*leaves[:index], leaves[index] + s, *leaves[index + 1 :]]) for s in (step, -step))
+        moved = (
+            structure.unflatten([*leaves[:index], leaves[index] + s, *leaves[index + 1 :]])
+            for s in (step, -step)
+        )
         up, down = ((reference(*arrays) * weights).sum() for arrays in moved)
         slope = (np.asarray(gradient) * step).sum() / 1e-7
         np.testing.assert_allclose(slope, (up - down) / 2e-7, rtol=2e-3, atol=2e-3, err_msg=str(path))

@@ -1,4 +1,4 @@
-"""The transformer in float64 NumPy, written from the formulas with loops. It shares no code with the package."""
+"""The transformer in float64 NumPy, written from the formulas with loops. It shares no code with ours."""
 
 import math
 
@@ -19,24 +19,32 @@ def linear(p, x):
 
 def norm(p, x, kind, epsilon=1e-5):
     if kind == "layer":
-        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon) * p["scale"] + p.get("bias", 0)
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon) * p[
+            "scale"
+        ] + p.get("bias", 0)
     return x / np.sqrt((x**2).mean(-1, keepdims=True) + epsilon) * p["scale"]
 
 
 def feed_forward(p, x, activation):
     f = ACTIVATIONS[activation]
-    return linear(p["down"], f(linear(p["gate"], x)) * linear(p["up"], x) if "gate" in p else f(linear(p["up"], x)))
+    return linear(
+        p["down"], f(linear(p["gate"], x)) * linear(p["up"], x) if "gate" in p else f(linear(p["up"], x))
+    )
 
 
 def sinusoids(length, width):
     wave = [math.sin, math.cos]
-    return np.array([[wave[i % 2](p / 10000 ** ((i - i % 2) / width)) for i in range(width)] for p in range(length)])
+    return np.array(
+        [[wave[i % 2](p / 10000 ** ((i - i % 2) / width)) for i in range(width)] for p in range(length)]
+    )
 
 
 def rotate(x, base=10000.0):
     """x is [time, head_dim]; each pair is a complex number."""
     half = x.shape[-1] // 2
-    turned = (x[:, :half] + 1j * x[:, half:]) * np.exp(1j * np.outer(range(len(x)), base ** (-np.arange(half) / half)))
+    turned = (x[:, :half] + 1j * x[:, half:]) * np.exp(
+        1j * np.outer(range(len(x)), base ** (-np.arange(half) / half))
+    )
     return np.hstack([turned.real, turned.imag])
 
 
@@ -48,7 +56,9 @@ def bucket(query, key, buckets, max_distance, causal):
     exact = buckets // 2
     if distance < exact:
         return offset + distance
-    return offset + min(buckets - 1, exact + int(math.log(distance / exact, max_distance / exact) * (buckets - exact) + 1e-9))
+    return offset + min(
+        buckets - 1, exact + int(math.log(distance / exact, max_distance / exact) * (buckets - exact) + 1e-9)
+    )
 
 
 def one_head(q, k, v, sees, scale=None, bias=None):
@@ -77,15 +87,21 @@ def attention(p, x, memory, heads, sees, *, turn=None, scale=None, bias=None):
 
 
 def layer(p, c, x, index, memory, causal, bias):
-    window = math.inf if not c.window or (c.full_every and index % c.full_every == c.full_every - 1) else c.window
+    window = (
+        math.inf if not c.window or (c.full_every and index % c.full_every == c.full_every - 1) else c.window
+    )
     turn = (lambda h: rotate(h, c.rotary_base)) if c.positions == "rotary" else None
 
     def sees(i, j):
         return abs(i - j) < window and (j <= i or not causal)
 
     steps = {
-        "attention": lambda p, h: attention(p, h, h, c.heads, sees, turn=turn, scale=c.attention_scale, bias=bias),
-        "cross_attention": lambda p, h: attention(p, h, memory, c.heads, lambda i, j: True, scale=c.attention_scale),
+        "attention": lambda p, h: attention(
+            p, h, h, c.heads, sees, turn=turn, scale=c.attention_scale, bias=bias
+        ),
+        "cross_attention": lambda p, h: attention(
+            p, h, memory, c.heads, lambda i, j: True, scale=c.attention_scale
+        ),
         "feed_forward": lambda p, h: feed_forward(p, h, c.activation),
     }
     for name, f in steps.items():
@@ -107,12 +123,16 @@ def stack(p, c, table, tokens, memory, causal):
         return p["relative_bias"][bucket(i, j, c.relative_buckets, c.relative_max_distance, causal)]
 
     for index in range(len(p["blocks"])):
-        x = layer(p["blocks"][str(index)], c, x, index, memory, causal, bias if c.positions == "relative" else None)
+        x = layer(
+            p["blocks"][str(index)], c, x, index, memory, causal, bias if c.positions == "relative" else None
+        )
     return norm(p["norm"], x, c.norm, c.norm_epsilon) if c.norm_position == "pre" else x
 
 
 def encode(p, c, source):
-    return stack(p["encoder"], c, p["embedding" if c.share_embeddings else "source_embedding"], source, None, False)
+    return stack(
+        p["encoder"], c, p["embedding" if c.share_embeddings else "source_embedding"], source, None, False
+    )
 
 
 def logits(p, c, tokens, source=None):

@@ -62,13 +62,14 @@ def train(
 
     model = fl.train(
         recipe, data=data or None, source=source, target=target, valid_data=valid_data or None,
-        valid_source=valid_source, valid_target=valid_target, init=init, out=out, overrides=overrides, callbacks=[keep],
+        valid_source=valid_source, valid_target=valid_target, init=init, out=out, overrides=overrides,
+        callbacks=[keep],
     )  # fmt: skip
     if jax.process_index():
         return
     show(
-        f"Validation loss {results['valid_loss']:.4f} nats per token ({results['bits_per_byte']:.3f} bits per byte) "
-        f"at step {results['step']:,}. Curves: {os.path.join(out, 'loss.png')}"
+        f"Validation loss {results['valid_loss']:.4f} nats per token ({results['bits_per_byte']:.3f} bits "
+        f"per byte) at step {results['step']:,}. Curves: {os.path.join(out, 'loss.png')}"
     )
     name = shlex.join(
         [out, *(word for part in model.parts for word in ("--part", f"{part}=MODULE:FUNCTION"))]
@@ -136,7 +137,8 @@ def describe(
         ),
         "parameters": f"{facts['parameters']:,}",
         "FLOPs per token": f"{facts['flops_per_token']:,} in training, a third of that to generate",
-        "training memory": f"{memory['training']} on each of {devices} device(s), with {facts['rows_per_device']} × {facts['sequence_length']} tokens each",
+        "training memory": f"{memory['training']} on each of {devices} device(s), "
+        f"with {facts['rows_per_device']} × {facts['sequence_length']} tokens each",
         **{f"  {part}": memory[part] for part in ("weights", "gradients", "optimizer", "activations")},
         "cache": f"{memory['cache']} for one sequence that fills the context",
         "export": f"no: {export['family']} needs {', '.join(export['needs'])}"

@@ -55,7 +55,7 @@ class Scope:
 def block(
     params: Params, x: Stream, scope: Scope, memory: tuple[Array, Array] | None, cache: LayerCache | None
 ) -> tuple[Stream, LayerCache | None]:
-    """Self-attention, then cross-attention to the keys and values in `memory`, then the feed-forward network."""
+    """Self-attention, cross-attention to the keys and values in `memory`, and the feed-forward network."""
     config = scope.config
 
     def sublayer(name: str, x: Stream, f: Callable[[Array], Array]) -> Stream:

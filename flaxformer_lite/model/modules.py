@@ -14,7 +14,7 @@ from flaxformer_lite.model.transformer import forward
 
 
 class LinenTransformer(linen.Module):
-    """Its variables are `{"params": {"model": params}}`. With `train`, dropout draws on the "dropout" stream."""
+    """Its variables are `{"params": {"model": params}}`. With `train`, it needs a "dropout" stream."""
 
     config: ModelConfig
     parts: Parts | None = None

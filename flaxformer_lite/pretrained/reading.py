@@ -116,7 +116,7 @@ class Pretrained:
             names, problem = (missing, "lacks") if missing else (extra, "has no place for")
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise UserError(
-                f"The weights of {self.name} do not fit its config.json: the model {problem} {names[0]}{more}."
+                f"The weights of {self.name} do not fit its config.json: it {problem} {names[0]}{more}."
             )
 
     @functools.cached_property

@@ -94,7 +94,7 @@ def set_aside_if_damaged(run: RunDirectory, folder: Path) -> bool:
         place.parent.mkdir(exist_ok=True)
         folder.rename(place)
         logger.warning(
-            f"The checkpoint at step {folder.name} is damaged ({error}). It was moved to damaged/{place.name}."
+            f"The checkpoint at step {folder.name} is damaged ({error}). It is now in damaged/{place.name}."
         )
         return True
     return False

@@ -91,7 +91,10 @@ def _language_reference() -> Corpus:
     )
 
 
-def make_rows(text: Text, tokenizer: Tokenizer, config: ModelConfig, length: int) -> Rows:
+def make_rows(
+    text: Text, tokenizer: Tokenizer, config: ModelConfig, length: int, length_key: str = "model.context"
+) -> Rows:
+    """Rows of at most `length` tokens. `length_key` is the setting to name if a pair is too long."""
     if isinstance(text, Corpus):
         return Windows(text_store(text, tokenizer), length, tokenizer.start_id)
     joined = not config.encoder_layers
@@ -103,4 +106,5 @@ def make_rows(text: Text, tokenizer: Tokenizer, config: ModelConfig, length: int
         context=length,
         start_id=tokenizer.start_id,
         joined=joined,
+        length_key=length_key,
     )

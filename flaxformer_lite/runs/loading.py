@@ -58,8 +58,9 @@ def open_model(
     recipe = stored.recipe
     if missing := [part for part in recipe.parts if part not in parts]:
         raise UserError(
-            f"{name} was trained with its own {missing[0]} ({recipe.parts[missing[0]]}), and loading never imports "
-            f"code. Pass it as parts={{{missing[0]!r}: function}}, or --part {missing[0]}=MODULE:FUNCTION."
+            f"{name} was trained with its own {missing[0]} ({recipe.parts[missing[0]]}), and loading never "
+            f"imports code. Pass it as parts={{{missing[0]!r}: function}}, "
+            f"or --part {missing[0]}=MODULE:FUNCTION."
         )
     specs = model_specs(recipe.model, parts)
 

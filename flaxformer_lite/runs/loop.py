@@ -117,8 +117,8 @@ class _Loop:
             parameters = count_parameters(plan.specs)
             logger.info(
                 f"{parameters:,} parameters; {self.steps:,} steps of {self.settings.batch_size} × "
-                f"{plan.train_rows.length} over {plan.train_rows.tokens:,} tokens; strategy {strategy.name} on "
-                f"{len(strategy.devices)} × {strategy.devices[0].device_kind}."
+                f"{plan.train_rows.length} over {plan.train_rows.tokens:,} tokens; strategy {strategy.name} "
+                f"on {len(strategy.devices)} × {strategy.devices[0].device_kind}."
             )
             if self.newest:
                 logger.info(f"Resuming {run.name} from step {self.progress.step}.")

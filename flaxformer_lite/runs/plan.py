@@ -76,11 +76,9 @@ def make_plan(request: Request, run: RunDirectory, bar: DownloadBar | None = Non
     record = {"training": train.fingerprint, "validation": valid.fingerprint}
     start_from = None
     if stored:
-        if different := [name for name in record if record[name] != stored.text[name]]:
-            raise _another_run(
-                run,
-                f"its {different[0]} text is not the text in {(train if different[0] == 'training' else valid).name}",
-            )
+        for name, text in (("training", train), ("validation", valid)):
+            if record[name] != stored.text[name]:
+                raise _another_run(run, f"its {name} text is not the text in {text.name}")
         tokenizer: Tokenizer | None = run.read_tokenizer(stored)
     elif given.get("init"):
         start_from = open_model(given["init"], parts=request.parts)
@@ -107,9 +105,9 @@ def make_plan(request: Request, run: RunDirectory, bar: DownloadBar | None = Non
         raise _another_run(run, f"its tokenizer is not {path}")
 
     length = recipe.train.sequence_length or recipe.model.context
-    train_rows, valid_rows = (make_rows(text, tokenizer, recipe.model, length) for text in (train, valid))
+    key = "train.sequence_length" if recipe.train.sequence_length else "model.context"
+    train_rows, valid_rows = (make_rows(t, tokenizer, recipe.model, length, key) for t in (train, valid))
     if isinstance(train_rows, Windows) and (train_rows.tokens <= length or not valid_rows.tokens):
-        key = "train.sequence_length" if recipe.train.sequence_length else "model.context"
         raise UserError(
             f"{train.name} is too short: it gives {train_rows.tokens} tokens to train on, and one row takes "
             f"{length + 1}. Use more text, or lower {key}."
@@ -184,7 +182,8 @@ def _checked(recipe: Recipe, text: Text) -> Recipe:
         raise UserError("Training needs a decoder: model.layers must be at least 1.")
     if recipe.model.encoder_layers and not isinstance(text, Pairs):
         raise UserError(
-            f"A model with an encoder trains on pairs, and {text.name} is running text. Use --source and --target."
+            f"A model with an encoder trains on pairs, and {text.name} is running text. "
+            "Use --source and --target."
         )
     if (recipe.train.sequence_length or 0) > recipe.model.context:
         raise UserError(f"train.sequence_length is more than model.context ({recipe.model.context}).")

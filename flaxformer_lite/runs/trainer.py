@@ -1,4 +1,4 @@
-"""The arrays of a run on their devices: created or restored, stepped, validated and handed over for saving."""
+"""The arrays of a run on their devices: created or restored, stepped, validated, and handed to a saver."""
 
 import functools
 from pathlib import Path
@@ -77,7 +77,9 @@ class Trainer:
             for name, leaf in named.items()
         }
         arrays = read_arrays(checkpoint, {"params": wanted, "optimizer": moments})
-        opt_state = jax.tree.unflatten(jax.tree.structure(blank.opt_state), [arrays["optimizer"][name] for name in named])
+        opt_state = jax.tree.unflatten(
+            jax.tree.structure(blank.opt_state), [arrays["optimizer"][name] for name in named]
+        )
         return blank.replace(step=np.int32(checkpoint.name), params=arrays["params"], opt_state=opt_state)
 
     def _pretrained(self) -> Params:

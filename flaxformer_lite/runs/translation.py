@@ -69,7 +69,7 @@ def translate_all(
             ]
             if outputs and outputs[0][0][-1] not in tokenizer.end_ids:
                 warnings.append(
-                    f"The translation of line {index + 1} was cut at {len(outputs[0][0])} tokens (--max-tokens)."
+                    f"Line {index + 1}'s translation was cut at {len(outputs[0][0])} tokens (--max-tokens)."
                 )
     return found, warnings
 

@@ -18,7 +18,15 @@ class PackedPairs(Rows):
     """Rows for an encoder-decoder or, if `joined`, for a decoder whose loss counts only the targets."""
 
     def __init__(
-        self, store: Store, separator: int, *, name: str, context: int, start_id: int, joined: bool
+        self,
+        store: Store,
+        separator: int,
+        *,
+        name: str,
+        context: int,
+        start_id: int,
+        joined: bool,
+        length_key: str = "model.context",
     ) -> None:
         self.store, self.start_id, self.joined = store, start_id, joined
         step = 2**24
@@ -32,7 +40,7 @@ class PackedPairs(Rows):
         if joined:  # The last target is not an input.
             sizes = np.repeat(sizes.sum(axis=1, keepdims=True) - 1, 2, axis=1)
         fits = sizes.max(axis=1) <= context
-        too_long = f"longer than the context of {context} tokens (model.context)"
+        too_long = f"longer than {context} tokens ({length_key})"
         if not fits.any():
             raise UserError(f"Every pair in {name} is {too_long}.")
         if not fits.all():

@@ -58,7 +58,10 @@ class Pairs:
             empty += [] if _filled(pair) else [number]
             broken += [number] if "\n" in "".join(pair) and not self.prompts else []
         if broken:
-            logger.warning(f"{self.name}: {len(broken):,} with a line break inside (the first is pair {broken[0]}). If that is not meant, look for a stray quote.")
+            logger.warning(
+                f"{self.name}: {len(broken):,} with a line break inside (the first is pair {broken[0]}). "
+                "If that is not meant, look for a stray quote."
+            )
         if empty:
             logger.warning(
                 f"{self.name}: left out {len(empty):,} with an empty side (the first is pair {empty[0]})."

@@ -25,7 +25,8 @@ def read_records(file: TextFile) -> Iterator[tuple[int, dict[str, Any]]]:
             fields = _flat(record, "", MAX_NESTING)
         except json.JSONDecodeError as error:
             raise UserError(
-                f"{place} is not valid JSON ({error.msg}, column {error.colno}). Each line must be one object."
+                f"{place} is not valid JSON ({error.msg}, column {error.colno}). "
+                "Each line must be one object."
             ) from error
         except RecursionError as error:
             raise UserError(f"{place} is nested more than {MAX_NESTING} deep.") from error

@@ -28,8 +28,8 @@ COLUMNS_HINT = (
 
 _LANGUAGES = (
     "ar bg cs da de el en es et fa fi fr he hi hu it ja ko nl no pl pt ro ru sv tr uk vi zh deu eng fra spa "
-    "arabic chinese czech dutch english french german hindi italian japanese korean polish portuguese russian "
-    "spanish swedish turkish ukrainian anglais français francais deutsch englisch español text translation"
+    "arabic chinese czech dutch english french german hindi italian japanese korean polish portuguese "
+    "russian spanish swedish turkish ukrainian anglais français francais deutsch englisch español text translation"
 )
 HEADINGS = {*_LANGUAGES.split(), *itertools.chain(*ROLES)}
 _SAMPLE = 200

@@ -182,8 +182,8 @@ def train_sentencepiece(pieces: Iterable[str | None], size: int, vocab_size: int
         except (RuntimeError, ValueError) as error:
             failure = error
     raise UserError(
-        f"Cannot learn a tokenizer of {vocab_size} pieces from this text: it needs 259 and one for each common "
-        "character. Raise tokenizer.vocab_size, or set tokenizer.kind=bytes."
+        f"Cannot learn a tokenizer of {vocab_size} pieces from this text: it needs 259 and one for each "
+        "common character. Raise tokenizer.vocab_size, or set tokenizer.kind=bytes."
     ) from failure
 
 

@@ -55,7 +55,7 @@ class Single:
         return {name: array[0] for name, array in batch.items()}
 
     def compile(self, function: Callable[..., Any], *, state: Any = None) -> Any:
-        """Compile `function(first, base, batch)`. Pass `state` if it updates, and returns, its first argument."""
+        """Compile `function(first, base, batch)`. Pass `state` if it returns a new first argument."""
         return jax.jit(function, donate_argnums=() if state is None else 0)
 
 
@@ -88,7 +88,7 @@ class Pmap(Single):
 
 
 class Fsdp(Single):
-    """A share of the rows and of every array on each device. The compiler gathers weights as it needs them."""
+    """A share of the rows and of every array on each device. The compiler gathers weights as needed."""
 
     name = "fsdp"
 

@@ -64,7 +64,7 @@ def default_chunk(config: ModelConfig, rows: int) -> int:
 def cross_entropy(
     logits: Float[Array, "*batch vocab"], targets: Int[Array, "*batch"], smoothing: float
 ) -> tuple[Float[Array, "*batch"], Float[Array, "*batch"]]:
-    """-Σ q log softmax(logits), with q = (1 - smoothing) · one-hot + smoothing / vocab; and with q one-hot."""
+    """-Σ q log softmax(logits), for q = (1 - smoothing) · one-hot + smoothing / vocab, and for one-hot."""
     log_total = jax.nn.logsumexp(logits, axis=-1)
     # A comparison, not a gather: its gradient fuses, where a gather's is a scatter into a matrix of zeros.
     is_target = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) == targets[..., None]

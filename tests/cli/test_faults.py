@@ -22,7 +22,9 @@ def training(text, out, **changes):
 
 
 def start(arguments, **options):
-    return subprocess.Popen(command(*arguments), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(
+        command(*arguments), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    )
 
 
 def wait_until(condition, process):
@@ -65,7 +67,10 @@ def test_a_live_run_can_be_read_but_not_trained_twice_and_saves_on_sigterm(text,
             wait_until(lambda: any(out.glob("checkpoints/[0-9]*")), process)
             with pytest.raises(fl.UserError, match="Another process is training"):
                 fl.train(data=text, out=out, overrides=TINY)
-            assert all(fl.load(out, checkpoint="latest").generate(["The"], max_tokens=5, temperature=0)[0] for _ in range(3))
+            assert all(
+                fl.load(out, checkpoint="latest").generate(["The"], max_tokens=5, temperature=0)[0]
+                for _ in range(3)
+            )
         finally:
             process.terminate()
         errors = process.communicate()[1]
@@ -118,7 +123,15 @@ def test_wrong_weights_and_tokenizers_never_load(run, translator_run, tmp_path):
         fl.load(out)
 
 
-@pytest.mark.parametrize(("old", "new", "message"), [('"format": 1', '"format": 2', "newer"), ('"width": 32', '"width": 16', "do not fit"), ('"layers": 1', '"layers": 2', "do not fit"), ("}", "", "damaged")])
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format": 1', '"format": 2', "newer"),
+        ('"width": 32', '"width": 16', "do not fit"),
+        ('"layers": 1', '"layers": 2', "do not fit"),
+        ("}", "", "damaged"),
+    ],
+)
 def test_an_altered_config_is_refused(run, tmp_path, old, new, message):
     out = shutil.copytree(run, tmp_path / "run")
     (out / "config.json").write_text((out / "config.json").read_text().replace(old, new))
@@ -128,9 +141,14 @@ def test_an_altered_config_is_refused(run, tmp_path, old, new, message):
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(text, run, tmp_path):
     out = shutil.copytree(run, tmp_path / "run")
-    limit = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)); os.execv(sys.argv[1], sys.argv[1:])"
+    limit = (
+        "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)); "
+        "os.execv(sys.argv[1], sys.argv[1:])"
+    )
     arguments = [sys.executable, "-c", limit, *command(*training(text, out, **{"train.steps": 70}))]
-    result = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"})
+    result = subprocess.run(
+        arguments, capture_output=True, text=True, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    )
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert "Cannot write a checkpoint" in result.stderr.splitlines()[-1] and "File too large" in result.stderr
     assert contents(out / "checkpoints") == contents(run / "checkpoints")
@@ -139,7 +157,12 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(text, run, tmp_path):
 def test_a_folder_that_is_not_ours_or_cannot_be_written_is_refused(text, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"format": "mine"}))
     before = contents(tmp_path)
-    for out, message in ((tmp_path, "other files"), (tmp_path / "config.json", "is a file"), (tmp_path / "config.json/run", "Cannot write"), ("gs://bucket/run", "address")):
+    for out, message in (
+        (tmp_path, "other files"),
+        (tmp_path / "config.json", "is a file"),
+        (tmp_path / "config.json/run", "Cannot write"),
+        ("gs://bucket/run", "address"),
+    ):
         with pytest.raises(fl.UserError, match=message):
             fl.train(data=text, out=out, overrides=TINY)
     assert contents(tmp_path) == before and not RunDirectory(tmp_path).is_run
@@ -150,7 +173,7 @@ import jax.numpy as jnp
 
 def residual(x, update):
     # Training batches with dropout have exact zeros; about one in eight has both of these.
-    return jnp.where((update[0, 0, 0] == 0) & (update[0, 0, 1] != 0) & (update[0, 1] != 0).any(), jnp.nan, x + update)
+    return jnp.where((update[0, 0, 0] == 0) & (update[0, 0, 1] != 0), jnp.nan, x + update)
 """
 
 
@@ -171,9 +194,14 @@ def test_one_enormous_line_trains_in_bounded_memory(tmp_path):
         changes = {"tokenizer.kind": "bytes", "train.steps": 2, "model.dropout": 0}
         arguments = [*training("line.txt", f"run{megabytes}", **changes), "--valid-data", "valid.txt"]
         # Linux hands a parent's peak on to its child, so a small parent does the measuring.
-        measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+        measure = (
+            "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL); "
+            "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+        )
         environment = os.environ | {"FLAXFORMER_LITE_CACHE": str(tmp_path / "cache")}
-        kilobytes = subprocess.check_output([sys.executable, "-c", measure, *command(*arguments)], cwd=tmp_path, env=environment)
+        kilobytes = subprocess.check_output(
+            [sys.executable, "-c", measure, *command(*arguments)], cwd=tmp_path, env=environment
+        )
         shutil.rmtree(tmp_path / "cache")
         (tmp_path / "line.txt").unlink()
         return int(kilobytes) / (2**20 if sys.platform == "darwin" else 2**10)
@@ -188,7 +216,12 @@ def test_two_hosts_match_one_and_resume_after_a_kill(text, run, tmp_path):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             address = f"127.0.0.1:{probe.getsockname()[1]}"
-        hosts = {"parallel.coordinator": address, "parallel.processes": 2, "parallel.strategy": strategy, "parallel.cpu_devices": 2}
+        hosts = {
+            "parallel.coordinator": address,
+            "parallel.processes": 2,
+            "parallel.strategy": strategy,
+            "parallel.cpu_devices": 2,
+        }
         return [start(training(text, out, **hosts, **{"parallel.process_id": n})) for n in (0, 1)]
 
     processes = launch("pmap")

@@ -17,8 +17,12 @@ END, SOURCES, LIMITS = 0, [[1, 2, 3], [3], [2, 2, 1, 3]], np.array([4, 3, 4], np
 
 def search(beam, n_best, penalty):
     decoder = Decoder(PARAMS, np.ones(4, bool), np.arange(4) == END, CONFIG)
-    found = beam_search(decoder, pad_rows(SOURCES, 5), END, LIMITS, penalty, length=4, beam=beam, n_best=n_best)
-    return [[[t for t in text if t >= 0] for text in row] for row in found.tokens.tolist()], np.asarray(found.scores)
+    found = beam_search(
+        decoder, pad_rows(SOURCES, 5), END, LIMITS, penalty, length=4, beam=beam, n_best=n_best
+    )
+    return [[[t for t in text if t >= 0] for text in row] for row in found.tokens.tolist()], np.asarray(
+        found.scores
+    )
 
 
 def log_probs(source, text):

@@ -67,7 +67,11 @@ def test_sampling_is_seeded_rows_differ_and_the_stream_equals_the_whole(babbler)
     options = dict(max_tokens=150, temperature=1.0, repetition_penalty=1.2)
     texts = babbler.generate(["é"] * 5, seed=1, **options)
     assert len(set(texts)) == 5
-    assert babbler.generate(["é"] * 5, seed=1, **options) == texts != babbler.generate(["é"] * 5, seed=2, **options)
+    assert (
+        babbler.generate(["é"] * 5, seed=1, **options)
+        == texts
+        != babbler.generate(["é"] * 5, seed=2, **options)
+    )
     pieces = list(babbler.stream("é", seed=1, **options))
     assert len(pieces) > 1 and "".join(pieces) == texts[0]
 

@@ -35,15 +35,27 @@ FUNCTIONS = {
     "cross-attention": (
         random_params(layers.attention_specs(8, 2)) | {"memory": MEMORY},
         lambda p, x: layers.multi_head_attention(p, x, heads=2, memory=p["memory"]),
-        lambda p, x: np.stack([reference.attention(p, x[b], p["memory"][b], 2, lambda i, j: True) for b in (0, 1)]),
+        lambda p, x: np.stack(
+            [reference.attention(p, x[b], p["memory"][b], 2, lambda i, j: True) for b in (0, 1)]
+        ),
     ),
     "dot product": (
         {"keys": MEMORY, "values": MEMORY**2},
         lambda p, x: layers.dot_product_attention(x[None], p["keys"][None], p["values"][None])[0],
-        lambda p, x: np.stack([reference.one_head(x[h], p["keys"][h], p["values"][h], lambda i, j: True) for h in (0, 1)]),
+        lambda p, x: np.stack(
+            [reference.one_head(x[h], p["keys"][h], p["values"][h], lambda i, j: True) for h in (0, 1)]
+        ),
     ),
-    "layer norm": (random_params(layers.norm_specs(8, bias=True)), layers.layer_norm, lambda p, x: reference.norm(p, x, "layer")),
-    "rms norm": (random_params(layers.norm_specs(8)), layers.rms_norm, lambda p, x: reference.norm(p, x, "rms")),
+    "layer norm": (
+        random_params(layers.norm_specs(8, bias=True)),
+        layers.layer_norm,
+        lambda p, x: reference.norm(p, x, "layer"),
+    ),
+    "rms norm": (
+        random_params(layers.norm_specs(8)),
+        layers.rms_norm,
+        lambda p, x: reference.norm(p, x, "rms"),
+    ),
     "rotary": (
         {},
         lambda p, x: layers.rotary_positions(x[None], jnp.asarray(STEPS))[0],

@@ -49,17 +49,23 @@ def outputs_and_gradients(kernel, mask, queries=256):
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_kernel_equals_the_plain_one(kernel, mask):
-    assert_close(*(outputs_and_gradients(each, MASKS[mask]) for each in (KERNELS[kernel], dot_product_attention)))
+    assert_close(
+        *(outputs_and_gradients(each, MASKS[mask]) for each in (KERNELS[kernel], dot_product_attention))
+    )
 
 
 def test_blockwise_with_fewer_queries_than_keys():
     mask = causal_mask(window=60)
-    assert_close(*(outputs_and_gradients(each, mask, 70) for each in (KERNELS["blockwise"], dot_product_attention)))
+    assert_close(
+        *(outputs_and_gradients(each, mask, 70) for each in (KERNELS["blockwise"], dot_product_attention))
+    )
 
 
 def test_blockwise_never_touches_blocks_outside_the_window():
     x = normal(1, 1, 256, 8)
-    out = blockwise_attention(x, x, x.at[:, :, :32].set(jnp.nan), mask=causal_mask(window=32), scale=1.0, block=32)
+    out = blockwise_attention(
+        x, x, x.at[:, :, :32].set(jnp.nan), mask=causal_mask(window=32), scale=1.0, block=32
+    )
     assert jnp.isnan(out[:, :, :32]).all() and jnp.isfinite(out[:, :, 64:]).all()
 
 
@@ -69,7 +75,14 @@ def shaped(length, dtype=jnp.bfloat16):
 
 @pytest.mark.parametrize(
     ("platform", "length", "expected"),
-    [("tpu", 256, "splash"), ("tpu", 100, "plain"), ("tpu", 2001, "blockwise"), ("cpu", 256, "plain"), ("cpu", 2048, "blockwise"), ("gpu", 33, "plain")],
+    [
+        ("tpu", 256, "splash"),
+        ("tpu", 100, "plain"),
+        ("tpu", 2001, "blockwise"),
+        ("cpu", 256, "plain"),
+        ("cpu", 2048, "blockwise"),
+        ("gpu", 33, "plain"),
+    ],
 )
 def test_auto_passes_over_kernels_that_cannot_serve(platform, length, expected):
     assert best_kernel(platform, shaped(length), shaped(length), Mask()) == expected

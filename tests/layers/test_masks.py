@@ -16,7 +16,10 @@ def test_combined_masks_allow_what_all_allow(window, real, also_real, segments):
     mask = padding_mask(jnp.array([real])) & causal_mask(window=window) & causal_mask(window=5)
     mask &= segment_mask(jnp.array([segments])) & padding_mask(jnp.array([also_real]))
     expected = [
-        [0 <= i - j < min(window or 5, 5) and real[j] and also_real[j] and segments[i] == segments[j] for j in range(6)]
+        [
+            0 <= i - j < min(window or 5, 5) and real[j] and also_real[j] and segments[i] == segments[j]
+            for j in range(6)
+        ]
         for i in range(6)
     ]
     assert mask.dense(6, 6)[0].tolist() == expected

@@ -13,7 +13,9 @@ import flaxformer_lite as fl
 from tests import reference
 from tests.helpers import assert_close, ids, random_params
 
-CONFIG = fl.ModelConfig(vocab_size=23, width=16, heads=2, layers=1, context=8, encoder_layers=1, remat=True, scan=True)
+CONFIG = fl.ModelConfig(
+    vocab_size=23, width=16, heads=2, layers=1, context=8, encoder_layers=1, remat=True, scan=True
+)
 PARAMS, TOKENS, SOURCE = random_params(CONFIG), ids(2, 5), ids(2, 4, seed=1)
 
 
@@ -24,7 +26,9 @@ def probe(params=PARAMS, **options):
 def test_every_listed_activation_is_captured_and_is_what_its_name_says():
     logits, seen = jax.device_get(jax.jit(lambda: probe(capture="*"))())
     assert sorted(seen) == sorted(fl.tap_names(CONFIG))
-    q, k, v, weights, heads = (seen[f"decoder.0.cross_attention.{n}"] for n in ("queries", "keys", "values", "weights", "heads"))
+    q, k, v, weights, heads = (
+        seen[f"decoder.0.cross_attention.{n}"] for n in ("queries", "keys", "values", "weights", "heads")
+    )
     assert_close(weights, np.exp(reference.log_softmax(q @ k.swapaxes(2, 3) / 8**0.5)))
     assert_close(heads, weights @ v)
     added = sum(seen[f"decoder.0.{name}.output"] for name in ("attention", "cross_attention", "feed_forward"))
@@ -53,7 +57,11 @@ def test_a_part_with_its_own_parameters():
     def gain(params, x, **_):
         return x * params["gain"][None, None]
 
-    parts = {"feed_forward": fl.Part(gain, lambda config: {"gain": fl.layers.Param((config.width,), ("width",), mean=2.0)})}
+    parts = {
+        "feed_forward": fl.Part(
+            gain, lambda config: {"gain": fl.layers.Param((config.width,), ("width",), mean=2.0)}
+        )
+    }
     config = dataclasses.replace(CONFIG, encoder_layers=0, norm_position="post")
     params = fl.init(jax.random.key(0), config, parts=parts)
     assert list(params["decoder"]["blocks"]["0"]["feed_forward"]) == ["gain"]
@@ -81,7 +89,9 @@ def test_linen_module_equals_the_functions_and_trains():
     variables = module.init(jax.random.key(0), TOKENS)
     step = jax.jit(jax.value_and_grad(lambda v: loss_of(module.apply(v, TOKENS, train=True))))
     first, gradient = step(variables)
-    assert_close((first, gradient["params"]["model"]), function_loss_and_gradient(variables["params"]["model"]))
+    assert_close(
+        (first, gradient["params"]["model"]), function_loss_and_gradient(variables["params"]["model"])
+    )
     for _ in range(20):
         loss, gradient = step(variables)
         variables = jax.tree.map(lambda v, g: v - 0.1 * g, variables, gradient)

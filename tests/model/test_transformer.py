@@ -17,8 +17,14 @@ CHANGES = {
     "llama": dict(kv_heads=2, head_dim=6, gated=True, activation="silu", qk_norm=False, rotary_base=500.0),
     "post-norm, no positions": dict(norm_position="post", positions="none", activation="gelu", kv_heads=1),
     "alternating window": dict(window=3, full_every=2, layers=3),
-    "2017": OLD | dict(encoder_layers=1, positions="sinusoidal", norm_position="post", activation="relu", scale_embeddings=True),
-    "t5": dict(encoder_layers=2, layers=1, positions="relative", relative_buckets=8, relative_max_distance=6, attention_scale=1.0, scale_output=True, tie_output=True, qk_norm=False),
+    "2017": OLD | dict(
+        encoder_layers=1, positions="sinusoidal", norm_position="post", activation="relu",
+        scale_embeddings=True,
+    ),
+    "t5": dict(
+        encoder_layers=2, layers=1, positions="relative", relative_buckets=8, relative_max_distance=6,
+        attention_scale=1.0, scale_output=True, tie_output=True, qk_norm=False,
+    ),
     "two vocabularies, window": dict(encoder_layers=1, layers=1, share_embeddings=False, window=4),
 }  # fmt: skip
 TOKENS, SOURCE = ids(2, 9), ids(2, 6, seed=1)
@@ -68,23 +74,39 @@ def test_padding_and_packing_change_nothing(variant):
     row = np.concatenate([[5], TOKENS[0, :4], TOKENS[1, :5], [7, 7]])[None]
     options = dict(mask=np.array([[0] + [1] * 9 + [0, 0]]), segments=np.array([[3] * 5 + [0] * 7]))
     if source is not None:
-        options |= dict(source=source.reshape(1, -1), source_mask=np.array([[1] * 4 + [0] * 2 + [1] * 6]), source_segments=np.array([[3] * 6 + [0] * 6]))
+        options |= dict(
+            source=source.reshape(1, -1),
+            source_mask=np.array([[1] * 4 + [0] * 2 + [1] * 6]),
+            source_segments=np.array([[3] * 6 + [0] * 6]),
+        )
     logits, plain = forward(params, config, row, **options)[0], jax.device_get(params)
-    assert_close(logits[1:5], reference.logits(plain, config, TOKENS[0, :4], None if source is None else source[0, :4]))
-    assert_close(logits[5:10], reference.logits(plain, config, TOKENS[1, :5], None if source is None else source[1]))
+    assert_close(
+        logits[1:5], reference.logits(plain, config, TOKENS[0, :4], None if source is None else source[0, :4])
+    )
+    assert_close(
+        logits[5:10], reference.logits(plain, config, TOKENS[1, :5], None if source is None else source[1])
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_source_of_only_padding_stays_finite(dtype):
     config = dataclasses.replace(BASE, encoder_layers=1, layers=1, dtype=dtype)
     mask = np.array([[False] * 6, [True] * 6])
-    loss = jax.jit(jax.value_and_grad(lambda p: jax.nn.logsumexp(fl.forward(p, config, TOKENS, source=SOURCE, source_mask=mask))))
-    assert all(np.isfinite(x).all() and x.dtype == jnp.float32 for x in jax.tree.leaves(loss(random_params(config))))
+    loss = jax.jit(
+        jax.value_and_grad(
+            lambda p: jax.nn.logsumexp(fl.forward(p, config, TOKENS, source=SOURCE, source_mask=mask))
+        )
+    )
+    assert all(
+        np.isfinite(x).all() and x.dtype == jnp.float32 for x in jax.tree.leaves(loss(random_params(config)))
+    )
 
 
 def test_bfloat16_is_near_float32():
     params = random_params(BASE)
-    half, full = (forward(params, dataclasses.replace(BASE, dtype=dtype), TOKENS) for dtype in ("bfloat16", "float32"))
+    half, full = (
+        forward(params, dataclasses.replace(BASE, dtype=dtype), TOKENS) for dtype in ("bfloat16", "float32")
+    )
     assert 0 < jnp.abs(half - full).mean() < 0.03
 
 
@@ -101,7 +123,9 @@ def test_remat_scan_and_blockwise_change_no_gradient():
 
     def gradient(**changes):
         changed = dataclasses.replace(config, **changes)
-        run = jax.grad(lambda p: fl.forward(p, changed, TOKENS, source=SOURCE, dropout_key=jax.random.key(0)).std())
+        run = jax.grad(
+            lambda p: fl.forward(p, changed, TOKENS, source=SOURCE, dropout_key=jax.random.key(0)).std()
+        )
         return jax.jit(run)(random_params(config))
 
     assert_close(gradient(remat=True, scan=True, kernel="blockwise"), gradient())
@@ -111,9 +135,13 @@ def test_remat_scan_and_blockwise_change_no_gradient():
 def test_dropout_needs_a_key_and_follows_it(field):
     config = dataclasses.replace(BASE, layers=1, **{field: 0.5})
     params = random_params(config)
-    first, again, other = (forward(params, config, TOKENS, dropout_key=jax.random.PRNGKey(n)) for n in (0, 0, 1))
+    first, again, other = (
+        forward(params, config, TOKENS, dropout_key=jax.random.PRNGKey(n)) for n in (0, 0, 1)
+    )
     assert (first == again).all() and (first != other).any()
-    assert_close(forward(params, config, TOKENS)[0], reference.logits(jax.device_get(params), config, TOKENS[0]))
+    assert_close(
+        forward(params, config, TOKENS)[0], reference.logits(jax.device_get(params), config, TOKENS[0])
+    )
 
 
 def test_what_cannot_raise_under_jit_gives_nan():

@@ -32,16 +32,29 @@ def test_a_model_comes_back_as_it_left(tmp_path, shape):
     model = exported(tmp_path, FAMILY_SHAPES[shape])
     loaded = fl.load(tmp_path)
     assert_identical(loaded.params, model.params)
-    assert loaded.score(["é a"], sources=["b"] if "t5" in shape else None)[0].tolist() == model.score(["é a"], sources=["b"] if "t5" in shape else None)[0].tolist()
+    assert (
+        loaded.score(["é a"], sources=["b"] if "t5" in shape else None)[0].tolist()
+        == model.score(["é a"], sources=["b"] if "t5" in shape else None)[0].tolist()
+    )
 
 
 def foreign_tokenizer():
     model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(story().splitlines()), model_writer=model, vocab_size=40, hard_vocab_limit=False, minloglevel=2)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(story().splitlines()),
+        model_writer=model,
+        vocab_size=40,
+        hard_vocab_limit=False,
+        minloglevel=2,
+    )
     return SentencePieceTokenizer(model.getvalue())
 
 
-@pytest.mark.parametrize("make", [ByteTokenizer, lambda: train_sentencepiece([story()], 9999, 320), foreign_tokenizer], ids=["bytes", "ours", "unigram"])
+@pytest.mark.parametrize(
+    "make",
+    [ByteTokenizer, lambda: train_sentencepiece([story()], 9999, 320), foreign_tokenizer],
+    ids=["bytes", "ours", "unigram"],
+)
 def test_tokenizers_survive_export(tmp_path, make):
     tokenizer = exported(tmp_path, tokenizer=make()).tokenizer
     loaded, text = fl.load(tmp_path).tokenizer, story(3, lines=20) + "  A\tdog"
@@ -56,9 +69,14 @@ def test_sharded_half_precision_files(tmp_path, dtype):
     (tmp_path / "model.safetensors").unlink()
     shards = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(tensors)}
     for shard in set(shards.values()):
-        save_file({name: tensors[name].astype(dtype) for name in tensors if shards[name] == shard}, tmp_path / shard)
+        save_file(
+            {name: tensors[name].astype(dtype) for name in tensors if shards[name] == shard}, tmp_path / shard
+        )
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    assert_identical(fl.load(tmp_path).params, jax.tree.map(lambda x: np.asarray(x).astype(dtype).astype(np.float32), model.params))
+    assert_identical(
+        fl.load(tmp_path).params,
+        jax.tree.map(lambda x: np.asarray(x).astype(dtype).astype(np.float32), model.params),
+    )
     assert fl.load(tmp_path, dtype=jnp.bfloat16).params["embedding"].dtype == jnp.bfloat16
     (tmp_path / "model-1.safetensors").unlink()
     with pytest.raises(fl.UserError, match=r"lacks model-1\.safetensors"):
@@ -102,7 +120,11 @@ def test_missing_models_and_extras(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     exported(tmp_path / "mine/poems")
-    for name, message in (("mine/peoms", r"no folder mine/peoms\. Did you mean mine/poems"), ("./gone", r"no folder \./gone\.$"), ("nobody/nothing", "spelling and the network")):
+    for name, message in (
+        ("mine/peoms", r"no folder mine/peoms\. Did you mean mine/poems"),
+        ("./gone", r"no folder \./gone\.$"),
+        ("nobody/nothing", "spelling and the network"),
+    ):
         with pytest.raises(fl.UserError, match=message):
             fl.load(name)
     monkeypatch.setitem(sys.modules, "safetensors", None)
@@ -112,9 +134,14 @@ def test_missing_models_and_extras(tmp_path, monkeypatch):
 
 def test_chat_templates_run_in_a_sandbox(tmp_path):
     model = exported(tmp_path)
-    (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}>")
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}>"
+    )
     assert fl.load(tmp_path).tokenizer.chat_ids("{{ 1 }}") == model.tokenizer.encode("[user]{{ 1 }}>")
-    edit(tmp_path / "tokenizer_config.json", chat_template="{{ messages.__class__.__mro__[1].__subclasses__() }}")
+    edit(
+        tmp_path / "tokenizer_config.json",
+        chat_template="{{ messages.__class__.__mro__[1].__subclasses__() }}",
+    )
     with pytest.raises(fl.UserError, match="unsafe"):
         fl.load(tmp_path).generate(["hi"], chat=True)
 

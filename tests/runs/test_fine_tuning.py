@@ -26,23 +26,34 @@ def test_lora_trains_adapters_alone_and_stores_the_base_once(run, model, new_tex
     losses = [row["valid_loss"] for row in metrics(out) if "valid_loss" in row]
     assert losses[-1] < losses[0] - 0.1
     (tmp_path / "held.txt").write_bytes(new_text.read_bytes()[-460:])
-    assert_close([fl.evaluate(each, data=tmp_path / "held.txt")["loss"] for each in (model, tuned)], [losses[0], losses[-1]])
+    assert_close(
+        [fl.evaluate(each, data=tmp_path / "held.txt")["loss"] for each in (model, tuned)],
+        [losses[0], losses[-1]],
+    )
 
     assert_identical(read_base(out / "base", model_specs(model.config), inference_layout(1)), model.params)
     for path, array in flatten(tuned.params).items():
         change = np.atleast_2d(np.asarray(array) - np.asarray(flatten(model.params)[path]))
         assert np.linalg.matrix_rank(change, tol=1e-5) == (2 if path.endswith("kernel") else 0)
-    stored = [path.name for path in (out / "checkpoints/20/arrays").iterdir() if path.is_dir() and "metadata" not in path.name]
+    stored = [
+        path.name
+        for path in (out / "checkpoints/20/arrays").iterdir()
+        if path.is_dir() and "metadata" not in path.name
+    ]
     assert stored and all(name.endswith((".a", ".b", "count")) for name in stored)
 
     shutil.rmtree(base)
     before = contents(out / "base")
-    fl.train(init=base, data=new_text, out=out, overrides=FEW | {"lora.rank": 2, "train.steps": 21}, progress=False)
+    fl.train(
+        init=base, data=new_text, out=out, overrides=FEW | {"lora.rank": 2, "train.steps": 21}, progress=False
+    )
     assert contents(out / "base") == before and metrics(out)[-1]["step"] == 21
 
 
 def test_only_completions_count(run, model, tmp_path):
-    (tmp_path / "a.jsonl").write_text((json.dumps({"prompt": "The cat sees", "completion": " bread"}) + "\n") * 40)
+    (tmp_path / "a.jsonl").write_text(
+        (json.dumps({"prompt": "The cat sees", "completion": " bread"}) + "\n") * 40
+    )
     fl.train(init=run, data=tmp_path / "a.jsonl", out=tmp_path / "run", overrides=FEW, progress=False)
     prompt, completion = model.tokenizer.encode("The cat sees"), model.tokenizer.source_ids(" bread")
     first, *_, last = metrics(tmp_path / "run")

@@ -44,7 +44,15 @@ def test_values_as_people_type_them(text, value):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("steps=5", "Did you mean train.steps"), ("train.steps=1.5", "integer"), ("train.steps=0", "greater"), ("train.steps", "KEY=VALUE"), ("optimizer.learning_rate=nan", "finite"), ("optimizer.kind=sgd", "'muon' or 'adamw'"), ("model.width=none", "integer")],
+    [
+        ("steps=5", "Did you mean train.steps"),
+        ("train.steps=1.5", "integer"),
+        ("train.steps=0", "greater"),
+        ("train.steps", "KEY=VALUE"),
+        ("optimizer.learning_rate=nan", "finite"),
+        ("optimizer.kind=sgd", "'muon' or 'adamw'"),
+        ("model.width=none", "integer"),
+    ],
 )
 def test_bad_values_are_named(text, message):
     with pytest.raises(fl.UserError, match=message):
@@ -73,11 +81,24 @@ def test_a_recipe_survives_being_stored(settings):
 def test_a_recipe_saved_on_windows(tmp_path, encoding):
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub/é.txt").touch()
-    (tmp_path / "a.TOML").write_bytes("[data]\r\ntrain = 'sub\\é.txt'\r\n[train]\r\nsteps = 1e3".encode(encoding))
-    assert make_request(tmp_path / "a.TOML").settings == {"data.train": [str(tmp_path / "sub/é.txt")], "train.steps": 1000}
+    (tmp_path / "a.TOML").write_bytes(
+        "[data]\r\ntrain = 'sub\\é.txt'\r\n[train]\r\nsteps = 1e3".encode(encoding)
+    )
+    assert make_request(tmp_path / "a.TOML").settings == {
+        "data.train": [str(tmp_path / "sub/é.txt")],
+        "train.steps": 1000,
+    }
 
 
-@pytest.mark.parametrize(("content", "message"), [('a = "C:\\users"', "single quotes"), ("a = " + "[" * 9999, "nested|not a valid"), ("#" * 2_000_000, "too long")], ids=["path", "deep", "long"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('a = "C:\\users"', "single quotes"),
+        ("a = " + "[" * 9999, "nested|not a valid"),
+        ("#" * 2_000_000, "too long"),
+    ],
+    ids=["path", "deep", "long"],
+)
 def test_a_bad_recipe_file_is_named(tmp_path, content, message):
     (tmp_path / "a.toml").write_text(content)
     with pytest.raises(fl.UserError, match=message):
@@ -91,7 +112,15 @@ def test_the_shipped_recipes_are_valid(recipe):
     assert "llama" not in recipe.name or facts["export"] == {"family": "Llama", "needs": []}
 
 
-@pytest.mark.parametrize(("name", "count"), [("gpt2", 124_439_808), ("gpt3-175b", 174_604_259_328), ("llama3-405b", 405_853_388_800), ("original", 63_082_496)])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("gpt2", 124_439_808),
+        ("gpt3-175b", 174_604_259_328),
+        ("llama3-405b", 405_853_388_800),
+        ("original", 63_082_496),
+    ],
+)
 def test_presets_have_their_published_sizes(name, count):
     assert fl.describe(name)["parameters"] == count
 
@@ -99,24 +128,55 @@ def test_presets_have_their_published_sizes(name, count):
 def test_the_original_preset_brings_its_schedule():
     optimizer = make_recipe(fitted_defaults({"preset": "original"}, size=10**6, translator=True)).optimizer
     steps = np.array([1, 2000, 4000, 50_000])
-    np.testing.assert_allclose(optimizer.learning_rate * rate_factor(optimizer, 10**5, steps - 1), 512**-0.5 * np.minimum(steps**-0.5, steps * 4000**-1.5), rtol=1e-5)
+    np.testing.assert_allclose(
+        optimizer.learning_rate * rate_factor(optimizer, 10**5, steps - 1),
+        512**-0.5 * np.minimum(steps**-0.5, steps * 4000**-1.5),
+        rtol=1e-5,
+    )
 
 
 def test_describe_shards_state_and_bounds_a_windowed_cache():
-    one, eight = (fl.describe("gpt2", devices=n, overrides={"optimizer.kind": "adamw"})["memory"] for n in (1, 8))
+    one, eight = (
+        fl.describe("gpt2", devices=n, overrides={"optimizer.kind": "adamw"})["memory"] for n in (1, 8)
+    )
     assert one["optimizer"] == 2 * one["weights"] == 8 * 124_439_808 == 8 * eight["optimizer"]
-    assert one["cache"] == 12 * 2 * 1024 * 768 * 4 == 8 * fl.describe("gpt2", overrides={"model.window": 128})["memory"]["cache"]
+    assert (
+        one["cache"]
+        == 12 * 2 * 1024 * 768 * 4
+        == 8 * fl.describe("gpt2", overrides={"model.window": 128})["memory"]["cache"]
+    )
 
 
-@pytest.mark.parametrize("changes", [{}, {"model.gated": True, "model.qk_norm": False, "train.batch_size": 2}, {"model.remat": True, "model.scan": True}], ids=["default", "gated", "remat"])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"model.gated": True, "model.qk_norm": False, "train.batch_size": 2},
+        {"model.remat": True, "model.scan": True},
+    ],
+    ids=["default", "gated", "remat"],
+)
 def test_the_memory_estimate_is_near_the_compilers(changes):
-    settings = {"model.vocab_size": 512, "model.context": 128, "train.batch_size": 16, "optimizer.kind": "adamw"} | changes
-    facts = fl.describe("gpt2", overrides={f"model.{k}": v for k, v in dataclasses.asdict(fl.ModelConfig(vocab_size=512)).items()} | settings)
+    settings = {
+        "model.vocab_size": 512,
+        "model.context": 128,
+        "train.batch_size": 16,
+        "optimizer.kind": "adamw",
+    } | changes
+    facts = fl.describe(
+        "gpt2",
+        overrides={f"model.{k}": v for k, v in dataclasses.asdict(fl.ModelConfig(vocab_size=512)).items()}
+        | settings,
+    )
     config, strategy = fl.ModelConfig(**facts["config"]), Single(jax.devices()[:1])
     optimizer = make_optimizer(make_recipe(settings).optimizer, 9, model_specs(config))
-    state = jax.eval_shape(functools.partial(create_state, optimizer=optimizer), abstract_params(model_specs(config), strategy))
+    state = jax.eval_shape(
+        functools.partial(create_state, optimizer=optimizer), abstract_params(model_specs(config), strategy)
+    )
     tokens = np.zeros((1, settings["train.batch_size"], 128), np.int32)
     batch = dict(tokens=tokens, targets=tokens, weights=tokens.astype(np.float32), rows=tokens[..., 0])
     step = strategy.compile(functools.partial(train_step, Objective(config)), state=state)
     analysis = step.lower(state, {}, batch).compile().memory_analysis()
-    assert facts["memory"]["training"] == pytest.approx(analysis.argument_size_in_bytes + analysis.temp_size_in_bytes, rel=0.35)
+    assert facts["memory"]["training"] == pytest.approx(
+        analysis.argument_size_in_bytes + analysis.temp_size_in_bytes, rel=0.35
+    )

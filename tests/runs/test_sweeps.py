@@ -8,16 +8,24 @@ import flaxformer_lite as fl
 from flaxformer_lite.runs.sweeps import Sweep
 from tests.helpers import ROOT, TINY, contents, metrics
 
-BASE = "[base]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in (TINY | {"model.dropout": 0.0, "train.steps": 20}).items())
+BASE = "[base]\n" + "".join(
+    f"{key} = {json.dumps(value)}\n"
+    for key, value in (TINY | {"model.dropout": 0.0, "train.steps": 20}).items()
+)
 
 
 def test_a_sweep_tabulates_goes_past_divergence_and_resumes(text, tmp_path):
     (tmp_path / "extra.py").write_text("def width(model):\n    return {'width': model.config.width}\n")
     file, out = tmp_path / "sweep.toml", tmp_path / "out"
-    file.write_text(f'seeds = [0, 1]\nmeasure = "extra:width"\n{BASE}[variants."=wild|<b>$x$"]\noptimizer.learning_rate = 1e30\n[variants.calm]\n')
+    file.write_text(
+        f'seeds = [0, 1]\nmeasure = "extra:width"\n{BASE}'
+        '[variants."=wild|<b>$x$"]\noptimizer.learning_rate = 1e30\n[variants.calm]\n'
+    )
     wild, calm = fl.sweep(file, out=out, data=text, progress=False)
     losses = [metrics(out / f"calm/seed-{seed}")[-1]["valid_loss"] for seed in (0, 1)]
-    assert (calm["valid_loss"], calm["valid_loss_std"], calm["width"]) == pytest.approx((statistics.mean(losses), statistics.stdev(losses), 32))
+    assert (calm["valid_loss"], calm["valid_loss_std"], calm["width"]) == pytest.approx(
+        (statistics.mean(losses), statistics.stdev(losses), 32)
+    )
     assert (wild["diverged"], calm["diverged"]) == (2, 0) and losses[0] != losses[1]
     assert r"| =wild\|\<b\>\$x\$ | 2 | 2 |" in (out / "results.md").read_text()
     with (out / "results.csv").open() as table:
@@ -32,18 +40,34 @@ def test_a_sweep_tabulates_goes_past_divergence_and_resumes(text, tmp_path):
 def test_a_grid_is_every_combination(tmp_path):
     (tmp_path / "a.toml").write_text("[grid]\nmodel.heads = [1, 2]\nmodel.norm = ['rms', 'layer']\n")
     trials = Sweep(tmp_path / "a.toml", tmp_path / "out", {}).trials
-    assert [trial.variant for trial in trials] == [f"heads={h}, norm={n}" for h in (1, 2) for n in ("rms", "layer")]
+    assert [trial.variant for trial in trials] == [
+        f"heads={h}, norm={n}" for h in (1, 2) for n in ("rms", "layer")
+    ]
     assert trials[-1].request.settings == {"model.heads": 2, "model.norm": "layer", "train.seed": 0}
 
 
-@pytest.mark.parametrize(("content", "message"), [("sedes = [1]", "Did you mean seeds"), ("[variants.a]\n[variants.b]\nmodel.haeds = 1", "model.heads"), ("[grid]\nmodel.heads = 1", "list"), ("[variants.a]", "other files")])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("sedes = [1]", "Did you mean seeds"),
+        ("[variants.a]\n[variants.b]\nmodel.haeds = 1", "model.heads"),
+        ("[grid]\nmodel.heads = 1", "list"),
+        ("[variants.a]", "other files"),
+    ],
+)
 def test_a_bad_sweep_stops_before_training(tmp_path, content, message):
     (tmp_path / "a.toml").write_text(content)
     with pytest.raises(fl.UserError, match=message):
         fl.sweep(tmp_path / "a.toml", out=tmp_path)
 
 
-@pytest.mark.parametrize("file", sorted((ROOT / "experiments/ablations").glob("[0-9]*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "experiments/ablations").glob("[0-9]*.toml")), ids=lambda path: path.stem
+)
 def test_the_shipped_ablations_are_valid(file, tmp_path):
     trials = Sweep(file, tmp_path, {}).trials
-    assert len(trials) == 3 * len({json.dumps(trial.request.settings | {"train.seed": 0}) for trial in trials}) >= 6
+    assert (
+        len(trials)
+        == 3 * len({json.dumps(trial.request.settings | {"train.seed": 0}) for trial in trials})
+        >= 6
+    )

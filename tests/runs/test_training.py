@@ -29,14 +29,18 @@ def interrupt_at(step):
 def test_a_run_learns_logs_and_stands_alone(run, model, tmp_path):
     rows = metrics(run)
     logged = [row for row in rows if "train_loss" in row]
-    assert [(row["step"], row["tokens"]) for row in logged] == [(step, step * 8 * 32) for step in range(5, 61, 5)]
+    assert [(row["step"], row["tokens"]) for row in logged] == [
+        (step, step * 8 * 32) for step in range(5, 61, 5)
+    ]
     assert all(row["grad_norm"] > 0 for row in logged)
     assert [row["step"] for row in rows if "valid_loss" in row] == [20, 40, 60]
     assert rows[-1]["valid_loss"] < math.log(model.config.vocab_size) / 3
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["40", "60"]
     assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")
     moved = shutil.copytree(run, tmp_path / "moved [1], 日本")
-    assert fl.load(moved).generate(["The"], max_tokens=20, seed=0) == model.generate(["The"], max_tokens=20, seed=0)
+    assert fl.load(moved).generate(["The"], max_tokens=20, seed=0) == model.generate(
+        ["The"], max_tokens=20, seed=0
+    )
 
 
 def test_scores_and_evaluation_equal_the_reference(model, tmp_path):
@@ -44,12 +48,20 @@ def test_scores_and_evaluation_equal_the_reference(model, tmp_path):
     tokens = np.array([model.tokenizer.start_id, *model.tokenizer.encode(text)])
     windows = [tokens[start : start + 33] for start in range(0, len(tokens) - 1, 32)]
     params = jax.device_get(model.params)
-    expected = np.concatenate([reference.log_softmax(reference.logits(params, model.config, w[:-1]))[range(len(w) - 1), w[1:]] for w in windows])
+    expected = np.concatenate(
+        [
+            reference.log_softmax(reference.logits(params, model.config, w[:-1]))[range(len(w) - 1), w[1:]]
+            for w in windows
+        ]
+    )
     assert len(windows) > 2
     assert_close(model.score([text, ""]), [expected, np.zeros(0)])
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     loss, bits = -expected.mean(), -expected.sum() / math.log(2) / len(text.encode())
-    assert_close(fl.evaluate(model, data=tmp_path / "a.txt"), dict(loss=loss, perplexity=math.exp(loss), bits_per_byte=bits, tokens=len(expected)))
+    assert_close(
+        fl.evaluate(model, data=tmp_path / "a.txt"),
+        dict(loss=loss, perplexity=math.exp(loss), bits_per_byte=bits, tokens=len(expected)),
+    )
 
 
 def test_the_logged_validation_loss_is_that_of_the_held_out_text(text, tmp_path):
@@ -59,7 +71,9 @@ def test_the_logged_validation_loss_is_that_of_the_held_out_text(text, tmp_path)
     (folder / "held.txt").write_text("zqzqzq zqzqzq\n" * 200)
     model = train(folder, tmp_path / "run", {"train.steps": 20}, valid_data=folder / "held.txt")
     assert len(model.tokenizer.encode("zqzqzq")) == 6  # The tokenizer never saw it.
-    assert_close(metrics(tmp_path / "run")[-1]["valid_loss"], fl.evaluate(model, data=folder / "held.txt")["loss"])
+    assert_close(
+        metrics(tmp_path / "run")[-1]["valid_loss"], fl.evaluate(model, data=folder / "held.txt")["loss"]
+    )
 
 
 def test_an_interrupted_run_saves_and_resumes_bit_for_bit(text, run, model, tmp_path, monkeypatch):
@@ -75,11 +89,15 @@ def test_an_interrupted_run_saves_and_resumes_bit_for_bit(text, run, model, tmp_
 def test_more_steps_continue_a_finished_run(text, run, tmp_path, caplog):
     out = shutil.copytree(run, tmp_path / "run")
     train(text, out)
-    assert "already trained for 60" in caplog.text and contents(out / "checkpoints") == contents(run / "checkpoints")
+    assert "already trained for 60" in caplog.text and contents(out / "checkpoints") == contents(
+        run / "checkpoints"
+    )
     fl.train(out=out, overrides={"train.steps": 70}, progress=False)
     assert "follows the new total" in caplog.text
     assert metrics(out)[:-3] == metrics(run) and metrics(out)[-1]["step"] == 70
-    assert (fl.load(out, checkpoint=70).params["output"] != fl.load(out, checkpoint=60).params["output"]).any()
+    assert (
+        fl.load(out, checkpoint=70).params["output"] != fl.load(out, checkpoint=60).params["output"]
+    ).any()
 
 
 def test_the_best_checkpoint_is_kept_and_loaded(text, tmp_path, monkeypatch):
@@ -96,7 +114,12 @@ def test_the_best_checkpoint_is_kept_and_loaded(text, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"model.width": 64}, "model.width is 32 there and 64 here"), ({"tokenizer.kind": "bytes"}, "tokenizer.kind"), ({"train.seed": 1}, "train.seed"), ({}, "training text")],
+    [
+        ({"model.width": 64}, "model.width is 32 there and 64 here"),
+        ({"tokenizer.kind": "bytes"}, "tokenizer.kind"),
+        ({"train.seed": 1}, "train.seed"),
+        ({}, "training text"),
+    ],
 )
 def test_a_different_run_is_refused_and_nothing_changes(text, run, tmp_path, changes, message):
     (tmp_path / "other.txt").write_text(story(1), encoding="utf-8")
@@ -169,8 +192,12 @@ def sharp_attention(queries, keys, values, *, scale, **options):
 
 def test_a_part_is_named_in_a_recipe_but_never_imported_by_loading(text, tmp_path):
     out = tmp_path / "run"
-    model = train(text, out, {"parts.attention": "tests.runs.test_training:sharp_attention", "train.steps": 20})
-    assert json.loads((out / "config.json").read_text())["recipe"]["parts"]["attention"].endswith("sharp_attention")
+    model = train(
+        text, out, {"parts.attention": "tests.runs.test_training:sharp_attention", "train.steps": 20}
+    )
+    assert json.loads((out / "config.json").read_text())["recipe"]["parts"]["attention"].endswith(
+        "sharp_attention"
+    )
     with pytest.raises(fl.UserError, match="its own attention"):
         fl.load(out)
     with pytest.raises(fl.UserError, match=r"parts\.attention"):

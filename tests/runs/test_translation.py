@@ -28,18 +28,25 @@ def test_n_best_is_ranked_and_scored_as_the_model_scores(translator):
     assert len(found) == 3 and found == sorted(found, key=lambda item: -item[1])
     tokenizer = translator.tokenizer
     tokens = [tokenizer.start_id, *tokenizer.source_ids(found[0][0])]
-    logits = reference.logits(jax.device_get(translator.params), translator.config, tokens[:-1], tokenizer.source_ids("trois un"))
+    logits = reference.logits(
+        jax.device_get(translator.params), translator.config, tokens[:-1], tokenizer.source_ids("trois un")
+    )
     expected = reference.log_softmax(logits)[range(len(tokens) - 1), tokens[1:]]
     assert_close(found[0][1], expected.sum())
     assert_close(translator.score([found[0][0]], sources=["trois un"])[0], expected[:-1])
-    assert translator.generate(["trois un"], temperature=0, max_tokens=20) == translator.translate(["trois un"], beam=1)
+    assert translator.generate(["trois un"], temperature=0, max_tokens=20) == translator.translate(
+        ["trois un"], beam=1
+    )
 
 
 @pytest.mark.parametrize(("tokenized", "name"), [(False, "13a"), (True, "none")])
 def test_evaluation_is_sacrebleus(translator, tmp_path, tokenized, name):
     references = [f"{target}." for target in TARGETS]
     (tmp_path / "a.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in zip(SOURCES, references, strict=True)))
-    scores, outputs = fl.evaluate(translator, data=tmp_path / "a.tsv", tokenized=tokenized), translator.translate(SOURCES)
+    scores, outputs = (
+        fl.evaluate(translator, data=tmp_path / "a.tsv", tokenized=tokenized),
+        translator.translate(SOURCES),
+    )
     assert scores["bleu"] == sacrebleu.corpus_bleu(outputs, [references], tokenize=name).score
     assert scores["chrf"] == sacrebleu.corpus_chrf(outputs, [references]).score
     assert f"tok:{name}" in scores["signature"]

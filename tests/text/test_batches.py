@@ -11,8 +11,12 @@ START, MARK = 60_000, 60_001
 
 @given(st.integers(1, 90), st.integers(1, 12), st.integers(1, 5))
 def test_evaluation_sees_every_token_once_after_its_predecessor(count, length, batch_size):
-    batches = list(Windows(np.arange(count), length, START).all_batches(batch_size, np.arange(batch_size + 2)))
-    tokens, targets = (np.concatenate([b[name][b["weights"] > 0] for b in batches]) for name in ("tokens", "targets"))
+    batches = list(
+        Windows(np.arange(count), length, START).all_batches(batch_size, np.arange(batch_size + 2))
+    )
+    tokens, targets = (
+        np.concatenate([b[name][b["weights"] > 0] for b in batches]) for name in ("tokens", "targets")
+    )
     assert targets.tolist() == list(range(count)) and tokens.tolist() == [START, *range(count - 1)]
 
 
@@ -41,9 +45,15 @@ def test_an_epoch_of_packed_rows_holds_every_pair_once(joined, pairs, epoch):
     batch = rows.training_batch(0, epoch, rows.count, np.arange(rows.count))
     for row in range(rows.count):
         for segment in range(1, batch["segments"][row].max() + 1):
-            tokens, targets, weights = (batch[n][row][batch["segments"][row] == segment] for n in ("tokens", "targets", "weights"))
+            tokens, targets, weights = (
+                batch[n][row][batch["segments"][row] == segment] for n in ("tokens", "targets", "weights")
+            )
             assert (tokens[1:] == targets[:-1]).all() and (joined or tokens[0] == START)
-            source = tokens[: (weights == 0).sum() + 1] if joined else batch["source"][row][batch["source_segments"][row] == segment]
+            source = (
+                tokens[: (weights == 0).sum() + 1]
+                if joined
+                else batch["source"][row][batch["source_segments"][row] == segment]
+            )
             found.append((source.tolist(), targets[weights > 0].tolist()))
     assert sorted(found) == sorted(pairs) and batch["weights"].sum() == rows.tokens
 

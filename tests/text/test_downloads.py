@@ -13,7 +13,9 @@ from flaxformer_lite.views.terminal import DownloadBar
 
 def test_a_file_is_fetched_once_checked_and_explained_when_offline(tmp_path, capsys):
     (tmp_path / "poems.txt").write_bytes(content := b"Roses are red.\n")
-    server = http.server.HTTPServer(("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path))
+    server = http.server.HTTPServer(
+        ("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    )
     threading.Thread(target=server.serve_forever, daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}/poems.txt"
     good, bad = (f"{address}#sha256={digest}" for digest in (hashlib.sha256(content).hexdigest(), "0" * 64))

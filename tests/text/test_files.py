@@ -66,7 +66,12 @@ def test_a_named_encoding_settles_it():
 line = st.text("ab é日\t\x0c\x85\u2028", min_size=1, max_size=6)
 
 
-@given(st.lists(line, min_size=2, max_size=9), st.sampled_from(["\n", "\r\n", "\r"]), st.sampled_from(["utf-8", "utf-16"]), st.integers(9, 20))
+@given(
+    st.lists(line, min_size=2, max_size=9),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["utf-8", "utf-16"]),
+    st.integers(9, 20),
+)
 def test_only_line_endings_end_lines_wherever_chunks_fall(lines, ending, encoding, chunk):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(files, "CHUNK", chunk)
@@ -79,7 +84,9 @@ def test_a_return_inside_a_line_of_a_newline_file_stays():
 
 @given(st.lists(st.text("ab é日\n", min_size=1), min_size=1, max_size=4), st.integers(4, 9))
 def test_the_split_loses_and_repeats_nothing(texts, piece):
-    whole = Corpus([TextFile("\n".join(json.dumps({"text": text}) for text in texts).encode(), name="a.jsonl")])
+    whole = Corpus(
+        [TextFile("\n".join(json.dumps({"text": text}) for text in texts).encode(), name="a.jsonl")]
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(corpus, "PIECE", piece)
         train, valid = map(documents, whole.split())
@@ -88,11 +95,21 @@ def test_the_split_loses_and_repeats_nothing(texts, piece):
 
 
 def test_validation_is_the_last_tenth_up_to_a_cap():
-    assert [Corpus([TextFile(b"a" * (size - 1) + b"\n")]).split()[1].size for size in (1_115_394, 9_000_000)] == [111_540, 500_000]
+    assert [
+        Corpus([TextFile(b"a" * (size - 1) + b"\n")]).split()[1].size for size in (1_115_394, 9_000_000)
+    ] == [111_540, 500_000]
 
 
 def test_a_folder_gives_its_text_files_in_order(tmp_path, caplog):
-    saved = {"b.TXT": b"b", "a/c.JSONL.GZ": gzip.compress(b'\n{"Text": "c"}\n\n'), ".hidden": b"x", ".git/x": b"x", "p.png": b"\x89PNG", "run/config.json": b"{}", "run/.lock": b""}
+    saved = {
+        "b.TXT": b"b",
+        "a/c.JSONL.GZ": gzip.compress(b'\n{"Text": "c"}\n\n'),
+        ".hidden": b"x",
+        ".git/x": b"x",
+        "p.png": b"\x89PNG",
+        "run/config.json": b"{}",
+        "run/.lock": b"",
+    }
     for name, content in saved.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)
@@ -102,11 +119,21 @@ def test_a_folder_gives_its_text_files_in_order(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("bad", "message"),
-    [("{oops", "not valid JSON"), ("[1]", "not an object"), ('{"body": "x"}', "has body.*--columns"), ('{"text": 3}', "not a string"), ('{"text": "\\ud800"}', "surrogate"), ('{"a":' * 5000, "nested")],
+    [
+        ("{oops", "not valid JSON"),
+        ("[1]", "not an object"),
+        ('{"body": "x"}', "has body.*--columns"),
+        ('{"text": 3}', "not a string"),
+        ('{"text": "\\ud800"}', "surrogate"),
+        ('{"a":' * 5000, "nested"),
+    ],
     ids=lambda value: value[:12],
 )
 def test_a_bad_json_line_is_given_by_number(bad, message):
-    with pytest.raises(fl.UserError, match=f"Line 3 .*({message}|not valid JSON)" if message == "nested" else f"Line 3 .*{message}"):
+    with pytest.raises(
+        fl.UserError,
+        match=f"Line 3 .*({message}|not valid JSON)" if message == "nested" else f"Line 3 .*{message}",
+    ):
         read(f'{{"text": "a"}}\n\n{bad}\n'.encode(), "a.jsonl")
 
 

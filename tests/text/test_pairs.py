@@ -10,7 +10,11 @@ import flaxformer_lite as fl
 from flaxformer_lite.text.files import TextFile
 from flaxformer_lite.text.pairs import pair_files, parallel_files
 
-PAIRS = [("Un chien, un chat.", "A dog, a cat."), ('Il dit "oui".', 'He says "yes".'), ("Très bien; merci", "Fine; thanks")]
+PAIRS = [
+    ("Un chien, un chat.", "A dog, a cat."),
+    ('Il dit "oui".', 'He says "yes".'),
+    ("Très bien; merci", "Fine; thanks"),
+]
 
 
 def written(rows, **options):
@@ -31,8 +35,12 @@ TABLES = {
     "declared delimiter": "sep=;\n" + written(PAIRS, delimiter=";"),
     "spreadsheet tabs": written(PAIRS, delimiter="\t"),
     "plain tabs": "".join(f"{a}\t{b}\n" for a, b in PAIRS),
-    "title and empty rows": written([("My phrases", ""), (), ("source", "target"), PAIRS[0], ("", ""), *PAIRS[1:], ()]),
-    "extra and swapped columns": written([("id", "target", "note", "source"), *((1, b, "ok", a) for a, b in PAIRS)]),
+    "title and empty rows": written(
+        [("My phrases", ""), (), ("source", "target"), PAIRS[0], ("", ""), *PAIRS[1:], ()]
+    ),
+    "extra and swapped columns": written(
+        [("id", "target", "note", "source"), *((1, b, "ok", a) for a, b in PAIRS)]
+    ),
     "numbered rows": written([(n, a, b, "") for n, (a, b) in enumerate(PAIRS)]),
 }
 
@@ -44,7 +52,12 @@ def test_a_table_as_people_save_it(form):
 
 @pytest.mark.parametrize("delimiter", [",", "\t"])
 def test_stray_quotes_swallow_no_rows(delimiter):
-    rows = [('"Un début', "A start"), ("Au milieu", "In the middle"), ('"Oui" dit-il', 'A 5" nail'), ("La fin", "The end")]
+    rows = [
+        ('"Un début', "A start"),
+        ("Au milieu", "In the middle"),
+        ('"Oui" dit-il', 'A 5" nail'),
+        ("La fin", "The end"),
+    ]
     assert read("".join(delimiter.join(row) + "\n" for row in rows)) == rows
 
 
@@ -78,7 +91,9 @@ def test_an_ambiguous_table_names_what_settles_it(text, message):
 
 
 def test_columns_are_chosen_by_name_or_number():
-    assert read(written([("Before", "After"), *PAIRS]), columns=["after", "before"]) == [(b, a) for a, b in PAIRS]
+    assert read(written([("Before", "After"), *PAIRS]), columns=["after", "before"]) == [
+        (b, a) for a, b in PAIRS
+    ]
     assert read(written([("a note", *pair) for pair in PAIRS]), columns=["2", 3]) == PAIRS
     nested = "\n".join(json.dumps({"translation": {"en": b, "fr": a}}) for a, b in PAIRS)
     assert read(nested, "a.jsonl", ["translation.fr", "translation.en"]) == PAIRS
@@ -90,7 +105,11 @@ def test_prompts_and_completions_keep_their_spaces():
 
 def test_parallel_files(caplog):
     source, target = TextFile("a\u2028a\n\nb\x0c\tb\nc\n\n\n".encode()), TextFile(b"1\r\n2\r\n3\r\n4")
-    assert list(parallel_files(source, target).without_empty()) == [("a\u2028a", "1"), ("b\x0c\tb", "3"), ("c", "4")]
+    assert list(parallel_files(source, target).without_empty()) == [
+        ("a\u2028a", "1"),
+        ("b\x0c\tb", "3"),
+        ("c", "4"),
+    ]
     assert "left out 1 with an empty side (the first is pair 2)" in caplog.text
     with pytest.raises(fl.UserError, match=r"has 4 lines and .* has 2"):
         parallel_files(source, TextFile(b"1\n2\n"))

@@ -10,7 +10,12 @@ from flaxformer_lite.text import corpus
 from flaxformer_lite.text.corpus import Corpus
 from flaxformer_lite.text.files import TextFile
 from flaxformer_lite.text.store import text_store
-from flaxformer_lite.text.tokenizers import ByteTokenizer, SentencePieceTokenizer, stream_text, train_sentencepiece
+from flaxformer_lite.text.tokenizers import (
+    ByteTokenizer,
+    SentencePieceTokenizer,
+    stream_text,
+    train_sentencepiece,
+)
 from tests.helpers import story
 
 PIECES = train_sentencepiece([story()], len(story()), 8000)
@@ -32,7 +37,9 @@ def test_nothing_is_lost(tokenizer, text):
 def test_streamed_text_equals_the_whole(tokenizer, ids, burst):
     prompt = tokenizer.encode("Un café 日本語")
     bursts = [ids[start : start + burst] for start in range(0, len(ids), burst)]
-    assert "Un café 日本語" + "".join(stream_text(tokenizer, prompt, bursts)) == tokenizer.decode(prompt + ids)
+    assert "Un café 日本語" + "".join(stream_text(tokenizer, prompt, bursts)) == tokenizer.decode(
+        prompt + ids
+    )
 
 
 def test_the_vocabulary_fits_a_small_text_and_long_lines_are_learnt_from():
@@ -43,10 +50,21 @@ def test_the_vocabulary_fits_a_small_text_and_long_lines_are_learnt_from():
 
 def test_somebody_elses_model():
     model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(story().splitlines()), model_writer=model, vocab_size=40, hard_vocab_limit=False, minloglevel=2)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(story().splitlines()),
+        model_writer=model,
+        vocab_size=40,
+        hard_vocab_limit=False,
+        minloglevel=2,
+    )
     tokenizer = SentencePieceTokenizer(model.getvalue())
     assert (tokenizer.start_id, tokenizer.end_ids) == (1, (2,))
-    assert "".join(stream_text(tokenizer, tokenizer.encode("A dog"), [[i] for i in tokenizer.encode("sees a river")])) == " sees a river"
+    assert (
+        "".join(
+            stream_text(tokenizer, tokenizer.encode("A dog"), [[i] for i in tokenizer.encode("sees a river")])
+        )
+        == " sees a river"
+    )
     for junk in (b"not a model", b""):
         with pytest.raises(fl.UserError, match="not a SentencePiece model"):
             SentencePieceTokenizer(junk)

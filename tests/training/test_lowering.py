@@ -20,7 +20,17 @@ from flaxformer_lite.training.optimizers import OptimizerConfig, make_optimizer
 from flaxformer_lite.training.step import Objective, create_state, gradients, train_step
 from tests.helpers import assert_close, ids, random_params
 
-CONFIG = fl.ModelConfig(vocab_size=256, width=128, heads=2, kv_heads=1, layers=2, context=256, window=128, full_every=2, dtype="bfloat16")
+CONFIG = fl.ModelConfig(
+    vocab_size=256,
+    width=128,
+    heads=2,
+    kv_heads=1,
+    layers=2,
+    context=256,
+    window=128,
+    full_every=2,
+    dtype="bfloat16",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -32,18 +42,26 @@ def as_jaxs_own_kernels_need():
 def batch_for(strategy, length):
     rows = strategy.local_rows(8, 1)
     tokens = ids(*rows.shape, length)
-    arrays = dict(tokens=tokens, targets=tokens, segments=np.sort(tokens % 2), weights=np.ones(tokens.shape, np.float32))
+    arrays = dict(
+        tokens=tokens, targets=tokens, segments=np.sort(tokens % 2), weights=np.ones(tokens.shape, np.float32)
+    )
     return strategy.place(arrays | {"rows": rows})
 
 
 def traced_step(config, strategy, optimizer="muon"):
     specs = model_specs(config)
-    optimizer = make_optimizer(OptimizerConfig(kind=optimizer), 10, specs, dtype=jnp.bfloat16, axis_name=strategy.axis_name)
-    state = jax.eval_shape(functools.partial(create_state, optimizer=optimizer), abstract_params(specs, strategy))
+    optimizer = make_optimizer(
+        OptimizerConfig(kind=optimizer), 10, specs, dtype=jnp.bfloat16, axis_name=strategy.axis_name
+    )
+    state = jax.eval_shape(
+        functools.partial(create_state, optimizer=optimizer), abstract_params(specs, strategy)
+    )
     if isinstance(strategy, Pmap):
         state = jax.tree.map(lambda x: jax.ShapeDtypeStruct((8, *x.shape), x.dtype), state)
     else:
-        state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=strategy.sharding(x)), state)
+        state = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=strategy.sharding(x)), state
+        )
     step = strategy.compile(functools.partial(train_step, Objective(config, clip=1.0)), state=state)
     return step, (state, {}, batch_for(strategy, config.context))
 
@@ -63,7 +81,9 @@ def test_splash_on_a_mesh_gives_the_plain_gradients():
 
     def run(kernel, strategy):
         objective = Objective(dataclasses.replace(config, kernel=kernel))
-        compiled = strategy.compile(lambda params, base, batch: gradients(objective, params, base, batch, 0)[0])
+        compiled = strategy.compile(
+            lambda params, base, batch: gradients(objective, params, base, batch, 0)[0]
+        )
         return compiled(strategy.spread(random_params(config)), {}, batch_for(strategy, 128))
 
     assert_close(run("splash", Fsdp(jax.devices())), run("plain", Single(jax.devices()[:1])))
@@ -88,4 +108,7 @@ def test_the_sharded_405b_step_traces_without_allocating():
     step, arguments = traced_step(config, Fsdp(jax.devices()), "adamw")
     params = jax.tree.leaves(step.trace(*arguments).out_info[0].params)
     assert sum(x.size for x in params) == 405_853_388_800
-    assert sum(np.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(arguments[0].params)) == 405_853_388_800 // 8
+    assert (
+        sum(np.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(arguments[0].params))
+        == 405_853_388_800 // 8
+    )

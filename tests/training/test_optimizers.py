@@ -33,7 +33,10 @@ def test_adamw_equals_optax_and_spares_vectors():
 
 def test_muon_equals_the_formula_and_leaves_tables_to_adam():
     config = OptimizerConfig(learning_rate=0.1, adam_learning_rate=0.02, decay_fraction=0)
-    ours, adam = after_three_steps(make_optimizer(config, 9, SPECS)), after_three_steps(optax.adam(0.02, b2=0.99))
+    ours, adam = (
+        after_three_steps(make_optimizer(config, 9, SPECS)),
+        after_three_steps(optax.adam(0.02, b2=0.99)),
+    )
     assert_close([ours["table"], ours["scale"]], [adam["table"], adam["scale"]])
     for name, gain in (("wide", 2), ("tall", 1)):
         weights, momentum = np.array(random_params(SPECS)[name], np.float64), 0
@@ -58,10 +61,14 @@ def test_muon_equals_the_formula_and_leaves_tables_to_adam():
     ],
 )
 def test_schedules(options, expected):
-    assert_close(rate_factor(OptimizerConfig(**options), 100, list(expected)), np.array(list(expected.values())))
+    assert_close(
+        rate_factor(OptimizerConfig(**options), 100, list(expected)), np.array(list(expected.values()))
+    )
 
 
 def test_adapters_add_their_scaled_product_to_linear_maps_only():
     base, adapters = random_params(SPECS), random_params(adapter_specs(SPECS, 2))
-    expected = base | {n: base[n] + 3 * np.asarray(adapters[n]["a"]) @ np.asarray(adapters[n]["b"]) for n in ("wide", "tall")}
+    expected = base | {
+        n: base[n] + 3 * np.asarray(adapters[n]["a"]) @ np.asarray(adapters[n]["b"]) for n in ("wide", "tall")
+    }
     assert_close(merge_adapters(base, adapters, 6.0), expected)

@@ -18,14 +18,21 @@ from flaxformer_lite.training.step import Objective, create_state, gradients, tr
 from tests import reference
 from tests.helpers import assert_close, assert_identical, ids, random_params
 
-DECODER = fl.ModelConfig(vocab_size=24, width=16, heads=2, layers=1, context=104, dropout=0.2, attention_dropout=0.1)
+DECODER = fl.ModelConfig(
+    vocab_size=24, width=16, heads=2, layers=1, context=104, dropout=0.2, attention_dropout=0.1
+)
 TRANSLATOR = dataclasses.replace(DECODER, encoder_layers=1)
 LENGTHS = np.array([11, 101, 40, 3, 77, 104, 1, 20, 60, 9, 33])  # Eight devices do not divide eleven rows.
 
 
 def batch_for(config, rows):
     real = np.arange(104) < LENGTHS[:, None]
-    whole = dict(tokens=ids(11, 104), targets=ids(11, 104, seed=1), segments=real.astype(np.int32), weights=real.astype(np.float32))
+    whole = dict(
+        tokens=ids(11, 104),
+        targets=ids(11, 104, seed=1),
+        segments=real.astype(np.int32),
+        weights=real.astype(np.float32),
+    )
     if config.encoder_layers:
         whole |= dict(source=ids(11, 104, seed=2), source_segments=whole["segments"][::-1])
     batch = {name: array[rows % 11] for name, array in whole.items()} | {"rows": rows}
@@ -37,7 +44,9 @@ def batch_for(config, rows):
 def raw_gradients(config, kind, microbatches):
     strategy = kind(jax.devices()[:1] if kind is Single else jax.devices())
     objective = Objective(config, seed=1, label_smoothing=0.1)
-    run = strategy.compile(lambda params, base, batch, axis_name=None: gradients(objective, params, base, batch, 3, axis_name))
+    run = strategy.compile(
+        lambda params, base, batch, axis_name=None: gradients(objective, params, base, batch, 3, axis_name)
+    )
     batch = strategy.place(batch_for(config, strategy.local_rows(11, microbatches)))
     return jax.device_get(strategy.gather(run(strategy.spread(random_params(config)), {}, batch)))
 
@@ -54,7 +63,10 @@ def test_one_device_gives_the_gradient_of_the_mean_over_real_tokens():
 
     def mean_loss(params):
         labels = optax.smooth_labels(jax.nn.one_hot(batch["targets"], 24), 0.1)
-        return jnp.average(optax.softmax_cross_entropy(fl.forward(params, config, batch["tokens"]), labels), weights=batch["weights"])
+        return jnp.average(
+            optax.softmax_cross_entropy(fl.forward(params, config, batch["tokens"]), labels),
+            weights=batch["weights"],
+        )
 
     grads, _, count = raw_gradients(config, Single, 1)
     assert count == LENGTHS.sum()
@@ -67,7 +79,9 @@ def test_the_chunked_loss_equals_the_whole_and_never_holds_all_logits():
     def run(chunk):
         return jax.jit(jax.value_and_grad(lambda p: token_losses(p, DECODER, batch, chunk=chunk)[1].sum()))
 
-    expected = reference.log_softmax([reference.logits(jax.device_get(params), DECODER, row) for row in batch["tokens"]])
+    expected = reference.log_softmax(
+        [reference.logits(jax.device_get(params), DECODER, row) for row in batch["tokens"]]
+    )
     nats = -(np.take_along_axis(expected, batch["targets"][..., None], -1)[..., 0] * batch["weights"]).sum()
     assert_close(run(10)(params), (nats, run(None)(params)[1]))
     assert "2x104x24x" in run(None).lower(params).as_text()
@@ -76,7 +90,9 @@ def test_the_chunked_loss_equals_the_whole_and_never_holds_all_logits():
 
 def one_step(kind, params):
     strategy = kind(jax.devices()[:1] if kind is Single else jax.devices())
-    optimizer = make_optimizer(OptimizerConfig(epsilon=1e-3), 10, model_specs(DECODER), axis_name=strategy.axis_name)
+    optimizer = make_optimizer(
+        OptimizerConfig(epsilon=1e-3), 10, model_specs(DECODER), axis_name=strategy.axis_name
+    )
     state = strategy.spread(jax.device_get(create_state(params, optimizer)))
     step = strategy.compile(functools.partial(train_step, Objective(DECODER, clip=0.01)), state=state)
     new, result = step(state, {}, strategy.place(batch_for(DECODER, strategy.local_rows(11, 1))))

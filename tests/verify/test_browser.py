@@ -32,8 +32,14 @@ def test_pointing_at_a_token_shows_its_attention(page, model, tmp_path):
     page.locator("#grid button").nth(1).click()
     page.locator("#queries .token").nth(4).hover()
     tokens = np.array([[model.tokenizer.start_id, *model.tokenizer.encode(HOSTILE)]])
-    expected = fl.probe(model.params, model.config, tokens, capture="*.weights")[1]["decoder.0.attention.weights"][0, 1, 4]
-    np.testing.assert_allclose([float(key.get_attribute("title")) for key in page.locator("#keys .token").all()], expected, atol=0.006)
+    expected = fl.probe(model.params, model.config, tokens, capture="*.weights")[1][
+        "decoder.0.attention.weights"
+    ][0, 1, 4]
+    np.testing.assert_allclose(
+        [float(key.get_attribute("title")) for key in page.locator("#keys .token").all()],
+        expected,
+        atol=0.006,
+    )
     assert "layer 0, head 1" in page.text_content("#caption")
 
 
@@ -42,4 +48,7 @@ def test_a_translators_page_works_inside_a_notebooks_frame(page, translator):
     frame = page.frame_locator("iframe")
     frame.get_by_text("Encoder", exact=True).click()
     assert "".join(frame.locator("#queries .token").all_text_contents()) == "trois un cinq⟨end⟩"
-    assert "".join(frame.locator("#alignment tr + tr th").all_text_contents()) == translator.translate(["trois un cinq"])[0] + "⟨end⟩"
+    assert (
+        "".join(frame.locator("#alignment tr + tr th").all_text_contents())
+        == translator.translate(["trois un cinq"])[0] + "⟨end⟩"
+    )

@@ -38,17 +38,36 @@ def torch_weights(params):
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 @pytest.mark.parametrize("position", ["pre", "post"])
 def test_same_outputs(position):
-    config = fl.preset("original", vocab_size=23, width=16, heads=4, layers=2, encoder_layers=2, ff_width=24, norm_position=position)
+    config = fl.preset(
+        "original",
+        vocab_size=23,
+        width=16,
+        heads=4,
+        layers=2,
+        encoder_layers=2,
+        ff_width=24,
+        norm_position=position,
+    )
     params = jax.device_get(random_params(config))
-    theirs = torch.nn.Transformer(16, 4, 2, 2, 24, dropout=0.0, batch_first=True, norm_first=position == "pre")
+    theirs = torch.nn.Transformer(
+        16, 4, 2, 2, 24, dropout=0.0, batch_first=True, norm_first=position == "pre"
+    )
     if position == "post":
         theirs.encoder.norm = theirs.decoder.norm = None  # The paper has no last norm.
     theirs.load_state_dict(torch_weights(params))
 
     source, tokens, real = ids(2, 7), ids(2, 5, seed=1), np.arange(7) < np.array([[7], [3]])
-    vectors = [torch.tensor(4 * params["embedding"][x] + reference.sinusoids(x.shape[1], 16)).float() for x in (source, tokens)]
+    vectors = [
+        torch.tensor(4 * params["embedding"][x] + reference.sinusoids(x.shape[1], 16)).float()
+        for x in (source, tokens)
+    ]
     padding = torch.tensor(~real)
     memory = theirs.encoder(vectors[0], src_key_padding_mask=padding)
-    hidden = theirs.decoder(vectors[1], memory, theirs.generate_square_subsequent_mask(5), memory_key_padding_mask=padding)
+    hidden = theirs.decoder(
+        vectors[1], memory, theirs.generate_square_subsequent_mask(5), memory_key_padding_mask=padding
+    )
     assert_close(fl.encode(params, config, source, mask=real)[real], memory.detach().numpy()[real])
-    assert_close(fl.forward(params, config, tokens, source=source, source_mask=real), hidden.detach().numpy() @ params["embedding"].T)
+    assert_close(
+        fl.forward(params, config, tokens, source=source, source_mask=real),
+        hidden.detach().numpy() @ params["embedding"].T,
+    )

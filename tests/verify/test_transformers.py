@@ -11,22 +11,73 @@ from flaxformer_lite.text.tokenizers import ByteTokenizer, train_sentencepiece
 from tests.helpers import FAMILY_SHAPES, ids, random_params, story
 
 GPT2 = dict(vocab_size=50, n_embd=16, n_head=4, n_layer=2, n_positions=48, bos_token_id=0, eos_token_id=0)
-LLAMA = dict(vocab_size=50, hidden_size=32, num_attention_heads=4, num_hidden_layers=2, intermediate_size=24, max_position_embeddings=48)
-T5 = dict(vocab_size=50, d_model=16, d_kv=6, num_heads=2, num_layers=2, d_ff=24, relative_attention_num_buckets=8, relative_attention_max_distance=20, decoder_start_token_id=0)
-LLAMA3 = dict(rope_type="llama3", rope_theta=500.0, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+LLAMA = dict(
+    vocab_size=50,
+    hidden_size=32,
+    num_attention_heads=4,
+    num_hidden_layers=2,
+    intermediate_size=24,
+    max_position_embeddings=48,
+)
+T5 = dict(
+    vocab_size=50,
+    d_model=16,
+    d_kv=6,
+    num_heads=2,
+    num_layers=2,
+    d_ff=24,
+    relative_attention_num_buckets=8,
+    relative_attention_max_distance=20,
+    decoder_start_token_id=0,
+)
+LLAMA3 = dict(
+    rope_type="llama3",
+    rope_theta=500.0,
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=32,
+)
 TINY = {
     "gpt2": hf.GPT2Config(**GPT2),
-    "gpt2 untied, unscaled": hf.GPT2Config(**GPT2, tie_word_embeddings=False, scale_attn_weights=False, n_inner=20, activation_function="gelu"),
+    "gpt2 untied, unscaled": hf.GPT2Config(
+        **GPT2, tie_word_embeddings=False, scale_attn_weights=False, n_inner=20, activation_function="gelu"
+    ),
     "llama": hf.LlamaConfig(**LLAMA),
-    "llama grouped, tied, biased": hf.LlamaConfig(**LLAMA, num_key_value_heads=2, head_dim=6, tie_word_embeddings=True, attention_bias=True, mlp_bias=True),
+    "llama grouped, tied, biased": hf.LlamaConfig(
+        **LLAMA,
+        num_key_value_heads=2,
+        head_dim=6,
+        tie_word_embeddings=True,
+        attention_bias=True,
+        mlp_bias=True,
+    ),
     "llama 3": hf.LlamaConfig(**LLAMA, rope_parameters=LLAMA3),
     "mistral": hf.MistralConfig(**LLAMA, num_key_value_heads=1, sliding_window=5),
     "t5": hf.T5Config(**T5),
-    "t5 1.1": hf.T5Config(**T5, feed_forward_proj="gated-gelu", tie_word_embeddings=False, num_decoder_layers=3),
+    "t5 1.1": hf.T5Config(
+        **T5, feed_forward_proj="gated-gelu", tie_word_embeddings=False, num_decoder_layers=3
+    ),
 }
-REAL = ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "google-t5/t5-small", "google/flan-t5-small"]
-PROMPTS = ["translate English to German: The house by the river is very old, and nobody lives there.", "Once upon a time", "Question: why is the café's sky blue? Answer:"]
-SENTENCES = ["A man rides a red bicycle down the street.", "Two dogs are playing in the snow.", "Thank you.", "The committee will publish its report on the new railway next spring.", "A little girl in a pink dress is climbing the stairs of a wooden house."]
+REAL = [
+    "distilbert/distilgpt2",
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M",
+    "google-t5/t5-small",
+    "google/flan-t5-small",
+]
+PROMPTS = [
+    "translate English to German: The house by the river is very old, and nobody lives there.",
+    "Once upon a time",
+    "Question: why is the café's sky blue? Answer:",
+]
+SENTENCES = [
+    "A man rides a red bicycle down the street.",
+    "Two dogs are playing in the snow.",
+    "Thank you.",
+    "The committee will publish its report on the new railway next spring.",
+    "A little girl in a pink dress is climbing the stairs of a wooden house.",
+]
 
 
 def auto_class(config):
@@ -34,7 +85,11 @@ def auto_class(config):
 
 
 def their_model(name):
-    return auto_class(hf.AutoConfig.from_pretrained(name)).from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
+    return (
+        auto_class(hf.AutoConfig.from_pretrained(name))
+        .from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+        .eval()
+    )
 
 
 def assert_same_numbers(ours, theirs, tokens, tolerance):
@@ -42,13 +97,21 @@ def assert_same_numbers(ours, theirs, tokens, tolerance):
     source = tokens[:, ::-1][:, 2:].copy() if ours.config.encoder_layers else None
     inputs = dict(input_ids=tokens) if source is None else dict(input_ids=source, decoder_input_ids=tokens)
     with torch.no_grad():
-        expected = theirs(**{name: torch.tensor(x).long() for name, x in inputs.items()}, output_attentions=True)
-    logits, seen = jax.jit(lambda p: fl.probe(p, ours.config, tokens, source=source, capture="*.weights"))(ours.params)
+        expected = theirs(
+            **{name: torch.tensor(x).long() for name, x in inputs.items()}, output_attentions=True
+        )
+    logits, seen = jax.jit(lambda p: fl.probe(p, ours.config, tokens, source=source, capture="*.weights"))(
+        ours.params
+    )
     print(f"largest difference in logits: {np.abs(logits - expected.logits.numpy()).max():.1e}")
     np.testing.assert_allclose(logits, expected.logits, atol=tolerance, rtol=0)
     names = {"attentions": "decoder.{}.attention"}
     if source is not None:
-        names = {"decoder_attentions": "decoder.{}.attention", "encoder_attentions": "encoder.{}.attention", "cross_attentions": "decoder.{}.cross_attention"}
+        names = {
+            "decoder_attentions": "decoder.{}.attention",
+            "encoder_attentions": "encoder.{}.attention",
+            "cross_attentions": "decoder.{}.cross_attention",
+        }
     assert len(seen) == sum(len(expected[key]) for key in names)
     for key, name in names.items():
         for layer, weights in enumerate(expected[key]):
@@ -77,7 +140,9 @@ def test_tiny_exports_load_in_transformers(shape, tmp_path):
 
 
 def their_text(theirs, name, prompts, **options):
-    tokenizer = hf.AutoTokenizer.from_pretrained(name, padding_side="right" if theirs.config.is_encoder_decoder else "left")
+    tokenizer = hf.AutoTokenizer.from_pretrained(
+        name, padding_side="right" if theirs.config.is_encoder_decoder else "left"
+    )
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     inputs = tokenizer(prompts, return_tensors="pt", padding=True)
     out = theirs.generate(**inputs, do_sample=False, **options)
@@ -95,22 +160,36 @@ def test_real_weights(name):
 
 
 def test_real_t5_beam_translations():
-    name, prompts = "google-t5/t5-small", [f"translate English to German: {sentence}" for sentence in SENTENCES]
-    assert fl.load(name).translate(prompts, beam=4) == their_text(their_model(name), name, prompts, num_beams=4, max_new_tokens=60)
+    name, prompts = (
+        "google-t5/t5-small",
+        [f"translate English to German: {sentence}" for sentence in SENTENCES],
+    )
+    assert fl.load(name).translate(prompts, beam=4) == their_text(
+        their_model(name), name, prompts, num_beams=4, max_new_tokens=60
+    )
 
 
 def test_real_chat_template():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ours, question = fl.load(name), "What is the capital of France?"
     messages = [{"role": "user", "content": question}]
-    assert ours.tokenizer.chat_ids(question) == hf.AutoTokenizer.from_pretrained(name).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert (
+        ours.tokenizer.chat_ids(question)
+        == hf.AutoTokenizer.from_pretrained(name).apply_chat_template(messages, add_generation_prompt=True)[
+            "input_ids"
+        ]
+    )
     assert "Paris" in ours.generate([question], chat=True, temperature=0, max_tokens=20)[0]
 
 
 def test_a_lora_run_of_distilgpt2_exports(text, tmp_path):
     settings = {"lora.rank": 4, "train.steps": 2, "train.batch_size": 2, "train.sequence_length": 32}
     (tmp_path / "valid.txt").write_text(story(1, lines=5), encoding="utf-8")
-    tuned = fl.train(init=REAL[0], data=text, valid_data=tmp_path / "valid.txt", out=tmp_path / "run", overrides=settings)
+    tuned = fl.train(
+        init=REAL[0], data=text, valid_data=tmp_path / "valid.txt", out=tmp_path / "run", overrides=settings
+    )
     fl.export(tuned, out=tmp_path / "export")
     assert_same_numbers(tuned, their_model(tmp_path / "export"), ids(1, 12, below=50_000), 2e-3)
-    assert hf.AutoTokenizer.from_pretrained(tmp_path / "export")(PROMPTS[2]).input_ids == tuned.tokenizer.encode(PROMPTS[2])
+    assert hf.AutoTokenizer.from_pretrained(tmp_path / "export")(
+        PROMPTS[2]
+    ).input_ids == tuned.tokenizer.encode(PROMPTS[2])

@@ -17,7 +17,9 @@ HOSTILE = "</script><b>$x$ שלום"
 
 def test_the_page_holds_the_models_numbers_and_the_prompt_as_data(model):
     page = fl.inspect(model, HOSTILE)
-    assert page.html.count("</script>") == 2 and "<b>" not in page.html and "<script" not in page._repr_html_()
+    assert (
+        page.html.count("</script>") == 2 and "<b>" not in page.html and "<script" not in page._repr_html_()
+    )
     assert not re.search(r"https?:|src=", page.html)
     data = json.loads(re.search(r'application/json">(.*?)</script>', page.html)[1])
     tokens = np.array([[model.tokenizer.start_id, *model.tokenizer.encode(HOSTILE)]])
@@ -33,7 +35,9 @@ def test_a_plot_draws_the_metrics_under_the_runs_own_name(run, tmp_path, monkeyp
     name = "_$\\bad$ שלום 日本"
     shutil.copytree(run, name)
     training, validation = fl.plot([name], out="a.png").axes
-    assert training.lines[0].get_ydata().tolist() == [row["train_loss"] for row in metrics(run) if "train_loss" in row]
+    assert training.lines[0].get_ydata().tolist() == [
+        row["train_loss"] for row in metrics(run) if "train_loss" in row
+    ]
     assert [text.get_text() for text in validation.get_legend().get_texts()] == [name]
     for arguments, out, message in (([tmp_path], "a.png", "not a run"), ([name], "a.txt", "must end in")):
         with pytest.raises(fl.UserError, match=message):
@@ -44,7 +48,10 @@ def test_plain_progress_and_tensorboard(text, tmp_path, capsys):
     fl.train(data=text, out=tmp_path, overrides=TINY | {"train.tensorboard": True})
     output, errors = capsys.readouterr()
     assert not output and "\x1b" not in errors
-    assert re.search(r"step 60/60  loss [\d.]+  [\d,]+ tokens/s  0:00:00 left", errors) and "strategy single" in errors
+    assert (
+        re.search(r"step 60/60  loss [\d.]+  [\d,]+ tokens/s  0:00:00 left", errors)
+        and "strategy single" in errors
+    )
 
     logged = []
     for file in (tmp_path / "tensorboard").iterdir():
@@ -52,8 +59,12 @@ def test_plain_progress_and_tensorboard(text, tmp_path, capsys):
         while content:  # Each record: length, checksum, event, checksum.
             (length,) = struct.unpack("<Q", content[:8])
             event, content = Event.FromString(content[12 : 12 + length]), content[16 + length :]
-            logged += [(event.step, value.simple_value) for value in event.summary.value if value.tag == "valid_loss"]
-    assert_close(logged, [(row["step"], row["valid_loss"]) for row in metrics(tmp_path) if "valid_loss" in row])
+            logged += [
+                (event.step, value.simple_value) for value in event.summary.value if value.tag == "valid_loss"
+            ]
+    assert_close(
+        logged, [(row["step"], row["valid_loss"]) for row in metrics(tmp_path) if "valid_loss" in row]
+    )
 
 
 def test_the_terminal_gets_no_control_characters():

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo install test lint verify benchmarks
+
+demo: install
+	$(BIN)/flaxformer-lite train
+
+install: $(VENV)/.with-pretrained
+
+# Needs neither PyTorch nor a network.
+test: $(VENV)/.with-test
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/verify $(ARGS)
+
+lint: $(VENV)/.with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Against PyTorch and transformers, in Chromium, in a notebook kernel, and from a wheel.
+verify: $(VENV)/.with-verify
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/verify $(ARGS)
+
+benchmarks: $(VENV)/.with-benchmarks
+	$(BIN)/python -m experiments.benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# An empty file for each extra notes that it is installed.
+$(VENV)/.with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	touch $@

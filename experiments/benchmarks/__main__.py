@@ -1,0 +1,49 @@
+"""Run from the checkout: python -m experiments.benchmarks [NAME]..."""
+
+import argparse
+import os
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+from experiments.benchmarks import accelerator, commands, decoding, scaling, training
+from experiments.benchmarks.inputs import Inputs
+
+BENCHMARKS = {
+    "steps": training.steps,
+    "race": commands.race_to_loss,
+    "loop": training.loop_overhead,
+    "gpt2": decoding.gpt2,
+    "t5": decoding.t5,
+    "lengths": decoding.output_lengths,
+    "loading": decoding.loading_memory,
+    "startup": commands.startup,
+    "window": scaling.window,
+    "tokenizing": scaling.tokenizing,
+    "accelerator": accelerator.check_and_time,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m experiments.benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"{', '.join(BENCHMARKS)}; by default all but the last")
+    parser.add_argument("--text", help="a local copy of tiny Shakespeare")
+    parser.add_argument("--sentences", help="a local copy of Multi30k's val.en.gz")
+    parser.add_argument("--rounds", type=int, default=5, help="timed turns for each contender")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - BENCHMARKS.keys():
+        parser.error(f"there is no benchmark {min(unknown)!r}; choose from {', '.join(BENCHMARKS)}")
+
+    peers = {"jax", "torch", "transformers", "ctranslate2"}
+    versions = sorted(
+        f"{found.name} {found.version}" for found in metadata.distributions() if found.name in peers
+    )
+    print(f"{os.cpu_count()} cores; {', '.join(versions)}")
+    with tempfile.TemporaryDirectory() as folder:
+        inputs = Inputs(arguments.text, arguments.sentences, arguments.rounds, Path(folder))
+        for name in arguments.names or list(BENCHMARKS)[:-1]:
+            BENCHMARKS[name](inputs)
+
+
+if __name__ == "__main__":
+    main()

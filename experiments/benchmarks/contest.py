@@ -1,0 +1,88 @@
+"""Timing contenders in turns. Each has a process of its own, so no thread pool or allocator is shared."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+Work = Callable[..., Any]
+Contender = Callable[[], Work]
+"""Prepares, in the contender's process, and returns the work to be timed."""
+
+_work: Work
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    seconds: float
+    """The median turn."""
+    first: float
+    """The first turn, which compiles. It is not part of the median."""
+    output: Any
+
+
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    with new_process() as process:
+        return process.submit(function, *arguments).result()
+
+
+def contest(
+    contenders: Mapping[str, Contender], rounds: int, cases: Sequence[Any]
+) -> list[dict[str, Result]]:
+    """For each case, which the work takes as its argument, every contender's result."""
+    results = []
+    with contextlib.ExitStack() as stack:
+        processes = {name: stack.enter_context(new_process()) for name in contenders}
+        for name, process in processes.items():
+            process.submit(_prepare, contenders[name]).result()
+        for case in cases:
+            turns = [
+                {name: process.submit(_turn, case).result() for name, process in processes.items()}
+                for _ in range(rounds + 1)
+            ]
+            medians = {name: statistics.median(turn[name][0] for turn in turns[1:]) for name in contenders}
+            results.append({name: Result(medians[name], *turns[0][name]) for name in contenders})
+    return results
+
+
+def _prepare(contender: Contender) -> None:
+    global _work
+    _work = contender()
+
+
+def _turn(case: Any) -> tuple[float, Any]:
+    time.sleep(0.05)  # The last contender's threads spin for a while before they sleep.
+    start = time.perf_counter()
+    output = _work(case)
+    return time.perf_counter() - start, output
+
+
+def tuned_jax() -> None:
+    """The command's settings, without its compilation cache, which would hide the time to compile."""
+    import jax
+
+    import flaxformer_lite as fl
+
+    jax.config.update("jax_enable_compilation_cache", False)
+    fl.setup()
+
+
+def resident_bytes(*, peak: bool) -> int:
+    """On Linux. Unlike `getrusage`, this does not inherit the parent's peak."""
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(re.findall(rf"Vm{'HWM' if peak else 'RSS'}:\s*(\d+)", status)[0])
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [header, ["---"] * len(header), *rows]
+    print(f"\n{title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n", flush=True)

@@ -1,0 +1,35 @@
+"""What a benchmark is given."""
+
+import dataclasses
+import tomllib
+from pathlib import Path
+
+from flaxformer_lite.text.downloads import local_copy
+from flaxformer_lite.text.files import open_file
+
+RECIPES = Path(__file__).parent.parent
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    text_file: str | None
+    sentences_file: str | None
+    rounds: int
+    scratch: Path
+
+    @property
+    def text(self) -> str:
+        """The path of tiny Shakespeare."""
+        return self.text_file or local_copy(_address("shakespeare.toml", "train"), "--text")
+
+    @property
+    def sentences(self) -> list[str]:
+        """200 English captions from Multi30k's validation set."""
+        path = self.sentences_file or local_copy(
+            _address("multi30k_fr_en.toml", "valid_target"), "--sentences"
+        )
+        return list(open_file(path).lines())[:200]
+
+
+def _address(recipe: str, key: str) -> str:
+    return tomllib.loads((RECIPES / recipe).read_text())["data"][key]

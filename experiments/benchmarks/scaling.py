@@ -1,0 +1,58 @@
+"""Costs that must grow no faster than their input."""
+
+import functools
+import os
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import flaxformer_lite as fl
+from experiments.benchmarks.contest import Work, alone, contest, resident_bytes, table, tuned_jax
+from experiments.benchmarks.inputs import Inputs
+from flaxformer_lite.text.corpus import Corpus
+from flaxformer_lite.text.files import open_file
+from flaxformer_lite.text.store import text_store
+from flaxformer_lite.text.tokenizers import train_sentencepiece
+
+
+def _windowed(length: int) -> Work:
+    tuned_jax()
+    config = fl.ModelConfig(vocab_size=258, layers=2, context=length, window=256)
+    params, tokens = fl.init(jax.random.key(0), config), np.zeros((1, length), np.int32)
+    gradient = jax.jit(jax.grad(lambda params, tokens: fl.forward(params, config, tokens).mean()))
+    compiled = gradient.lower(params, tokens).compile()
+
+    def run(_: None) -> int:
+        jax.block_until_ready(compiled(params, tokens))
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    return run
+
+
+def window(inputs: Inputs) -> None:
+    (results,) = contest(
+        {f"{n:,}": functools.partial(_windowed, n) for n in (4096, 16_384)}, inputs.rounds, [None]
+    )
+    short, long = results.values()
+    rows = [(name, f"{r.seconds * 1e3:.0f}", f"{r.output / 1e6:.0f}") for name, r in results.items()]
+    rows.append(("ratio", f"{long.seconds / short.seconds:.2f}×", f"{long.output / short.output:.2f}×"))
+    table("A window of 256, forward and backward", ("tokens", "ms", "scratch memory, MB"), rows)
+
+
+def _tokenize(inputs: Inputs, copies: int) -> tuple[float, float, float]:
+    text, path = Path(inputs.text).read_text(), inputs.scratch / f"{copies}.txt"
+    os.environ["FLAXFORMER_LITE_CACHE"] = str(inputs.scratch / "tokenizing")
+    with path.open("w") as file:
+        file.writelines([text] * copies)
+    tokenizer = train_sentencepiece([text], len(text), 1024)
+    start = time.perf_counter()
+    text_store(Corpus([open_file(path)]), tokenizer)
+    return path.stat().st_size / 1e6, time.perf_counter() - start, resident_bytes(peak=True) / 1e6
+
+
+def tokenizing(inputs: Inputs) -> None:
+    small, large = (np.array(alone(_tokenize, inputs, copies)) for copies in (4, 40))
+    rows = [[f"{x:.1f}" for x in small], [f"{x:.1f}" for x in large], [f"{x:.2f}×" for x in large / small]]
+    table("Tokenizing into a store, with 1,024 pieces", ("text, MB", "s", "peak memory, MB"), rows)
