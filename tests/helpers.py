@@ -1,15 +1,19 @@
+import io
 import json
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
 import numpy as np
+import sentencepiece
 
 import flaxformer_lite as fl
 from flaxformer_lite.layers.parameters import flatten, unflatten
 from flaxformer_lite.model.specs import model_specs
+from flaxformer_lite.text.tokenizers import SentencePieceTokenizer
 
 ROOT = Path(__file__).parent.parent
 
@@ -62,6 +66,15 @@ def number_pairs(seed=0, count=1200):
     chance = random.Random(seed)
     sources = [chance.sample(list(words), chance.randint(1, 5)) for _ in range(count)]
     return [(" ".join(source), " ".join(map(words.get, source))) for source in sources]
+
+
+def foreign_tokenizer():
+    """Made with SentencePiece's own defaults."""
+    model, lines = io.BytesIO(), iter(story().splitlines())
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=lines, model_writer=model, vocab_size=40, hard_vocab_limit=False, minloglevel=2
+    )
+    return SentencePieceTokenizer(model.getvalue())
 
 
 def random_params(specs, seed=0):
@@ -128,6 +141,10 @@ def command(*arguments):
 
 def cli(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, encoding="utf-8", timeout=600, **options)
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def metrics(run):

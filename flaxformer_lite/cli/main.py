@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from types import TracebackType
 
 import typer
 
@@ -31,10 +32,17 @@ for command in (
     app.command()(command)
 
 
+def _print_crash(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    # After a failed save, which is reported, each write still under way finds Orbax's event loop closed.
+    if str(error) != "Event loop is closed":
+        sys.__excepthook__(kind, error, trace)
+
+
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # Whatever the locale says.
+    sys.excepthook = _print_crash
     try:
         with showing_notices():
             app(prog_name="flaxformer-lite")

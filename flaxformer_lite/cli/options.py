@@ -41,6 +41,11 @@ def imported_parts(names: list[str] | None) -> Any:
     return make_request(overrides=[f"parts.{name}" for name in names or ()]).parts
 
 
+def typed_text(argument: str) -> str:
+    """An argument that the locale could not decode is taken to be UTF-8."""
+    return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
 def load(model: str, checkpoint: str, dtype: str | None, parts: list[str] | None) -> "fl.Model":
     fl.setup()
     return fl.load(model, checkpoint=checkpoint, dtype=dtype, parts=imported_parts(parts))

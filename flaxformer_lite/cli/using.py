@@ -22,6 +22,7 @@ from flaxformer_lite.cli.options import (
     Target,
     load,
     show,
+    typed_text,
 )
 from flaxformer_lite.views.terminal import say
 
@@ -41,7 +42,7 @@ def generate(
     parts: PartNames = None,
 ) -> None:
     """Continue a prompt, printing the text as it is written."""
-    loaded = load(model, checkpoint, dtype, parts)
+    loaded, prompt = load(model, checkpoint, dtype, parts), typed_text(prompt)
     pieces = loaded.stream(
         prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p,
         repetition_penalty=repetition_penalty, seed=seed, chat=chat,
@@ -127,7 +128,7 @@ def inspect(
     parts: PartNames = None,
 ) -> None:
     """Write a page of the model's attention and its guesses, layer by layer."""
-    fl.inspect(load(model, checkpoint, dtype, parts), prompt, out=out)
+    fl.inspect(load(model, checkpoint, dtype, parts), typed_text(prompt), out=out)
     show(out)
 
 

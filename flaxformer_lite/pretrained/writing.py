@@ -30,9 +30,8 @@ def nearest_family(config: ModelConfig) -> tuple[Family, list[str]]:
             theirs = _meaning(family.read_config(family.write_config(config)))
         except UserError as error:
             return [str(error)] * 99
-        ours = _meaning(config) | (
-            {"bias": True} if theirs["bias"] else {}
-        )  # Absent biases are written as zeros.
+        ours = _meaning(config)
+        ours["bias"] |= theirs["bias"]  # Absent biases are written as zeros.
         return [
             f"model.{name}={json.dumps(theirs[name])} (it is {json.dumps(value)})".replace('"', "")
             for name, value in ours.items()
@@ -99,10 +98,8 @@ def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, 
         for name, content in files.items():
             (partial / name).write_bytes(content)
         out.mkdir(exist_ok=True)
-        for name in (
-            "model.safetensors",
-            *sorted(files, reverse=True),
-        ):  # config.json last: it marks a model.
+        # config.json goes last, because it marks the folder as a model.
+        for name in ("model.safetensors", *sorted(files, reverse=True)):
             shutil.move(partial / name, out / name)
     except import_extra("safetensors", "pretrained").SafetensorError as error:
         raise UserError(f"Cannot write the weights in {out}: {error}") from error

@@ -1,7 +1,6 @@
 """Choosing how a model is laid over the devices, and refusing one that cannot fit."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,8 +13,6 @@ from flaxformer_lite.model.specs import count_parameters
 from flaxformer_lite.runs.costs import readable_bytes, training_memory
 from flaxformer_lite.runs.recipe import Recipe
 from flaxformer_lite.training.devices import STRATEGIES, Fsdp, Single
-
-logger = logging.getLogger(__name__)
 
 MEMORY_ADVICE = (
     "Raise train.microbatches, set model.remat=true, lower train.batch_size, train.loss_chunk or "

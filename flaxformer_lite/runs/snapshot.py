@@ -45,14 +45,12 @@ class SnapshotWriter:
             return
         staging = staging_folder(folder)
         (staging / "progress.json").write_text(json.dumps(notes, indent=2) + "\n")
+        for marker in staging.glob("arrays/commit_success.txt"):
+            marker.write_text("")  # Orbax puts this machine's path in it, and runs get shared.
         files = sorted(path for path in staging.rglob("*") if path.is_file())
         sums = {path.relative_to(staging).as_posix(): _checksum(path) for path in files}
         (staging / CHECKSUMS).write_text(json.dumps(sums, indent=0))
-        for path in (
-            staging / "progress.json",
-            staging / CHECKSUMS,
-            staging,
-        ):  # Orbax syncs its arrays itself.
+        for path in (*files, staging / CHECKSUMS, staging / "arrays", staging):
             _sync(path)
         staging.rename(folder)
         _sync(folder.parent)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.text import records
+from flaxformer_lite.text import records, tables
 from flaxformer_lite.text.files import TextFile
 
 MAX_VALIDATION_BYTES = 500_000
@@ -19,7 +19,7 @@ END = None
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """The UTF-8 bytes from `start` to `stop` of some files. A file, or a JSON line, is one document."""
+    """The UTF-8 bytes from `start` to `stop` of some files. A file, a JSON line or a row is a document."""
 
     files: Sequence[TextFile]
     field: str = "text"
@@ -95,11 +95,13 @@ class Corpus:
 
     def _documents(self) -> Iterator[Iterable[str]]:
         for file in self.files:
-            if file.suffix not in records.SUFFIXES:
+            if file.suffix in records.SUFFIXES:
+                for number, record in records.read_records(file):
+                    yield [records.text_field(file, number, record, self.field)]
+            elif file.suffix in tables.SUFFIXES:
+                yield from ([cell] for cell, _ in tables.Table(file, [self.field] * 2))
+            else:
                 yield _one_final_newline(file.chunks())
-                continue
-            for number, record in records.read_records(file):
-                yield [records.text_field(file, number, record, self.field)]
 
 
 def _character_start(data: bytes, index: int) -> int:

@@ -29,7 +29,8 @@ COLUMNS_HINT = (
 _LANGUAGES = (
     "ar bg cs da de el en es et fa fi fr he hi hu it ja ko nl no pl pt ro ru sv tr uk vi zh deu eng fra spa "
     "arabic chinese czech dutch english french german hindi italian japanese korean polish portuguese "
-    "russian spanish swedish turkish ukrainian anglais français francais deutsch englisch español text translation"
+    "russian spanish swedish turkish ukrainian anglais français francais deutsch englisch español "
+    "text translation"
 )
 HEADINGS = {*_LANGUAGES.split(), *itertools.chain(*ROLES)}
 _SAMPLE = 200
@@ -158,12 +159,14 @@ def _layout(
             if all(name in names for name in pair) and not pair[0].isdigit():
                 return index, True, [names.index(name) for name in pair]
     if columns and not all(str(column).isdigit() and int(column) > 0 for column in columns):
-        raise UserError(f"{file.name} has no columns named {columns[0]} and {columns[1]}. {COLUMNS_HINT}")
+        missing = " and ".join(dict.fromkeys(map(str, columns)))
+        raise UserError(f"{file.name} has no header with {missing}. {COLUMNS_HINT}")
 
     full = [index for index, (_, cells) in enumerate(sample) if sum(map(bool, _names(cells))) > 1]
     if not full:
         raise UserError(
-            f"{file.name} has only one column. Pairs need two, separated by a tab, comma or semicolon."
+            f"{file.name} has only one column. Pairs need two, separated by a tab, comma or semicolon. "
+            "To read it as running text, name its header with --columns."
         )
     headers = [index for index in full[:5] if len(HEADINGS.intersection(_names(sample[index][1]))) > 1]
     first = (headers or full)[0]

@@ -1,11 +1,13 @@
 """Tokenizers: text to ids and back. The ones made here lose nothing, whatever the string."""
 
 import abc
+import collections
 import functools
 import hashlib
 import io
-import logging
+import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,8 +16,6 @@ import sentencepiece
 from jaxtyping import Bool
 
 from flaxformer_lite.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 SPACE_MARK = "\u2581"
 TRAINING_BYTES = 20_000_000
@@ -155,36 +155,44 @@ class SentencePieceTokenizer(Tokenizer):
 
 def train_sentencepiece(pieces: Iterable[str | None], size: int, vocab_size: int) -> SentencePieceTokenizer:
     """Learn at most `vocab_size` pieces by BPE from `size` bytes of text."""
-    sample = list(_sample(pieces, TRAINING_BYTES / size))
+    # Each character that SentencePiece sees takes a piece, and it fails if there are too many.
+    sample = _without_rare(list(_sample(pieces, TRAINING_BYTES / size)), max(1, (vocab_size - 260) * 3 // 4))
     model = io.BytesIO()
-    for coverage in (0.9999, 0.98):
-        try:
-            sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=iter(sample),
-                model_writer=model,
-                model_type="bpe",  # Unlike unigram, the same on any number of threads.
-                vocab_size=vocab_size,
-                hard_vocab_limit=False,
-                character_coverage=coverage,
-                byte_fallback=True,
-                normalization_rule_name="identity",
-                remove_extra_whitespaces=False,
-                add_dummy_prefix=False,
-                allow_whitespace_only_pieces=True,
-                unk_id=0,
-                eos_id=1,
-                pad_id=2,
-                bos_id=-1,
-                num_threads=min(16, os.cpu_count() or 1),
-                minloglevel=2,
-            )
-            return SentencePieceTokenizer(model.getvalue())
-        except (RuntimeError, ValueError) as error:
-            failure = error
-    raise UserError(
-        f"Cannot learn a tokenizer of {vocab_size} pieces from this text: it needs 259 and one for each "
-        "common character. Raise tokenizer.vocab_size, or set tokenizer.kind=bytes."
-    ) from failure
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(sample),
+            model_writer=model,
+            model_type="bpe",  # Unlike unigram, the same on any number of threads.
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,
+            character_coverage=0.9999,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            add_dummy_prefix=False,
+            allow_whitespace_only_pieces=True,
+            unk_id=0,
+            eos_id=1,
+            pad_id=2,
+            bos_id=-1,
+            num_threads=min(16, os.cpu_count() or 1),
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise UserError(
+            f"Cannot learn a tokenizer of {vocab_size} pieces from this text. "
+            "Use more text, raise tokenizer.vocab_size, or set tokenizer.kind=bytes."
+        ) from error
+    return SentencePieceTokenizer(model.getvalue())
+
+
+def _without_rare(sample: list[str], characters: int) -> list[str]:
+    """Cut out all but the commonest characters, and the space. The rest will be spelt in bytes."""
+    counts = collections.Counter(itertools.chain.from_iterable(sample))
+    if len(counts) <= characters:
+        return sample
+    common = re.compile(f"[ {re.escape(''.join(c for c, _ in counts.most_common(characters)))}]+")
+    return [run for text in sample for run in common.findall(text)]
 
 
 def _sample(pieces: Iterable[str | None], share: float) -> Iterator[str]:

@@ -39,6 +39,7 @@ def size(path):
     return path.stat().st_size if path.exists() else 0
 
 
+@pytest.mark.slow
 def test_killed_again_and_again_it_ends_as_an_unbroken_run(text, run, model, tmp_path):
     out, chance = tmp_path / "run", random.Random(0)
     moments = {
@@ -60,6 +61,7 @@ def test_killed_again_and_again_it_ends_as_an_unbroken_run(text, run, model, tmp
     assert metrics(out) == metrics(run) and not list(out.rglob(".saving-*"))
 
 
+@pytest.mark.slow
 def test_a_live_run_can_be_read_but_not_trained_twice_and_saves_on_sigterm(text, tmp_path):
     out = tmp_path / "run"
     with start(training(text, out, **{"train.steps": 10**6})) as process:
@@ -177,6 +179,7 @@ def residual(x, update):
 """
 
 
+@pytest.mark.slow
 def test_a_rare_bad_step_is_skipped_and_counted(text, tmp_path):
     (tmp_path / "poison.py").write_text(POISON)
     result = cli(*training(text, "run", **{"parts.residual": "poison:residual"}), cwd=tmp_path)
@@ -185,6 +188,7 @@ def test_a_rare_bad_step_is_skipped_and_counted(text, tmp_path):
     assert 0 < logged["skipped"] < 20 and validated["valid_loss"] < 3
 
 
+@pytest.mark.slow
 def test_one_enormous_line_trains_in_bounded_memory(tmp_path):
     def peak(megabytes):
         line = story(lines=40_000).replace("\n", " ").encode()[:999_000].decode(errors="ignore")

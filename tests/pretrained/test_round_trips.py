@@ -1,7 +1,6 @@
 """What can be checked without PyTorch or a network. tests/verify compares with transformers."""
 
 import dataclasses
-import io
 import json
 import sys
 
@@ -9,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import sentencepiece
 from safetensors.numpy import load_file, save_file
 
 import flaxformer_lite as fl
-from flaxformer_lite.text.tokenizers import ByteTokenizer, SentencePieceTokenizer, train_sentencepiece
-from tests.helpers import FAMILY_SHAPES, assert_identical, contents, random_params, story
+from flaxformer_lite.text.tokenizers import ByteTokenizer, train_sentencepiece
+from tests.helpers import FAMILY_SHAPES, assert_identical, contents, foreign_tokenizer, random_params, story
 
 
 def exported(folder, config=FAMILY_SHAPES["llama"], tokenizer=None):
@@ -36,18 +34,6 @@ def test_a_model_comes_back_as_it_left(tmp_path, shape):
         loaded.score(["é a"], sources=["b"] if "t5" in shape else None)[0].tolist()
         == model.score(["é a"], sources=["b"] if "t5" in shape else None)[0].tolist()
     )
-
-
-def foreign_tokenizer():
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(story().splitlines()),
-        model_writer=model,
-        vocab_size=40,
-        hard_vocab_limit=False,
-        minloglevel=2,
-    )
-    return SentencePieceTokenizer(model.getvalue())
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ def test_a_run_learns_logs_and_stands_alone(run, model, tmp_path):
     assert rows[-1]["valid_loss"] < math.log(model.config.vocab_size) / 3
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["40", "60"]
     assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert not any(str(run).encode() in content for content in contents(run).values())
     moved = shutil.copytree(run, tmp_path / "moved [1], 日本")
     assert fl.load(moved).generate(["The"], max_tokens=20, seed=0) == model.generate(
         ["The"], max_tokens=20, seed=0

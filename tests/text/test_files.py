@@ -141,3 +141,10 @@ def test_a_line_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(files, "MAX_LINE", 10)
     with pytest.raises(fl.UserError, match=r"Line 2 .* longer"):
         list(TextFile(b"a\n" + b"b" * 99).lines())
+
+
+def test_one_column_of_a_table_is_running_text():
+    table = TextFile(b'id,Story\n1,"Once, a cat."\n2,The end.\n', name="a.csv")
+    assert list(Corpus([table], "story").pieces()) == ["Once, a cat.", None, "The end."]
+    with pytest.raises(fl.UserError, match="no header with text"):
+        list(Corpus([table]).pieces())

@@ -1,7 +1,4 @@
-import io
-
 import pytest
-import sentencepiece
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -16,7 +13,7 @@ from flaxformer_lite.text.tokenizers import (
     stream_text,
     train_sentencepiece,
 )
-from tests.helpers import story
+from tests.helpers import foreign_tokenizer, story
 
 PIECES = train_sentencepiece([story()], len(story()), 8000)
 both = pytest.mark.parametrize("tokenizer", [PIECES, ByteTokenizer()], ids=["sentencepiece", "bytes"])
@@ -48,16 +45,16 @@ def test_the_vocabulary_fits_a_small_text_and_long_lines_are_learnt_from():
     assert len(train_sentencepiece([line], len(line), 8000).encode(" follows")) == 1
 
 
+@pytest.mark.parametrize("size", [264, 300, 512])
+def test_an_alphabet_larger_than_the_vocabulary_spills_into_bytes(size):
+    text = "".join(chr(0x4E00 + n % 3000) + "的 " for n in range(9000))
+    tokenizer = train_sentencepiece([text], len(text), size)
+    assert tokenizer.size <= size and len(tokenizer.encode("的")) == 1
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
 def test_somebody_elses_model():
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(story().splitlines()),
-        model_writer=model,
-        vocab_size=40,
-        hard_vocab_limit=False,
-        minloglevel=2,
-    )
-    tokenizer = SentencePieceTokenizer(model.getvalue())
+    tokenizer = foreign_tokenizer()
     assert (tokenizer.start_id, tokenizer.end_ids) == (1, (2,))
     assert (
         "".join(

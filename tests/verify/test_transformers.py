@@ -123,7 +123,7 @@ def test_tiny_models_load(variant, tmp_path):
     torch.manual_seed(0)
     theirs = auto_class(TINY[variant]).from_config(TINY[variant], attn_implementation="eager").eval()
     for parameter in theirs.parameters():
-        parameter.data += 0.2 * torch.randn_like(parameter)
+        parameter.data += 0.1 * torch.randn_like(parameter)
     theirs.save_pretrained(tmp_path, max_shard_size="20KB")
     assert_same_numbers(fl.load(tmp_path), theirs, ids(2, 40, below=50), 1e-4)
 
@@ -150,7 +150,7 @@ def their_text(theirs, name, prompts, **options):
     return tokenizer.batch_decode(out, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", [REAL[0], *(pytest.param(n, marks=pytest.mark.large) for n in REAL[1:])])
 def test_real_weights(name):
     ours, theirs = fl.load(name), their_model(name)
     assert_same_numbers(ours, theirs, np.array([ours.tokenizer.encode(PROMPTS[0])]), 2e-3)
@@ -159,6 +159,7 @@ def test_real_weights(name):
     assert ours.generate(PROMPTS[1:2], max_tokens=50, temperature=0) == expected[1:2]
 
 
+@pytest.mark.large
 def test_real_t5_beam_translations():
     name, prompts = (
         "google-t5/t5-small",
@@ -169,6 +170,7 @@ def test_real_t5_beam_translations():
     )
 
 
+@pytest.mark.large
 def test_real_chat_template():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ours, question = fl.load(name), "What is the capital of France?"

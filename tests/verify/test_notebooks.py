@@ -1,0 +1,64 @@
+"""The notebooks in a real kernel, at reduced size, and the docs' examples that need a download."""
+
+import os
+import re
+import shutil
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.helpers import ROOT, TINY, TINY_TRANSLATOR, examples
+
+
+def execute(name, folder, devices, **settings):
+    """Every output's content by its type, with each setting assigned again in the cell that defines it."""
+    notebook = nbformat.read(ROOT / f"colab/{name}.ipynb", as_version=4)
+    for setting, value in settings.items():
+        pattern = rf"^{setting} = (\{{\n.*?^\}}|[^\n]*)"
+        (cell,) = [cell for cell in notebook.cells if re.search(pattern, cell.source, re.M | re.S)]
+        cell.source = re.sub(pattern, f"{setting} = {value!r}", cell.source, flags=re.M | re.S)
+    flags = os.environ["XLA_FLAGS"].replace("count=8", f"count={devices}")
+    environment = os.environ | {"XLA_FLAGS": flags, "JAX_NUMPY_RANK_PROMOTION": "allow"}
+    NotebookClient(notebook, timeout=600).execute(cwd=str(folder), env=environment)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    kinds = {
+        kind: [o.data[kind] for o in outputs if kind in o.get("data", {})]
+        for kind in ("image/png", "text/html")
+    }
+    return kinds | {"text": "".join(output.get("text", "") for output in outputs)}
+
+
+def on_any_devices(settings):
+    return settings | {"parallel.strategy": "auto", "train.steps": 20}
+
+
+def test_a_transformer_from_its_parts(tmp_path):
+    shown = execute("1_transformer_from_parts", tmp_path, 1, MODEL="distilbert/distilgpt2")
+    assert len(shown["image/png"]) == 5 and "John" in shown["text/html"][-1]
+
+
+def test_training_shows_progress_and_resumes_on_other_devices(text, tmp_path):
+    shutil.copy(text, tmp_path)
+    settings = on_any_devices(TINY)
+    shown = execute("2_train_on_your_text", tmp_path, 8, TEXT=text.name, SETTINGS=settings)
+    assert "pmap on 8" in shown["text"] and "\x1b" not in shown["text"]
+    assert '<progress value="20" max="20">' in shown["text/html"][0] and len(shown["image/png"]) == 1
+    again = execute(
+        "2_train_on_your_text", tmp_path, 1, TEXT=text.name, SETTINGS=settings | {"train.steps": 30}
+    )
+    assert "single on 1" in again["text"] and "from step 20" in again["text"]
+
+
+def test_french_to_english(pairs, tmp_path):
+    files = {name: str(path) for name, path in pairs.items()}
+    settings = on_any_devices(TINY_TRANSLATOR) | {"model.context": 64}
+    shown = execute("3_french_to_english", tmp_path, 8, FILES=files, SETTINGS=settings)
+    assert "BLEU" in shown["text"] and "Cross-attention" in shown["text/html"][-1]
+
+
+@pytest.mark.large
+def test_patching_gpt2():
+    imports, *rest = examples("docs/extending.md")
+    (patching,) = [code for code in rest if "gpt2" in code and "assert" in code]
+    exec(imports + patching, {})
