@@ -138,7 +138,8 @@ def _train_in_view(
     request: Request, run: RunDirectory, callbacks: Sequence[Callback], *, progress: bool
 ) -> None:
     views: list[Any] = [ProgressView()] if progress else []
-    if request.settings.get("train.tensorboard"):
+    as_before = run.is_run and run.read_config().recipe.train.tensorboard
+    if request.settings.get("train.tensorboard", as_before):
         views.append(TensorBoardLog(run.path / "tensorboard"))
     with contextlib.ExitStack() as stack:
         for view in views:

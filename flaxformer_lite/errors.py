@@ -10,6 +10,12 @@ class UserError(ValueError):
     """Bad input or settings. The message names the cause; the command prints it without a traceback."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return (
+        isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+    )
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known names nearest to a misspelt one."""
     choices = list(known)

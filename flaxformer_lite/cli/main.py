@@ -8,7 +8,7 @@ from types import TracebackType
 import typer
 
 from flaxformer_lite.cli import training, using
-from flaxformer_lite.errors import UserError
+from flaxformer_lite.errors import UserError, is_out_of_memory
 from flaxformer_lite.views.terminal import say, showing_notices
 
 app = typer.Typer(
@@ -53,4 +53,9 @@ def main() -> None:
         sys.exit(1)
     except OSError as error:
         say(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
+        sys.exit(1)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        say("Error: The device ran out of memory. Try --dtype bfloat16, a smaller beam, or less text.")
         sys.exit(1)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Shaped
 
 AXIS = "flaxformer_lite_devices"
@@ -13,9 +13,16 @@ def _on_our_mesh() -> bool:
     return AXIS in jax.sharding.get_abstract_mesh().auto_axes
 
 
+def rows_per_device(rows: int) -> int:
+    return -(-rows // jax.sharding.get_abstract_mesh().shape[AXIS]) if _on_our_mesh() else rows
+
+
 def keep_rows_split(x: Shaped[Array, "batch *rest"]) -> Shaped[Array, "batch *rest"]:
     """Make the compiler bring the weights to the rows, and not the rows to the weights."""
-    return jax.lax.with_sharding_constraint(x, PartitionSpec(AXIS)) if _on_our_mesh() else x
+    if not _on_our_mesh():
+        return x
+    rows = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec(AXIS))
+    return jax.lax.with_sharding_constraint(x, rows)
 
 
 def on_local_rows(function: Callable[..., Array]) -> Callable[..., Array]:

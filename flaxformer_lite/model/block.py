@@ -1,5 +1,6 @@
 """The one block that encoders, decoders, training and cached decoding all run."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -151,3 +152,9 @@ def compute_dtype(config: ModelConfig) -> Any:
     if config.dtype == "auto":
         return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     return jnp.dtype(config.dtype)
+
+
+def true_precision(config: ModelConfig) -> contextlib.AbstractContextManager:
+    """Unless they are told not to, accelerators round float32 before they multiply it."""
+    exact = config.dtype == "float32" and jax.default_backend() != "cpu"
+    return jax.default_matmul_precision("highest") if exact else contextlib.nullcontext()

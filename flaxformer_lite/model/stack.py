@@ -11,7 +11,7 @@ from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.cache import LayerCache
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.layers.positions import sinusoidal_positions
-from flaxformer_lite.model.block import Scope, Stream, block, normalize
+from flaxformer_lite.model.block import Scope, Stream, block, normalize, true_precision
 
 
 def stack(
@@ -46,7 +46,8 @@ def stack(
         )
 
         def run(weights: Params, x: Stream, memory: Any) -> Any:
-            return block(weights, x, inner, memory, cache)
+            with true_precision(config):
+                return block(weights, x, inner, memory, cache)
 
         return (jax.checkpoint(run) if config.remat and not plain else run)(weights, x, memory)
 

@@ -14,7 +14,7 @@ from flaxformer_lite.layers.dropout import row_keys
 from flaxformer_lite.layers.masks import Mask
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.layers.positions import token_positions
-from flaxformer_lite.model.block import Scope, Stream, compute_dtype
+from flaxformer_lite.model.block import Scope, Stream, compute_dtype, true_precision
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts, checked_parts
 from flaxformer_lite.model.stack import stack
@@ -144,15 +144,16 @@ def remember_source(
     if source is None:
         raise UserError("This model has an encoder, so it needs source=.")
     encoded, seen = _encoder(params, config, source, mask, segments, key, parts, taps)
-    memories = tuple(
-        keys_and_values(
-            params["decoder"]["blocks"][str(layer)]["cross_attention"],
-            encoded.astype(compute_dtype(config)),
-            config.head_size,
-            tap=taps.within(f"decoder.{layer}.cross_attention"),
+    with true_precision(config):
+        memories = tuple(
+            keys_and_values(
+                params["decoder"]["blocks"][str(layer)]["cross_attention"],
+                encoded.astype(compute_dtype(config)),
+                config.head_size,
+                tap=taps.within(f"decoder.{layer}.cross_attention"),
+            )
+            for layer in range(config.layers)
         )
-        for layer in range(config.layers)
-    )
     return memories, seen
 
 
@@ -217,5 +218,6 @@ def to_logits(
     dtype = compute_dtype(config)
     table = params["embedding" if config.tie_output else "output"].astype(dtype)
     rows = (hidden * config.width**-0.5 if config.scale_output else hidden).reshape(-1, config.width)
-    logits = jnp.einsum("tw,vw->tv", rows.astype(dtype), table, preferred_element_type=jnp.float32)
+    with true_precision(config):
+        logits = jnp.einsum("tw,vw->tv", rows.astype(dtype), table, preferred_element_type=jnp.float32)
     return logits.reshape(*hidden.shape[:-1], -1)

@@ -9,6 +9,11 @@ from typing import Any
 
 from flaxformer_lite.errors import UserError, import_extra
 
+logger = logging.getLogger(__name__)
+
+INDEX = "model.safetensors.index.json"
+OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+
 
 class Repository:
     """Files are fetched one at a time and only when asked for, so `describe` downloads no weights."""
@@ -55,8 +60,12 @@ class Repository:
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
-            if name != "config.json" and not name.endswith(".safetensors") and name != "tokenizer.json":
-                return None  # Offline, with a cache that another library filled: it has what that needed.
+            # Offline, a cache that another library filled has only what that library needed.
+            if name == INDEX and isinstance(hub.try_to_load_from_cache(self.name, "model.safetensors"), str):
+                return None
+            if name in OPTIONAL:
+                logger.warning(f"The hub did not say whether {self.name} has {name}; going on without it.")
+                return None
             raise UserError(
                 f"There is no folder {self.name}, and the hub did not give its {name}. "
                 "Check the spelling and the network; a private model needs: hf auth login"
@@ -72,8 +81,7 @@ class Repository:
             raise UserError(f"{name} in {self.name} is not a valid JSON object: {error}") from error
 
     def weight_files(self) -> list[Path]:
-        index = "model.safetensors.index.json"
-        sharded = self.json(index) if not (self.folder and self.file("model.safetensors")) else {}
+        sharded = self.json(INDEX) if not (self.folder and self.file("model.safetensors")) else {}
         names = sorted(set(sharded.get("weight_map", {}).values())) or ["model.safetensors"]
         paths = [self.file(Path(name).name) for name in names]
         if not sharded and None in paths:
@@ -82,5 +90,5 @@ class Repository:
                 "they are never opened: load the model in transformers and save it with save_pretrained."
             )
         if None in paths:
-            raise UserError(f"{self.name} lacks {names[paths.index(None)]}, which {index} lists.")
+            raise UserError(f"{self.name} lacks {names[paths.index(None)]}, which {INDEX} lists.")
         return [path for path in paths if path]

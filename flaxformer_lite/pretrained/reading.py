@@ -14,7 +14,7 @@ from flaxformer_lite.errors import UserError, import_extra
 from flaxformer_lite.layers.parameters import Params, flatten, unflatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.specs import model_specs
-from flaxformer_lite.pretrained.family import Family, Link
+from flaxformer_lite.pretrained.family import Family, Link, require
 from flaxformer_lite.pretrained.gpt2 import GPT2
 from flaxformer_lite.pretrained.hub import Repository
 from flaxformer_lite.pretrained.llama import LLAMA
@@ -48,6 +48,7 @@ class Pretrained:
         if self.settings.get("quantization_config"):
             raise UserError(f"{name} is quantized (quantization_config), which is not implemented.")
         try:
+            require(self.settings, is_causal=True)
             self.config = self.family.read_config(self.settings)
         except KeyError as error:
             raise UserError(f"config.json in {name} lacks {error}.") from error
@@ -68,7 +69,7 @@ class Pretrained:
         files = {"special_ids.json": json.dumps(special | {"vocab_size": self.config.vocab_size}).encode()}
         if path := self.repository.file("tokenizer.json"):
             options = self.repository.json("tokenizer_config.json")
-            if "chat_template" not in options and (template := self.repository.file("chat_template.jinja")):
+            if template := self.repository.file("chat_template.jinja"):
                 options["chat_template"] = template.read_text(encoding="utf-8")
             files |= {
                 "tokenizer.json": path.read_bytes(),

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -27,7 +28,10 @@ class HuggingFaceTokenizer(Tokenizer):
         self.end_ids = tuple(token for token in ends if token is not None)
         starts = [special["decoder_start"], special["bos"], special["pad"], *self.end_ids, 0]
         self.start_id = next(token for token in starts if token is not None)
-        self.unused_ids = () if special["pad"] in (None, *self.end_ids) else (special["pad"],)
+        pad = special["pad"]
+        # Some models pad with an ordinary token, which they must still be able to write.
+        is_text = pad is not None and self._compiled and 0 <= pad < self.size and self._decode([pad])
+        self.unused_ids = () if is_text or pad in (None, *self.end_ids) else (pad,)
         self.prefix = ()
         if self._compiled and (bare := self._encode("a")):
             marked = list(self._compiled.encode("a").ids)
@@ -49,10 +53,16 @@ class HuggingFaceTokenizer(Tokenizer):
         sandbox = import_extra("jinja2.sandbox", "pretrained").ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
+        # This tag of transformers' marks the assistant's words, and prints nothing.
+        template = re.sub(
+            r"(\{%-?\s*)(end)?generation\b", lambda m: m[1] + ("endif" if m[2] else "if true"), template
+        )
         try:
             text = sandbox.from_string(template).render(
                 messages=[{"role": "user", "content": message}],
                 add_generation_prompt=True,
+                tools=None,
+                documents=None,
                 raise_exception=_refuse,
                 strftime_now=datetime.datetime.now().strftime,
                 **{name: self._named(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")},

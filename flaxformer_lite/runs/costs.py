@@ -84,9 +84,8 @@ def training_memory(recipe: Recipe, specs: Specs, *, rows: int, length: int, sha
 def _activation_bytes(config: ModelConfig, rows: int, length: int, chunk: int | None) -> int:
     """What the backward pass keeps from the forward pass, and the scratch space of one layer."""
     size, width = np.dtype(compute_dtype(config)).itemsize, config.width
-    fused = config.kernel != "plain" and (
-        config.kernel != "auto" or length > LONG or jax.default_backend() != "cpu"
-    )
+    native = jax.default_backend() != "cpu" and length % 128 == 0 and size == 2
+    fused = (length > LONG or native) if config.kernel == "auto" else config.kernel != "plain"
     plain = not fused or config.attention_dropout or config.positions == "relative"
     channels = (config.heads + config.key_heads) * config.head_size
     attention = (4 + 2 * size) * width + (3 if config.qk_norm else 2) * size * channels

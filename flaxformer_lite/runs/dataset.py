@@ -10,7 +10,7 @@ from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.runs.recipe import Data
 from flaxformer_lite.text.batches import Rows, Windows
 from flaxformer_lite.text.corpus import Corpus
-from flaxformer_lite.text.downloads import local_copy
+from flaxformer_lite.text.downloads import is_address, local_copy
 from flaxformer_lite.text.files import TextFile, find_files, open_file
 from flaxformer_lite.text.packing import PackedPairs
 from flaxformer_lite.text.pairs import Pairs, holds_pairs, pair_files, parallel_files
@@ -24,7 +24,9 @@ DownloadBar = Callable[[str], Any]
 """Makes a progress bar, in pooch's protocol, for an address."""
 
 
-def read_text(data: Data, *, validation: bool = False, bar: DownloadBar | None = None) -> Text | None:
+def read_text(
+    data: Data, *, validation: bool = False, held_out: Sequence[TextFile] = (), bar: DownloadBar | None = None
+) -> Text | None:
     """The training or the validation files, or None if there are none."""
     paths, source, target = (
         (data.valid, data.valid_source, data.valid_target)
@@ -34,7 +36,10 @@ def read_text(data: Data, *, validation: bool = False, bar: DownloadBar | None =
     flag = "--valid-" if validation else "--"
 
     def local(location: str, name: str) -> str:
-        return local_copy(location, flag + name, bar(location) if bar else False)
+        try:
+            return local_copy(location, flag + name, bar(location) if bar else False)
+        except UserError as error:
+            raise UserError(f"{error}{_other_downloads(data, location)}") from error
 
     if (source is None) != (target is None) or (paths and source):
         raise UserError(f"Give {flag}source and {flag}target together, or {flag}data alone.")
@@ -46,7 +51,7 @@ def read_text(data: Data, *, validation: bool = False, bar: DownloadBar | None =
         return parallel_files(*sides)
     if not paths:
         return None
-    files = find_files([local(path, "data") for path in paths], data.encoding)
+    files = _without(find_files([local(path, "data") for path in paths], data.encoding), held_out)
     paired = [holds_pairs(file, data.columns) for file in files]
     if all(paired):
         return pair_files(files, data.columns)
@@ -60,24 +65,43 @@ def read_text(data: Data, *, validation: bool = False, bar: DownloadBar | None =
 
 def read_splits(data: Data, bar: DownloadBar | None = None) -> tuple[Text, Text]:
     """The training text and the validation text."""
-    train, valid = read_text(data, bar=bar), read_text(data, validation=True, bar=bar)
+    valid = read_text(data, validation=True, bar=bar)
+    train = read_text(data, held_out=valid.files if valid else (), bar=bar)
     train = train.without_empty() if isinstance(train, Pairs) else train or _language_reference()
     if valid is None:
         return train.split()
     if type(valid) is not type(train):
         raise UserError("The training and validation files must be of one kind: both text, or both pairs.")
-    if isinstance(train, Corpus) and isinstance(valid, Corpus):
-        train = _without(train, valid.files)
+    if train.fingerprint == valid.fingerprint:
+        logger.warning("The validation text is the training text, so its loss says nothing about new text.")
     return train, valid.without_empty() if isinstance(valid, Pairs) else valid
 
 
-def _without(corpus: Corpus, held_out: Sequence[TextFile]) -> Corpus:
+def _without(files: list[TextFile], held_out: Sequence[TextFile]) -> list[TextFile]:
     """A validation file may lie in the training folder; it must not be trained on."""
     held = {file.identity for file in held_out}
-    files = [file for file in corpus.files if file.identity not in held]
-    if not files:
-        logger.warning("The validation text is the training text, so its loss says nothing about new text.")
-    return Corpus(files or corpus.files, corpus.field)
+    return [file for file in files if file.identity not in held] or files
+
+
+def _other_downloads(data: Data, failed: str) -> str:
+    """Flags replace all of a recipe's files, so someone who is offline needs the whole list."""
+    flags: dict[str, Sequence[str | None]] = {
+        "data": data.train,
+        "source": [data.source],
+        "target": [data.target],
+    }
+    flags |= {
+        "valid-data": data.valid,
+        "valid-source": [data.valid_source],
+        "valid-target": [data.valid_target],
+    }
+    others = [
+        f"\n  --{flag} {location.partition('#')[0]}"
+        for flag, locations in flags.items()
+        for location in locations
+        if location and location != failed and is_address(location)
+    ]
+    return f" With it, pass your copies of:{''.join(others)}" if others else ""
 
 
 def _language_reference() -> Corpus:

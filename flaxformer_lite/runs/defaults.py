@@ -41,7 +41,7 @@ def fitted_defaults(given: Settings, *, size: int, translator: bool) -> Settings
     # About a piece for every 800 bytes: a piece that is rarely seen is never learnt.
     vocab_size = min(max(2 ** round(math.log2(max(size, 1) / 800)), 512), 64 * width)
     settings: Settings = {
-        "tokenizer.vocab_size": given.get("model.vocab_size", vocab_size),
+        "tokenizer.vocab_size": max(260, given.get("model.vocab_size", vocab_size)),
         "model.vocab_size": vocab_size,
         "train.batch_tokens": batch_tokens if size > 2e5 else 1024,
         "optimizer.weight_decay": 0.1 if size <= 5e6 else 0.01,

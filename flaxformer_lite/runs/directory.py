@@ -67,7 +67,9 @@ class RunDirectory:
     def check_usable(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.name} is a file. --out needs a folder.")
-        if self.path.exists() and not self.is_run:
+        if self.is_run:
+            self.read_config()  # Other tools' folders have checkpoints/ and metrics.jsonl too.
+        elif self.path.exists():
             names = sorted(
                 name for name in os.listdir(self.path) if not name.startswith(".") and name != "lost+found"
             )
@@ -116,7 +118,7 @@ class RunDirectory:
         except UserError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from error
+            raise UserError(f"{path} is missing, damaged or another tool's ({error}).") from error
 
     def write_config(self, recipe: Recipe, tokenizer: Tokenizer, text: dict[str, Any]) -> None:
         stored = {

@@ -15,6 +15,7 @@ from flaxformer_lite.runs.request import Location, Locations, parse_overrides
 from flaxformer_lite.runs.scoring import row_log_probs
 from flaxformer_lite.text.corpus import Corpus
 from flaxformer_lite.text.pairs import Pairs
+from flaxformer_lite.text.store import text_store
 
 
 def evaluate(
@@ -46,14 +47,10 @@ def evaluate(
         outputs = model.translate(sources, beam=beam, length_penalty=length_penalty)
         return translation_scores(outputs, targets, tokenized=tokenized)
 
-    context = model.config.context
-    # Text has no more tokens than bytes, give or take a word mark, so a short file needs no long window.
-    rows = make_rows(
-        text,
-        model.tokenizer,
-        model.config,
-        bucket(2 * text.size, context) if isinstance(text, Corpus) else context,
-    )
+    length = model.config.context
+    if isinstance(text, Corpus):  # A short file needs no long window.
+        length = bucket(len(text_store(text, model.tokenizer)), length)
+    rows = make_rows(text, model.tokenizer, model.config, length)
     nats = -sum(float(part.sum(dtype=np.float64)) for part in row_log_probs(model._decoder, rows))
     loss = nats / rows.tokens
     return {

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import math
 import time
@@ -20,6 +19,7 @@ from flaxformer_lite.runs.directory import RunDirectory
 from flaxformer_lite.runs.evaluation import translation_scores
 from flaxformer_lite.runs.events import Callback, Event
 from flaxformer_lite.runs.interrupts import StopRequests
+from flaxformer_lite.runs.loading import open_model
 from flaxformer_lite.runs.placement import explaining_memory
 from flaxformer_lite.runs.plan import Plan, make_plan
 from flaxformer_lite.runs.process import join_hosts, split_cpu, wait_for_all
@@ -28,12 +28,10 @@ from flaxformer_lite.runs.request import Request
 from flaxformer_lite.runs.snapshot import read_notes
 from flaxformer_lite.runs.trainer import Trainer
 from flaxformer_lite.runs.translation import translate_all
-from flaxformer_lite.text.pairs import Pairs
 
 logger = logging.getLogger(__name__)
 
 MAX_SKIPPED_IN_A_ROW = 10
-BLEU_SENTENCES = 300
 
 
 class DivergedError(UserError):
@@ -83,6 +81,9 @@ class _Loop:
         self.plan, self.directory, self.callbacks, self.leads = plan, run, callbacks, leads
         self.settings, self.steps = plan.recipe.train, plan.recipe.train.steps or 0
         self.newest = next(iter(checkpoints.folders(run)), None)
+        if plan.recipe.init and not (self.newest or plan.start_from or plan.recipe.lora.rank):
+            # Every checkpoint was damaged, so fine-tuning starts again from its model.
+            self.plan = dataclasses.replace(plan, start_from=open_model(plan.recipe.init, parts=plan.parts))
         self.progress = Progress(**read_notes(self.newest)) if self.newest else Progress()
         self.clock: float | None = None
         self.timed_tokens, self.timed_seconds = 0.0, 0.0
@@ -103,7 +104,7 @@ class _Loop:
         if self.leads:
             best = min(checkpoints.folders(run), key=checkpoints.valid_loss)
             loss = checkpoints.valid_loss(best)
-            bits = loss * plan.valid_rows.tokens / plan.valid_text.predicted_bytes / math.log(2)
+            bits = loss * plan.valid_rows.tokens / plan.valid_bytes / math.log(2)
             self._tell("finish", {"step": int(best.name), "valid_loss": loss, "bits_per_byte": bits})
 
     def _start(self, saver: checkpoints.Saver) -> Trainer:
@@ -111,7 +112,7 @@ class _Loop:
         base = run.path / "base"
         if self.leads:
             run.write_config(plan.recipe, plan.tokenizer, plan.text_record)
-            run.rewind_metrics(self.progress.step)
+            run.rewind_metrics(self.progress.step if self.newest else -1)
             if plan.start_from:
                 checkpoints.discard(base)  # From an attempt that never reached a checkpoint.
             parameters = count_parameters(plan.specs)
@@ -127,7 +128,7 @@ class _Loop:
         trainer = Trainer(plan, self.newest, base)
         if plan.recipe.lora.rank and plan.start_from:
             saver.save(base, {"params": strategy.gather(trainer.base)}, {})
-        if plan.start_from:
+        if plan.recipe.init and not self.newest:
             self._validate(trainer)  # What fine-tuning has to beat.
         return trainer
 
@@ -202,10 +203,10 @@ class _Loop:
         row, samples = {"valid_loss": trainer.valid_loss()}, []
         if not math.isfinite(row["valid_loss"]):
             raise DivergedError(self.progress.step)
-        model, text = trainer.model(), self.plan.valid_text
+        model = trainer.model()
         whole = all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(model.params))
-        if model.config.encoder_layers and isinstance(text, Pairs) and self.leads and whole:
-            sources, targets = zip(*itertools.islice(text, BLEU_SENTENCES), strict=True)
+        if model.config.encoder_layers and self.leads and whole:
+            sources, targets = zip(*self.plan.bleu_pairs, strict=True)
             outputs = [best[0][0] for best in translate_all(model._decoder, model.tokenizer, sources)[0]]
             row["valid_bleu"] = translation_scores(
                 outputs, targets, tokenized=self.plan.recipe.data.tokenized

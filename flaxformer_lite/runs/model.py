@@ -158,7 +158,10 @@ class Model:
     def _decoder(self) -> Decoder:
         masks = self.tokenizer.vocabulary_masks(self.config.vocab_size)
         params, (allowed, is_end) = jax.device_put((self.params, masks))
-        return Decoder(params, allowed, is_end, self.config, tuple(sorted(self.parts.items())))
+        # The compiler cannot spread a fused kernel over sharded weights.
+        sharded = len(params["embedding"].devices()) > 1
+        config = dataclasses.replace(self.config, kernel="plain") if sharded else self.config
+        return Decoder(params, allowed, is_end, config, tuple(sorted(self.parts.items())))
 
     def _ids(self, text: Prompt) -> list[int]:
         return checked_ids(

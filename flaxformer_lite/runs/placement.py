@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import psutil
 
-from flaxformer_lite.errors import UserError
+from flaxformer_lite.errors import UserError, is_out_of_memory
 from flaxformer_lite.layers.parameters import Specs
 from flaxformer_lite.model.specs import count_parameters
 from flaxformer_lite.runs.costs import readable_bytes, training_memory
@@ -94,10 +94,6 @@ def explaining_memory() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
-        if (
-            isinstance(error, MemoryError)
-            or "RESOURCE_EXHAUSTED" in str(error)
-            or "Out of memory" in str(error)
-        ):
+        if is_out_of_memory(error):
             raise UserError(f"The device ran out of memory. {MEMORY_ADVICE}") from error
         raise

@@ -1,6 +1,7 @@
 """From a request to everything that a run needs: the full recipe, the tokenizer and the rows of tokens."""
 
 import dataclasses
+import itertools
 import logging
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from flaxformer_lite.runs.recipe import (
 from flaxformer_lite.runs.request import Request, override
 from flaxformer_lite.text.batches import Rows, Windows
 from flaxformer_lite.text.files import open_file
-from flaxformer_lite.text.pairs import Pairs
+from flaxformer_lite.text.pairs import Pair, Pairs
 from flaxformer_lite.text.tokenizers import (
     ByteTokenizer,
     SentencePieceTokenizer,
@@ -37,6 +38,8 @@ from flaxformer_lite.text.tokenizers import (
 from flaxformer_lite.training.devices import Single
 
 logger = logging.getLogger(__name__)
+
+BLEU_SENTENCES = 300
 
 _EXECUTION = tuple(f"model.{field}" for field in EXECUTION_FIELDS)
 _FIXED = (
@@ -63,7 +66,9 @@ class Plan:
     microbatches: int
     train_rows: Rows
     valid_rows: Rows
-    valid_text: Text
+    valid_bytes: int
+    bleu_pairs: list[Pair]
+    """Kept in memory, so that the user's files are not needed once training has begun."""
     text_record: dict[str, Any]
     start_from: StoredModel | None
 
@@ -124,7 +129,8 @@ def make_plan(request: Request, run: RunDirectory, bar: DownloadBar | None = Non
         microbatches,
         train_rows,
         valid_rows,
-        valid,
+        valid.predicted_bytes,
+        list(itertools.islice(valid, BLEU_SENTENCES)) if isinstance(valid, Pairs) else [],
         record,
         start_from,
     )
@@ -135,7 +141,7 @@ def _inherited(stored: RunConfig, given: Settings, run: RunDirectory) -> Setting
     before = stored.recipe.settings()
     # Parts are never imported from a run directory, so they must be given again.
     asked = {key: None for key in before if key.startswith("parts.")} | given
-    if "init" in given and Path(given["init"] or "").name != Path(before["init"] or "").name:
+    if "init" in given and not _same_model(Path(given["init"] or ""), Path(before["init"] or "")):
         raise _another_run(run, f"init is {before['init']} there and {given['init']} here")
     changed = [key for key, value in asked.items() if value != before.get(key)]
     if refused := [key for key in changed if key.startswith(_FIXED) and key not in _EXECUTION]:
@@ -151,6 +157,13 @@ def _inherited(stored: RunConfig, given: Settings, run: RunDirectory) -> Setting
             )
             logger.warning(f"{key} was {before[key]} in this run; from here on it is {given[key]}{effect}.")
     return before
+
+
+def _same_model(given: Path, stored: Path) -> bool:
+    """The same name or folder, or a folder of that name which has been moved."""
+    if given.exists() and not stored.exists():
+        return given.name == stored.name
+    return given.resolve() == stored.resolve()
 
 
 def _another_run(run: RunDirectory, difference: str) -> UserError:

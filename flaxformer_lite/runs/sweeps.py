@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import logging
+import math
 import re
 import statistics
 from collections.abc import Callable, Iterator
@@ -81,6 +82,10 @@ class Sweep:
             if any(trial.folder.parent == place for trial in self.trials):
                 raise UserError(f"Two variants in {file} would share the folder {place}. Rename {name!r}.")
             settings = override(override(base, parse_overrides(changes)), overrides)
+            if settings.get("parallel.distributed") or settings.get("parallel.coordinator"):
+                raise UserError(
+                    "A sweep runs on one host. Leave out parallel.distributed and parallel.coordinator."
+                )
             for seed in dict.fromkeys(sweep.seeds):
                 request = make_request(settings, {"train.seed": seed}, folder=folder)
                 self.trials.append(Trial(name, request, place / f"seed-{seed}"))
@@ -107,12 +112,13 @@ class Sweep:
     def _result(self, trial: Trial, train: Callable[..., None]) -> dict[str, float] | None:
         """The trial's figures, or None if it diverged."""
         record = trial.folder.with_suffix(".json")
-        if (
-            record.exists()
-            and (done := json.loads(record.read_bytes()))["settings"] == trial.request.settings
-        ):
-            return done["result"]
         run, events = RunDirectory(trial.folder), dict[str, Event]()
+        if record.exists():
+            done = json.loads(record.read_bytes())
+            if done["settings"] == trial.request.settings:
+                return done["result"]
+            if run.has_trained:
+                _refuse_changes(trial, done["settings"])
         result = None
         try:
             train(trial.request, run, [lambda event: events.update({event.kind: event})])
@@ -130,6 +136,18 @@ class Sweep:
                 result |= {name: float(value) for name, value in measured.items()}
         write_atomically(record, json.dumps({"settings": trial.request.settings, "result": result}, indent=2))
         return result
+
+
+def _refuse_changes(trial: Trial, before: Settings) -> None:
+    """A finished run would take no step under new settings, and its old figures would stand for them."""
+    now = trial.request.settings
+    for key in sorted(before.keys() | now.keys()):
+        longer = key == "train.steps" and now.get(key, 0) > before.get(key, math.inf)
+        if before.get(key) != now.get(key) and not longer and not key.startswith(("data.", "parallel.")):
+            raise UserError(
+                f"{trial.folder} was trained with {key} = {before.get(key)}, and now it is {now.get(key)}. "
+                "Choose another --out."
+            )
 
 
 def _variants(sweep: _SweepFile, folder: Path) -> Iterator[tuple[str, Settings]]:

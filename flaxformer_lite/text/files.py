@@ -83,6 +83,13 @@ class TextFile:
             return self._given_encoding
         return self._wide_encoding(head) if b"\0" in head else self._narrow_encoding()
 
+    @property
+    def is_text(self) -> bool:
+        try:
+            return "\0" not in next(self._blocks(), b"").decode(self.encoding, "ignore")
+        except NotTextError:
+            return False
+
     def chunks(self) -> Iterator[str]:
         """The text in pieces, without byte-order marks, and with every line ending as a newline.
 
@@ -142,6 +149,10 @@ class TextFile:
             line += error.object[: error.start].count(b"\n")
             raise UserError(
                 f"Line {line} of {self.name} is not valid {self.encoding}. {_ENCODING_HINT}"
+            ) from error
+        except UnicodeError as error:
+            raise UserError(
+                f"{self.name} has no byte-order mark. Try --encoding {self.encoding}-le."
             ) from error
 
     def _wide_encoding(self, head: bytes) -> str:
@@ -211,10 +222,9 @@ def _text_files_in(folder: Path, encoding: str | None) -> list[TextFile]:
             continue
         folders[:] = sorted(name for name in folders if not _hidden(name))
         for path in (Path(parent, name) for name in sorted(names) if not _hidden(name)):
-            try:
-                if path.is_file() and (file := TextFile(path, encoding)).encoding:
-                    files.append(file)
-            except NotTextError:
+            if path.is_file() and (file := TextFile(path, encoding)).is_text:
+                files.append(file)
+            else:
                 skipped.append(path.name)
     if skipped:
         logger.warning(f"Skipped {len(skipped)} in {folder} as not text: {', '.join(skipped[:5])}")

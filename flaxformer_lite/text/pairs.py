@@ -26,6 +26,7 @@ class Pairs:
     """Pairs that are read from their files again on each pass, so that they need not fit in memory."""
 
     name: str
+    files: Sequence[TextFile]
     read: Callable[[], Iterator[Pair]]
     prompts: bool = False
     """Whether these are prompts and completions, which are joined as they stand."""
@@ -112,7 +113,7 @@ def parallel_files(source: TextFile, target: TextFile) -> Pairs:
         both = itertools.islice(zip(source.lines(), target.lines(), strict=False), max(sources, targets))
         return ((left.strip(), right.strip()) for left, right in both)
 
-    return Pairs(f"{source.name} and {target.name}", read)
+    return Pairs(f"{source.name} and {target.name}", (source, target), read)
 
 
 def _line_counts(file: TextFile) -> tuple[int, int]:
@@ -134,16 +135,16 @@ def holds_pairs(file: TextFile, columns: Sequence[str | int] | None) -> bool:
 def pair_files(files: Sequence[TextFile], columns: Sequence[str | int] | None) -> Pairs:
     """Pairs from TSV, CSV or JSON Lines files."""
     first = files[0]
-    names = _first_record(first) if first.suffix in records.SUFFIXES else {}
-    prompts = [str(name).lower() for name in columns or _pair_fields(names) or ()] == ["prompt", "completion"]
     layouts = [None if file.suffix in records.SUFFIXES else tables.Table(file, columns) for file in files]
+    names = layouts[0].names if layouts[0] else columns or _pair_fields(_first_record(first)) or ()
+    prompts = [str(name).lower() for name in names] == ["prompt", "completion"]
 
     def read() -> Iterator[Pair]:
         for file, table in zip(files, layouts, strict=True):
             for source, target in table or _record_pairs(file, columns):
                 yield (source, target) if prompts else (source.strip(), target.strip())
 
-    return Pairs(first.name, read, prompts)
+    return Pairs(first.name, files, read, prompts)
 
 
 def _first_record(file: TextFile) -> dict:

@@ -46,12 +46,19 @@ def pair_store(pairs: Pairs, tokenizer: Tokenizer, *, joined: bool) -> Store:
     def tokens() -> Iterator[Sequence[int]]:
         for source, target in pairs:
             if joined:
-                first = [*tokenizer.prefix, *tokenizer.encode(source if pairs.prompts else source + "\n")]
+                first, second = _continued(tokenizer, source if pairs.prompts else source + "\n", target)
             else:
-                first = tokenizer.source_ids(source)
-            yield [*first, mark, *tokenizer.encode(target), end, mark]
+                first, second = tokenizer.source_ids(source), tokenizer.encode(target)
+            yield [*first, mark, *second, end, mark]
 
     return _stored(pairs, f"pairs {joined} {pairs.prompts}", tokenizer, tokens)
+
+
+def _continued(tokenizer: Tokenizer, prompt: str, completion: str) -> tuple[list[int], list[int]]:
+    """Some tokenizers put a space before every text, so the completion is cut from the whole if it can be."""
+    first, whole = tokenizer.encode(prompt), tokenizer.encode(prompt + completion)
+    second = whole[len(first) :] if whole[: len(first)] == first else tokenizer.encode(completion)
+    return [*tokenizer.prefix, *first], second
 
 
 def _stored(

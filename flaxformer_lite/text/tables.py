@@ -43,14 +43,16 @@ class Table:
     """Works out a file's layout once, then yields its (source, target) cells on each pass."""
 
     def __init__(self, file: TextFile, columns: Sequence[str | int] | None) -> None:
-        self.file, (self.delimiter, self.quoted) = file, _dialect(file)
+        self.file, (self.delimiter, self.quoted) = file, _dialect(file, columns)
         sample = list(itertools.islice(_rows(file, self.delimiter, self.quoted), _SAMPLE))
         if not sample:
             raise UserError(f"{file.name} is empty.")
         first, headed, self.chosen = _layout(file, sample, columns)
         self.first_line, top = sample[first]
         self.header = _names(top) if headed else None
-        self.width = len(top) if headed else None if columns else _usual_width(sample[first:])
+        self.names = [self.header[index] for index in self.chosen] if self.header else []
+        usual = _usual_width(sample[first:])
+        self.width = len(top) if headed else None if columns and usual > 2 else usual
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         for number, cells in _rows(self.file, self.delimiter, self.quoted):
@@ -66,9 +68,11 @@ class Table:
             yield source, target
 
 
-def _dialect(file: TextFile) -> tuple[str, bool]:
+def _dialect(file: TextFile, columns: Sequence[str | int] | None) -> tuple[str, bool]:
     """The delimiter, and whether quotes wrap cells or are just characters."""
     lines = list(itertools.islice((line for line in file.lines() if line.strip()), _SAMPLE))
+    if lines and columns and _names([lines[0].strip('"')]) == _names([str(columns[0])]):
+        return "\0", True  # One column, so nothing splits a row.
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):
         delimiter = declared[1]
     else:
@@ -194,7 +198,10 @@ def _layout(
 
 
 def _looks_like_header(sample: Sequence[Row], chosen: Sequence[int]) -> bool:
-    """The first row holds bare words, and nearly no other does."""
+    """The first row holds names like "Source text", or bare words where nearly no other row does."""
+    words = [re.split(r"[\W_]+", _names(sample[0][1])[index]) for index in chosen]
+    if all(len(cell) <= 3 and any(word in HEADINGS and len(word) > 2 for word in cell) for cell in words):
+        return True
     bare = [
         all(re.fullmatch(r"\s*[\w-]+\s*", "".join(cells[i : i + 1])) for i in chosen) for _, cells in sample
     ]

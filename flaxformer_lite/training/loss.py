@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
+from flaxformer_lite.layers.mesh import rows_per_device
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
@@ -42,7 +43,7 @@ def token_losses(
         return cross_entropy(to_logits(params, config, piece[0]), piece[1], label_smoothing)
 
     rows, time, _ = hidden.shape
-    chunk = chunk or default_chunk(config, rows)
+    chunk = chunk or default_chunk(config, rows_per_device(rows))
     if chunk >= time:
         smoothed, plain = losses((hidden, batch["targets"]))
     else:

@@ -170,6 +170,16 @@ def test_a_folder_that_is_not_ours_or_cannot_be_written_is_refused(text, tmp_pat
     assert contents(tmp_path) == before and not RunDirectory(tmp_path).is_run
 
 
+def test_another_tools_run_is_left_alone(text, tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    for name in ("config.json", "metrics.jsonl", "checkpoints/best.pt"):
+        (tmp_path / name).write_text('{"step": 1}')
+    before = contents(tmp_path)
+    with pytest.raises(fl.UserError, match="another tool's"):
+        fl.train(data=text, out=tmp_path, overrides=TINY)
+    assert contents(tmp_path) == before
+
+
 POISON = """
 import jax.numpy as jnp
 

@@ -102,3 +102,9 @@ def test_a_named_kernel_says_why_it_cannot(kernel, x, options, reason):
     with pytest.raises(fl.UserError, match=reason):
         kernel_attention(x, x, x, kernel=kernel, **options)
     assert kernel_attention(x, x, x, kernel="auto", **options).shape == x.shape
+
+
+def test_auto_builds_no_long_dense_mask_for_cudnn(monkeypatch):
+    monkeypatch.setattr("flaxformer_lite.layers.kernels.choice.obstacle", lambda *_: None)
+    masks = Mask(causal=True, window=256), Mask(window=256)
+    assert [best_kernel("gpu", shaped(2048), shaped(2048), mask) for mask in masks] == ["cudnn", "blockwise"]

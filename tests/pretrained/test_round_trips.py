@@ -75,6 +75,7 @@ def test_sharded_half_precision_files(tmp_path, dtype):
         (dict(model_type="bert"), "type 'bert'"),
         (dict(rope_scaling={"type": "yarn"}), "'yarn' is not implemented"),
         (dict(rope_scaling=None, rope_parameters={"rope_type": "linear"}), "'linear' is not implemented"),
+        (dict(is_causal=False), "is_causal"),
         (dict(hidden_act="mish"), "'mish'"),
         (dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
         (dict(attention_bias=True), "mlp_bias"),
@@ -89,6 +90,13 @@ def test_what_is_not_implemented_is_refused(tmp_path, changes, message):
     edit(tmp_path / "config.json", **changes)
     with pytest.raises(fl.UserError, match=message):
         fl.load(tmp_path)
+
+
+def test_padding_is_never_written_unless_it_is_an_ordinary_token(tmp_path):
+    exported(tmp_path)
+    assert fl.load(tmp_path).tokenizer.unused_ids == (257,)
+    edit(tmp_path / "generation_config.json", pad_token_id=ord("!"))
+    assert fl.load(tmp_path).tokenizer.unused_ids == ()
 
 
 def test_damaged_or_pickled_weights_are_refused(tmp_path):
@@ -121,9 +129,11 @@ def test_missing_models_and_extras(tmp_path, monkeypatch):
 def test_chat_templates_run_in_a_sandbox(tmp_path):
     model = exported(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(
-        "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}>"
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+        "{% if tools is none %}{% generation %}>{% endgeneration %}{% endif %}"
     )
     assert fl.load(tmp_path).tokenizer.chat_ids("{{ 1 }}") == model.tokenizer.encode("[user]{{ 1 }}>")
+    (tmp_path / "chat_template.jinja").unlink()
     edit(
         tmp_path / "tokenizer_config.json",
         chat_template="{{ messages.__class__.__mro__[1].__subclasses__() }}",

@@ -50,6 +50,17 @@ def test_lora_trains_adapters_alone_and_stores_the_base_once(run, model, new_tex
     assert contents(out / "base") == before and metrics(out)[-1]["step"] == 21
 
 
+def test_without_a_sound_checkpoint_it_starts_again_from_its_model(run, new_text, tmp_path):
+    out, options = tmp_path / "run", dict(data=new_text, overrides=FEW, progress=False)
+    first, rows = fl.train(init=run, out=out, **options), metrics(out)
+    for checksums in out.glob("checkpoints/*/checksums.json"):
+        checksums.unlink()
+    assert_identical(fl.train(init=run, out=out, **options).params, first.params)
+    assert metrics(out) == rows
+    with pytest.raises(fl.UserError, match="init is"):
+        fl.train(init=shutil.copytree(run, tmp_path / run.name), out=out, **options)
+
+
 def test_only_completions_count(run, model, tmp_path):
     (tmp_path / "a.jsonl").write_text(
         (json.dumps({"prompt": "The cat sees", "completion": " bread"}) + "\n") * 40

@@ -34,6 +34,8 @@ def test_a_sweep_tabulates_goes_past_divergence_and_resumes(text, tmp_path):
     before = contents(out / "calm")
     (out / "calm/seed-1.json").unlink()
     assert fl.sweep(file, out=out, data=text, progress=False) == [wild, calm]
+    with pytest.raises(fl.UserError, match=r"optimizer\.clip = None, and now it is 2"):
+        fl.sweep(file, out=out, data=text, overrides={"optimizer.clip": 2}, progress=False)
     assert contents(out / "calm") == before and (out / "loss.png").exists()
 
 

@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -5,7 +8,7 @@ import sacrebleu
 
 import flaxformer_lite as fl
 from tests import reference
-from tests.helpers import assert_close, metrics, number_pairs
+from tests.helpers import TINY_TRANSLATOR, assert_close, assert_identical, metrics, number_pairs
 
 SOURCES, TARGETS = zip(*number_pairs(seed=9, count=40), strict=True)
 
@@ -50,6 +53,16 @@ def test_evaluation_is_sacrebleus(translator, tmp_path, tokenized, name):
     assert scores["bleu"] == sacrebleu.corpus_bleu(outputs, [references], tokenize=name).score
     assert scores["chrf"] == sacrebleu.corpus_chrf(outputs, [references]).score
     assert f"tok:{name}" in scores["signature"]
+
+
+def test_the_files_are_not_needed_once_training_has_begun(pairs, translator, tmp_path):
+    copies = {name: Path(shutil.copy(path, tmp_path)) for name, path in pairs.items()}
+
+    def remove(event):
+        copies["source"].unlink(missing_ok=True)
+
+    options = dict(overrides=TINY_TRANSLATOR, callbacks=[remove], progress=False)
+    assert_identical(fl.train(**copies, out=tmp_path / "run", **options).params, translator.params)
 
 
 def test_the_wrong_kind_of_model_is_named(model, translator, text):

@@ -32,3 +32,5 @@ def test_a_file_is_fetched_once_checked_and_explained_when_offline(tmp_path, cap
     assert Path(local_copy(good, "--data")).read_bytes() == content
     with pytest.raises(fl.UserError, match=r"poems\.txt \(no connection\).*--valid-data"):
         fl.train({"data": {"train": str(tmp_path / "poems.txt"), "valid": bad}}, out=tmp_path / "run")
+    with pytest.raises(fl.UserError, match=r"(?s)pass it with --source.*--target http.*poems\.txt$"):
+        fl.train(source=bad, target=good, out=tmp_path / "run")

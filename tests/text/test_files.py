@@ -148,3 +148,13 @@ def test_one_column_of_a_table_is_running_text():
     assert list(Corpus([table], "story").pieces()) == ["Once, a cat.", None, "The end."]
     with pytest.raises(fl.UserError, match="no header with text"):
         list(Corpus([table]).pieces())
+    alone = TextFile(b'text\nIt rains; we stay\n"Yes, ""we"" do"', name="a.csv")
+    assert list(Corpus([alone]).pieces()) == ["It rains; we stay", None, 'Yes, "we" do']
+
+
+def test_a_named_encoding_lets_no_binary_file_in_and_must_say_its_byte_order(tmp_path):
+    (tmp_path / "a.txt").write_text("да", encoding="cp1251")
+    (tmp_path / "b.bin").write_bytes(b"a\0\0\1")
+    assert [list(file.lines()) for file in find_files([tmp_path], "cp1251")] == [["да"]]
+    with pytest.raises(fl.UserError, match="utf-16-le"):
+        list(TextFile("да".encode("utf-16-le"), "utf-16").lines())

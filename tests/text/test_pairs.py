@@ -7,8 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flaxformer_lite as fl
+from flaxformer_lite.runs.dataset import read_splits
+from flaxformer_lite.runs.recipe import Data
 from flaxformer_lite.text.files import TextFile
 from flaxformer_lite.text.pairs import pair_files, parallel_files
+from flaxformer_lite.text.store import pair_store
+from tests.helpers import foreign_tokenizer
 
 PAIRS = [
     ("Un chien, un chat.", "A dog, a cat."),
@@ -82,6 +86,7 @@ def test_whatever_the_csv_module_writes_reads_back(rows, delimiter):
         (written([(*pair, "a note") for pair in PAIRS]), "3 columns.*--columns"),
         (written([("before", "after"), *PAIRS]), "header or a pair.*--columns"),
         ("source,target\na,b\nyes, sir,oui\n", "Line 3 .* 3 columns"),
+        (written([("Source Text", "Target Text"), *PAIRS]), "header or a pair.*--columns"),
         ("one column\nonly\n", "only one column"),
     ],
 )
@@ -101,6 +106,28 @@ def test_columns_are_chosen_by_name_or_number():
 
 def test_prompts_and_completions_keep_their_spaces():
     assert read('{"completion": " b", "prompt": "a:"}', "a.jsonl") == [("a:", " b")]
+    assert read("Completion,Prompt\n b,a:") == [("a:", " b")]
+
+
+def test_a_completion_gains_no_space_from_its_tokenizer():
+    tokenizer, pairs = (
+        foreign_tokenizer(),
+        pair_files([TextFile(b"prompt,completion\nA dog sees,.", name="a.csv")], None),
+    )
+    ids = [token for token in pair_store(pairs, tokenizer, joined=True) if token < tokenizer.size]
+    assert tokenizer.decode(ids) == "A dog sees."
+
+
+def test_numbered_columns_do_not_hide_a_stray_comma():
+    with pytest.raises(fl.UserError, match=r"Line 4 .* 3 columns"):
+        read(written(PAIRS) + "Yes, sir.,Oui.", columns=[1, 2])
+
+
+def test_validation_pairs_in_the_training_folder_are_not_trained_on(tmp_path):
+    (tmp_path / "a.csv").write_text(written(PAIRS[:2]), encoding="utf-8")
+    (tmp_path / "b.csv").write_text(written(PAIRS[2:] * 2, delimiter="\t"), encoding="utf-8")
+    train, valid = read_splits(Data(train=str(tmp_path), valid=str(tmp_path / "b.csv")))
+    assert (list(train), list(valid)) == (PAIRS[:2], PAIRS[2:] * 2)
 
 
 def test_parallel_files(caplog):

@@ -76,6 +76,16 @@ def test_the_train_step_lowers(platform, kernel, kind):
     assert "bf16" in program
 
 
+def test_float32_is_not_rounded_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    config = dataclasses.replace(CONFIG, dtype="float32", encoder_layers=1)
+    gradient = jax.jit(jax.grad(lambda params: fl.forward(params, config, ids(1, 8), source=ids(1, 8)).sum()))
+    products = [
+        line for line in gradient.lower(random_params(config)).as_text().splitlines() if "dot_general" in line
+    ]
+    assert products and all("HIGHEST" in line for line in products)
+
+
 def test_splash_on_a_mesh_gives_the_plain_gradients():
     config = dataclasses.replace(CONFIG, layers=1, width=16, context=128, window=40, dtype="float32")
 

@@ -88,6 +88,14 @@ def test_the_chunked_loss_equals_the_whole_and_never_holds_all_logits():
     assert not any(shape in run(10).lower(params).as_text() for shape in ("2x104x24x", "11x2x10x24x"))
 
 
+def test_on_a_mesh_the_chunk_is_sized_for_one_devices_rows(monkeypatch):
+    monkeypatch.setattr("flaxformer_lite.training.loss.LOGITS_AT_ONCE", 2 * 32 * 24)
+    strategy = Fsdp(jax.devices())
+    run = strategy.compile(lambda params, base, batch: gradients(Objective(DECODER), params, base, batch, 0))
+    batch = strategy.place(batch_for(DECODER, strategy.local_rows(11, 1)))
+    assert "<16x32x24x" in run.lower(strategy.spread(random_params(DECODER)), {}, batch).as_text()
+
+
 def one_step(kind, params):
     strategy = kind(jax.devices()[:1] if kind is Single else jax.devices())
     optimizer = make_optimizer(

@@ -8,7 +8,7 @@ from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.attention import Keys, Queries, dot_product_attention
 from flaxformer_lite.layers.hooks import Tap, Transform, no_tap, unchanged
 from flaxformer_lite.layers.kernels.blockwise import blockwise_attention
-from flaxformer_lite.layers.kernels.cudnn import cudnn_attention
+from flaxformer_lite.layers.kernels.cudnn import cudnn_attention, needs_dense_mask
 from flaxformer_lite.layers.masks import Mask
 
 LONG = 1024
@@ -57,9 +57,11 @@ def kernel_attention(
 
 def best_kernel(platform: str, queries: Queries, keys: Keys, mask: Mask) -> str:
     native = {"tpu": "splash", "gpu": "cudnn"}.get(platform)
-    if native and not obstacle(native, platform, queries, keys, mask):
+    long = queries.shape[2] * keys.shape[2] > LONG**2
+    quadratic = native == "cudnn" and needs_dense_mask(mask)
+    if native and not (long and quadratic) and not obstacle(native, platform, queries, keys, mask):
         return native
-    return "blockwise" if queries.shape[2] * keys.shape[2] > LONG**2 else "plain"
+    return "blockwise" if long else "plain"
 
 
 def obstacle(kernel: str, platform: str, queries: Queries, keys: Keys, mask: Mask) -> str | None:

@@ -11,6 +11,12 @@ from flaxformer_lite.layers.masks import Mask
 from flaxformer_lite.layers.mesh import on_local_rows
 
 
+def needs_dense_mask(mask: Mask) -> bool:
+    """cuDNN knows causal masks and causal windows. Anything else reaches it as a matrix."""
+    two_sided = mask.window is not None and not mask.causal
+    return two_sided or mask.key_real is not None or mask.key_segments is not None
+
+
 def cudnn_attention(
     queries: Queries,
     keys: Keys,
@@ -37,7 +43,7 @@ def cudnn_attention(
             implementation=implementation,
         ).swapaxes(1, 2)
 
-    if mask.key_real is None and mask.key_segments is None and (mask.causal or window is None):
+    if not needs_dense_mask(mask):
         return attend(queries, keys, values)
     allowed = jnp.broadcast_to(mask.dense(length, length), (batch, length, length))[:, None]
     # A query that sees nothing is shown everything, to keep gradients finite, and then zeroed.
