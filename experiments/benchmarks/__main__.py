@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"{', '.join(BENCHMARKS)}; by default all but the last")
     parser.add_argument("--text", help="a local copy of tiny Shakespeare")
     parser.add_argument("--sentences", help="a local copy of Multi30k's val.en.gz")
-    parser.add_argument("--rounds", type=int, default=5, help="timed turns for each contender")
+    parser.add_argument("--rounds", type=int, default=3, help="timed turns for each contender")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {min(unknown)!r}; choose from {', '.join(BENCHMARKS)}")

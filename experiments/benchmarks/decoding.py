@@ -124,7 +124,7 @@ def gpt2(inputs: Inputs) -> None:
 
 def t5(inputs: Inputs) -> None:
     prompts = [f"translate English to German: {sentence}" for sentence in inputs.sentences]
-    (results,) = _compare(T5, inputs, min(inputs.rounds, 3), [prompts])
+    (results,) = _compare(T5, inputs, inputs.rounds, [prompts])
     _report(f"t5-small, beam {BEAM}, {len(prompts)} sentences", "sentences/s", len(prompts), results)
 
 
@@ -138,7 +138,7 @@ def _writer(tokens: int) -> Work:
 
 def output_lengths(inputs: Inputs) -> None:
     lengths = {str(tokens): functools.partial(_writer, tokens) for tokens in (56, 248, 1000)}
-    (results,) = contest(lengths, min(inputs.rounds, 3), [None])
+    (results,) = contest(lengths, inputs.rounds, [None])
     config = fl.preset("gpt2")
     per_key, weights = 2 * config.layers * config.width, fl.describe("gpt2")["parameters"]
     rows = [

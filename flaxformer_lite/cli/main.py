@@ -1,6 +1,9 @@
 """The entry point: the list of commands, and how a mistake ends."""
 
+import atexit
+import gc
 import io
+import logging
 import os
 import sys
 from types import TracebackType
@@ -33,7 +36,6 @@ for command in (
 
 
 def _print_crash(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    # After a failed save, which is reported, each write still under way finds Orbax's event loop closed.
     if str(error) != "Event loop is closed":
         sys.__excepthook__(kind, error, trace)
 
@@ -42,7 +44,12 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # Whatever the locale says.
+    # A failed save is reported once. Each of Orbax's other writes would add a traceback, by these two routes.
     sys.excepthook = _print_crash
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    # Importing JAX makes a great many objects that stay. Searching them for garbage costs a second or so.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         with showing_notices():
             app(prog_name="flaxformer-lite")

@@ -5,81 +5,154 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from flaxformer_lite.decoding.decoder import Decoder, Padded
+from flaxformer_lite.decoding.decoder import Decoder, Padded, bucket
+from flaxformer_lite.model.cached import Cache
+
+HYPOTHESES_AT_ONCE = 64
 
 
 class Hypotheses(struct.PyTreeNode):
     """Best first. A place that holds no hypothesis scores -inf."""
 
-    tokens: Int[Array, "batch count length"]  # -1 after the last token.
-    scores: Float[Array, "batch count"]
+    tokens: Int[Array | np.ndarray, "batch count length"]  # -1 after the last token.
+    scores: Float[Array | np.ndarray, "batch count"]
 
     def best(self, count: int) -> tuple["Hypotheses", Int[Array, "batch count"]]:
         scores, chosen = jax.lax.top_k(self.scores, count)
         return Hypotheses(jnp.take_along_axis(self.tokens, chosen[..., None], axis=1), scores), chosen
 
 
-@functools.partial(jax.jit, static_argnames=("length", "beam", "n_best"))
+class _Search(struct.PyTreeNode):
+    """A batch of searches, each as far along as it has come."""
+
+    written: Int[Array, " batch"]
+    limits: Int[Array, " batch"]
+    last: Int[Array, "batch beam"]
+    live: Hypotheses
+    finished: Hypotheses
+    cache: Cache
+
+    @property
+    def searching(self) -> Bool[Array | np.ndarray, " batch"]:
+        return self.live.scores[:, 0] > -np.inf
+
+
 def beam_search(
     decoder: Decoder,
     source: Padded,
-    start: Any,
-    limits: Int[Array, " batch"],
-    length_penalty: Any,
+    start: int,
+    limits: Int[np.ndarray, " sources"],
+    length_penalty: float,
     *,
     length: int,
     beam: int,
     n_best: int = 1,
 ) -> Hypotheses:
-    """The `n_best` outputs for each source. A row's hypotheses are cut off at its limit, at most `length`."""
+    """The `n_best` outputs for each source. A row's hypotheses are cut off at its limit, at most `length`.
+
+    Some searches take twice as long as others, so one that ends hands its place in the batch to the next.
+    """
+    total = len(limits)
+    size = bucket(total, max(1, HYPOTHESES_AT_ONCE // beam), least=1)
+    ids, real, limits = (np.pad(x, [(0, -total % size)] + [(0, 0)] * (x.ndim - 1)) for x in (*source, limits))
+    tokens = np.full((len(limits), n_best, length), -1, np.int32)
+    scores = np.full((len(limits), n_best), -np.inf, np.float32)
+    owners = np.arange(size)  # Which source each place in the batch belongs to.
+
+    def begin(first: int) -> _Search:
+        rows = slice(first, first + size)
+        return _begin(decoder, (ids[rows], real[rows]), start, limits[rows], length, beam, n_best)
+
+    def run(search: _Search, *, until_free: int) -> _Search:
+        search = _advance(decoder, search, float(length_penalty), size - until_free)
+        tokens[owners], scores[owners] = jax.device_get((search.finished.tokens, search.finished.scores))
+        return search
+
+    search = begin(0)
+    for first in range(size, total, size):
+        fresh, waiting = begin(first), np.arange(min(size, total - first))
+        while len(waiting):
+            search = run(search, until_free=min(len(waiting), max(1, size // 4)))
+            free = np.flatnonzero(~np.asarray(search.searching))[: len(waiting)]
+            taken = np.full(size, -1, np.int32)
+            taken[free], waiting = waiting[: len(free)], waiting[len(free) :]
+            owners[free], search = first + taken[free], _refill(search, fresh, taken)
+    run(search, until_free=size)
+    return Hypotheses(tokens[:total], scores[:total])
+
+
+@functools.partial(jax.jit, static_argnames=("length", "beam", "n_best"))
+def _begin(
+    decoder: Decoder, source: Padded, start: Any, limits: Array, length: int, beam: int, n_best: int
+) -> _Search:
     batch = len(limits)
-    first_row = jnp.arange(batch)[:, None] * beam
 
-    def nothing(count: int) -> Hypotheses:
-        return Hypotheses(jnp.full((batch, count, length), -1, jnp.int32), jnp.full((batch, count), -jnp.inf))
+    def empty(scores: Float[Array, "batch count"]) -> Hypotheses:
+        return Hypotheses(jnp.full((*scores.shape, length), -1, jnp.int32), scores.astype(jnp.float32))
 
-    def normalized(log_probs: Float[Array, "batch count"], lengths: Any) -> Float[Array, "batch count"]:
-        return log_probs / jnp.asarray(lengths, jnp.float32) ** length_penalty
+    live = empty(jnp.where((limits[:, None] > 0) & (jnp.arange(beam)[None] == 0), 0.0, -jnp.inf))
+    last, finished = jnp.full((batch, beam), start, jnp.int32), empty(jnp.full((batch, n_best), -jnp.inf))
+    cache = decoder.start(batch * beam, length, source)
+    return _Search(jnp.zeros(batch, jnp.int32), limits, last, live, finished, cache)
 
-    def step(state: tuple) -> tuple:
-        time, last, live, finished, cache = state
-        logits, cache = decoder.advance(cache, last.reshape(-1, 1))
 
-        # Twice the beam, so that it stays full however many of the candidates end here.
-        gains, tokens = jax.lax.top_k(
-            jnp.where(decoder.allowed[None], logits, -jnp.inf), min(2 * beam, logits.shape[1])
-        )
-        totals = live.scores.reshape(-1, 1) + gains - jax.nn.logsumexp(logits, axis=1, keepdims=True)
-        scores, chosen = jax.lax.top_k(totals.reshape(batch, -1), min(2 * beam, totals.size // batch))
-        parents = chosen // gains.shape[1]
-        tokens = jnp.take_along_axis(tokens.reshape(batch, -1), chosen, axis=1)
-        texts = jnp.take_along_axis(live.tokens, parents[..., None], axis=1).at[:, :, time].set(tokens)
+@functools.partial(jax.jit, donate_argnames="search")
+def _refill(search: _Search, fresh: _Search, taken: Int[Array, " batch"]) -> _Search:
+    """Put the search `taken[i]` of `fresh` into each place i where that is not -1."""
 
-        ends = decoder.is_end[tokens] | (time + 1 >= limits[:, None])
-        accepted = ends & (jnp.arange(ends.shape[1]) < beam)[None]
-        ended = Hypotheses(texts, jnp.where(accepted, normalized(scores, time + 1), -jnp.inf))
-        finished, _ = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), finished, ended).best(n_best)
-        # A beam of one is greedy decoding: when its hypothesis ends, no runner-up takes its place.
-        live, kept = Hypotheses(texts, jnp.where(ends[:, :1] if beam == 1 else ends, -jnp.inf, scores)).best(
-            beam
-        )
+    def merged(old: Array, new: Array) -> Array:
+        kept, entering = old.reshape(len(taken), -1), new.reshape(len(taken), -1)[taken]
+        return jnp.where(taken[:, None] < 0, kept, entering).reshape(old.shape)
 
-        # Log-probabilities only fall, so this is the best that a live hypothesis can still score.
-        hope = jnp.maximum(
-            normalized(live.scores[:, :1], limits[:, None]), normalized(live.scores[:, :1], time + 2)
-        )
-        live = live.replace(scores=jnp.where(hope > finished.scores[:, -1:], live.scores, -jnp.inf))
+    return jax.tree.map(merged, search, fresh)
 
-        if beam > 1:
-            origin = (first_row + jnp.take_along_axis(parents, kept, axis=1)).reshape(-1)
-            cache = cache.replace(layers=jax.tree.map(lambda x: x[origin], cache.layers))
-        return time + 1, jnp.take_along_axis(tokens, kept, axis=1), live, finished, cache
 
-    live = nothing(beam)
-    live = live.replace(scores=live.scores.at[:, 0].set(jnp.where(limits > 0, 0, -jnp.inf)))
-    last = jnp.full((batch, beam), start, jnp.int32)
-    state = (0, last, live, nothing(n_best), decoder.start(batch * beam, length, source))
-    return jax.lax.while_loop(lambda state: (state[2].scores > -jnp.inf).any(), step, state)[3]
+@functools.partial(jax.jit, donate_argnames="search")
+def _advance(decoder: Decoder, search: _Search, length_penalty: Any, remaining: Any) -> _Search:
+    """Take steps until at most `remaining` searches go on."""
+    step = functools.partial(_step, decoder, length_penalty)
+    return jax.lax.while_loop(lambda search: search.searching.sum() > remaining, step, search)
+
+
+def _step(decoder: Decoder, length_penalty: Any, search: _Search) -> _Search:
+    (batch, beam), live = search.last.shape, search.live
+    written, limits = search.written[:, None] + 1, search.limits[:, None]
+
+    def normalized(log_probs: Any, lengths: Int[Array, "batch 1"]) -> Float[Array, "batch count"]:
+        return log_probs / jnp.maximum(lengths, 1).astype(jnp.float32) ** length_penalty
+
+    busy = jnp.repeat(search.searching, beam)[:, None]
+    logits, cache = decoder.advance(search.cache, search.last.reshape(-1, 1), busy)
+
+    # Twice the beam, so that it stays full however many of the candidates end here.
+    allowed = jnp.where(decoder.allowed[None], logits, -jnp.inf)
+    gains, tokens = jax.lax.top_k(allowed, min(2 * beam, logits.shape[1]))
+    totals = live.scores.reshape(-1, 1) + gains - jax.nn.logsumexp(logits, axis=1, keepdims=True)
+    scores, chosen = jax.lax.top_k(totals.reshape(batch, -1), min(2 * beam, totals.size // batch))
+    parents = chosen // gains.shape[1]
+    tokens = jnp.take_along_axis(tokens.reshape(batch, -1), chosen, axis=1)
+    texts = jnp.take_along_axis(live.tokens, parents[..., None], axis=1)
+    texts = texts.at[jnp.arange(batch), :, search.written].set(tokens, mode="drop")
+
+    ends = decoder.is_end[tokens] | (written >= limits)
+    accepted = ends & (jnp.arange(ends.shape[1]) < beam)[None]
+    ended = Hypotheses(texts, jnp.where(accepted, normalized(scores, written), -jnp.inf))
+    both = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), search.finished, ended)
+    finished, _ = both.best(search.finished.scores.shape[1])
+    # A beam of one is greedy decoding: when its hypothesis ends, no runner-up takes its place.
+    stopped = ends[:, :1] if beam == 1 else ends
+    live, kept = Hypotheses(texts, jnp.where(stopped, -jnp.inf, scores)).best(beam)
+
+    # Log-probabilities only fall, so this is the best that a live hypothesis can still score.
+    hope = jnp.maximum(normalized(live.scores[:, :1], limits), normalized(live.scores[:, :1], written + 1))
+    live = live.replace(scores=jnp.where(hope > finished.scores[:, -1:], live.scores, -jnp.inf))
+
+    if beam > 1:
+        origin = (jnp.arange(batch)[:, None] * beam + jnp.take_along_axis(parents, kept, axis=1)).reshape(-1)
+        cache = cache.replace(layers=jax.tree.map(lambda x: x[origin], cache.layers))
+    last = jnp.take_along_axis(tokens, kept, axis=1)
+    return _Search(written[:, 0], search.limits, last, live, finished, cache)

@@ -56,8 +56,10 @@ def generate_tokens(
     while left.any():
         lengths = np.array([len(window) for window in windows], np.int32)
         budget = np.minimum(left, context - lengths + 1)
-        earlier = pad_rows([window[:-1] for window in windows], bucket(int(lengths.max()) - 1, size))
-        cache = _read(decoder, earlier, source, size)
+        if earlier := int(lengths.max()) - 1:
+            cache = _read(decoder, pad_rows([w[:-1] for w in windows], bucket(earlier, size)), source, size)
+        else:
+            cache = _empty(decoder, len(windows), size, source)
         rows = _Rows(np.array([w[-1] for w in windows], np.int32), budget, seen, max_tokens - left, numbers)
         rows = jax.device_put(rows)
         while budget.any():
@@ -75,6 +77,9 @@ def generate_tokens(
             yield new
         seen = np.asarray(rows.seen)
         windows = [window[-max(context // 2, 1) :] for window in windows]
+
+
+_empty = jax.jit(Decoder.start, static_argnums=(1, 2))
 
 
 @functools.partial(jax.jit, static_argnames="size")

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from flaxformer_lite.layers.kernels.products import times_kernel
 from flaxformer_lite.layers.parameters import Param, Params, Specs
 
 
@@ -19,7 +20,7 @@ def dense_specs(
 def dense(params: Params, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
     """x W + b, computed in the precision of `x`."""
     # As one matrix of tokens: on a CPU, the gradient of a product with batch axes is far slower.
-    y = x.reshape(-1, x.shape[-1]) @ params["kernel"].astype(x.dtype)
+    y = times_kernel(x.reshape(-1, x.shape[-1]), jnp.asarray(params["kernel"]))
     if "bias" in params:
         y += params["bias"].astype(x.dtype)[None]
     return y.reshape(*x.shape[:-1], y.shape[-1])

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.attention import keys_and_values
 from flaxformer_lite.layers.dropout import row_keys
+from flaxformer_lite.layers.kernels.products import times_table
 from flaxformer_lite.layers.masks import Mask
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.layers.positions import token_positions
@@ -215,9 +216,8 @@ def to_logits(
     params: Params, config: ModelConfig, hidden: Float[Array, "*batch width"]
 ) -> Float[Array, "*batch vocab"]:
     """The product of each vector with every token's output embedding."""
-    dtype = compute_dtype(config)
-    table = params["embedding" if config.tie_output else "output"].astype(dtype)
+    table = jnp.asarray(params["embedding" if config.tie_output else "output"])
     rows = (hidden * config.width**-0.5 if config.scale_output else hidden).reshape(-1, config.width)
     with true_precision(config):
-        logits = jnp.einsum("tw,vw->tv", rows.astype(dtype), table, preferred_element_type=jnp.float32)
+        logits = times_table(rows.astype(compute_dtype(config)), table)
     return logits.reshape(*hidden.shape[:-1], -1)

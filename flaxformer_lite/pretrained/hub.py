@@ -12,7 +12,6 @@ from flaxformer_lite.errors import UserError, import_extra
 logger = logging.getLogger(__name__)
 
 INDEX = "model.safetensors.index.json"
-OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 class Repository:
@@ -63,7 +62,9 @@ class Repository:
             # Offline, a cache that another library filled has only what that library needed.
             if name == INDEX and isinstance(hub.try_to_load_from_cache(self.name, "model.safetensors"), str):
                 return None
-            if name in OPTIONAL:
+            if name == "chat_template.jinja":
+                return None  # If it is needed, --chat says that there is none.
+            if name in ("generation_config.json", "tokenizer_config.json"):
                 logger.warning(f"The hub did not say whether {self.name} has {name}; going on without it.")
                 return None
             raise UserError(

@@ -1,10 +1,9 @@
-"""Translating many sentences: sorted by length, batched into a few shapes, and put back in order."""
+"""Translating many sentences: grouped by length into a few shapes, and put back in order."""
 
 import math
 import re
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
 from flaxformer_lite.decoding.beam import beam_search
@@ -12,7 +11,6 @@ from flaxformer_lite.decoding.decoder import Decoder, bucket, pad_rows
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.text.tokenizers import Tokenizer
 
-HYPOTHESES_AT_ONCE = 64
 MAX_BEAM = 4096
 
 
@@ -43,33 +41,22 @@ def translate_all(
             sources[index] = ids
 
     found: list[list[tuple[str, float]]] = [[("", 0.0)] for _ in sentences]
-    order = sorted(sources, key=lambda index: len(sources[index]))
-    size = bucket(len(order), max(1, HYPOTHESES_AT_ONCE // beam), least=1)
-    for first in range(0, len(order), size):
-        chosen = order[first : first + size]
-        rows = [sources[index] for index in chosen] + [[]] * (size - len(chosen))
-        width = bucket(max(map(len, rows)), context, least=32)
-        limits = np.array(
-            [min(context, max_tokens or 2 * len(row) + 16) if row else 0 for row in rows], np.int32
-        )
+    widths = {index: bucket(len(ids), context, least=32) for index, ids in sources.items()}
+    for width in sorted(set(widths.values())):
+        chosen = [index for index in sources if widths[index] == width]
+        rows = [sources[index] for index in chosen]
+        limits = np.array([min(context, max_tokens or 2 * len(row) + 16) for row in rows], np.int32)
         result = beam_search(
-            decoder, pad_rows(rows, width), tokenizer.start_id, limits, float(length_penalty),
+            decoder, pad_rows(rows, width), tokenizer.start_id, limits, length_penalty,
             length=min(context, max_tokens or 2 * width + 16), beam=beam, n_best=n_best,
         )  # fmt: skip
-        for index, tokens, scores in zip(
-            chosen, *jax.device_get((result.tokens, result.scores)), strict=False
-        ):
-            outputs = [
-                (ids[ids >= 0], float(score))
-                for ids, score in zip(tokens, scores, strict=True)
-                if score > -np.inf
-            ]
-            found[index] = [(_one_line(tokenizer.decode(ids)), score) for ids, score in outputs] or [
-                ("", -math.inf)
-            ]
-            if outputs and outputs[0][0][-1] not in tokenizer.end_ids:
+        for index, tokens, scores in zip(chosen, result.tokens, result.scores.tolist(), strict=True):
+            outputs = [(ids[ids >= 0], s) for ids, s in zip(tokens, scores, strict=True) if s > -math.inf]
+            texts = [(_one_line(tokenizer.decode(ids)), score) for ids, score in outputs]
+            found[index] = texts or [("", -math.inf)]
+            if outputs and (best := outputs[0][0])[-1] not in tokenizer.end_ids:
                 warnings.append(
-                    f"Line {index + 1}'s translation was cut at {len(outputs[0][0])} tokens (--max-tokens)."
+                    f"Line {index + 1}'s translation was cut at {len(best)} tokens (--max-tokens)."
                 )
     return found, warnings
 

@@ -80,6 +80,8 @@ class TextFile:
                 raise UserError(
                     f"There is no encoding {self._given_encoding!r}. Try utf-8 or cp1252."
                 ) from error
+            if (name := codecs.lookup(self._given_encoding).name) in ("utf-16", "utf-32"):
+                raise UserError(f"{self.name} has no byte-order mark, so say {name}-le or {name}-be.")
             return self._given_encoding
         return self._wide_encoding(head) if b"\0" in head else self._narrow_encoding()
 
@@ -149,10 +151,6 @@ class TextFile:
             line += error.object[: error.start].count(b"\n")
             raise UserError(
                 f"Line {line} of {self.name} is not valid {self.encoding}. {_ENCODING_HINT}"
-            ) from error
-        except UnicodeError as error:
-            raise UserError(
-                f"{self.name} has no byte-order mark. Try --encoding {self.encoding}-le."
             ) from error
 
     def _wide_encoding(self, head: bytes) -> str:

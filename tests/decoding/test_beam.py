@@ -44,6 +44,19 @@ def test_a_wide_beam_equals_exhaustive_search(penalty):
         assert_close(scores[row], np.array([every[text] for text in best]))
 
 
+def test_searches_that_take_over_a_place_find_what_they_would_alone():
+    decoder = Decoder(PARAMS, np.ones(4, bool), np.arange(4) == END, CONFIG)
+    sources = [list(source) for source in itertools.product((1, 2, 3), repeat=2)] + SOURCES[:2]
+    limits = np.array([7, 1, 2, 8, 3, 1, 6, 2, 5, 8, 4], np.int32)
+
+    def run(rows):
+        padded = pad_rows(sources[rows], 5)
+        return beam_search(decoder, padded, END, limits[rows], 1.0, length=8, beam=16, n_best=2)
+
+    alone = [run(slice(row, row + 1)) for row in range(11)]
+    assert_close(run(slice(None)), jax.tree.map(lambda *x: np.concatenate(x), *alone))
+
+
 @pytest.mark.parametrize("penalty", [0.0, 5.0])
 def test_a_beam_of_one_is_greedy(penalty):
     for found, source, limit in zip(search(1, 1, penalty)[0], SOURCES, LIMITS, strict=True):

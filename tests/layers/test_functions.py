@@ -122,3 +122,14 @@ def test_an_array_starts_from_its_declared_distribution_whatever_its_neighbours(
     together = layers.initialize(jax.random.key(0), {"v": spec, "w": spec})
     assert (alone["w"] == together["w"]).all() and (together["v"] != together["w"]).any()
     assert_close([alone["w"].mean(), alone["w"].std()], [1.0, 0.5], 0.01)
+
+
+def test_a_bfloat16_dense_layer_and_its_gradients_are_the_exact_ones_rounded():
+    x, kernel, d_out = normal(6, 8).astype(jnp.bfloat16), normal(8, 3, seed=1), normal(6, 3, seed=2)
+    out, pull_back = jax.vjp(lambda x, kernel: layers.dense({"kernel": kernel}, x), x, kernel)
+    found = [out, *pull_back(d_out.astype(jnp.bfloat16))]
+    assert [array.dtype for array in found] == [jnp.bfloat16, jnp.bfloat16, jnp.float32]
+    x, kernel, d_out = (np.asarray(array, np.float64) for array in (x, kernel, d_out))
+    assert_close(
+        [np.asarray(a, np.float64) for a in found], [x @ kernel, d_out @ kernel.T, x.T @ d_out], 0.02
+    )

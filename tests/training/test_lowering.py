@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import flaxformer_lite as fl
-from flaxformer_lite.decoding.beam import beam_search
+from flaxformer_lite.decoding.beam import _advance, _begin
 from flaxformer_lite.decoding.decoder import Decoder, pad_rows
 from flaxformer_lite.decoding.generate import _Rows, _write
 from flaxformer_lite.decoding.sampling import make_sampler
@@ -108,7 +108,7 @@ def test_sampling_and_beam_search_lower(platform):
     rows = _Rows(two, two, np.zeros((2, 256), bool), two, two)
     for traced in (
         _write.trace(decoder, cache, rows, make_sampler(0.8, 5, 0.9, 1.1), np.uint32(0), 4),
-        beam_search.trace(decoder, source, 0, two, 1.0, length=8, beam=2),
+        _advance.trace(decoder, _begin.eval_shape(decoder, source, 0, two, 8, 2, 1), 1.0, 0),
     ):
         assert "stablehlo.while" in traced.lower(lowering_platforms=(platform,)).as_text()
 

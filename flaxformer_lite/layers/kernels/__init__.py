@@ -1,1 +1,1 @@
-"""Faster or leaner ways to compute `dot_product_attention`, and the choice among them."""
+"""Faster or leaner ways to compute attention and matrix products, and the choice among them."""

@@ -1,0 +1,48 @@
+"""Matrix products, arranged as XLA's CPU kernels like them. Elsewhere they are the plain products."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def times_kernel(
+    x: Float[Array, "tokens inputs"], kernel: Float[Array, "inputs outputs"]
+) -> Float[Array, "tokens outputs"]:
+    """x W, in the precision of `x`."""
+    if x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
+        return _bfloat16_product(x, kernel)
+    return x @ kernel.astype(x.dtype)
+
+
+def times_table(
+    x: Float[Array, "tokens width"], table: Float[Array, "vocab width"]
+) -> Float[Array, "tokens vocab"]:
+    """x Eᵀ, in float32."""
+    if 1 < len(x) <= 64 and jax.default_backend() == "cpu":
+        # The right side is repacked on every call, so while decoding the table must stand on the left.
+        barrier = jax.lax.optimization_barrier
+        return barrier(_product("vw,wt->vt", table.astype(x.dtype), barrier(x.T))).T
+    return _product("tw,vw->tv", x, table)
+
+
+def _product(subscripts: str, left: Array, right: Array) -> Array:
+    return jnp.einsum(subscripts, left, right.astype(left.dtype), preferred_element_type=jnp.float32)
+
+
+@jax.custom_vjp
+def _bfloat16_product(
+    x: Float[Array, "tokens inputs"], kernel: Float[Array, "inputs outputs"]
+) -> Float[Array, "tokens outputs"]:
+    """A CPU's bfloat16 instructions are used only where the result is float32 and the left side is not
+    transposed. Autodiff would break both rules, so the backward products are written out."""
+    return _product("ti,io->to", x, kernel).astype(x.dtype)
+
+
+def _backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    transposed = jax.lax.optimization_barrier(x.T)  # Or XLA folds the transpose back into the product.
+    d_x, d_kernel = _product("to,io->ti", d_out, kernel), _product("it,to->io", transposed, d_out)
+    return d_x.astype(x.dtype), d_kernel.astype(kernel.dtype)
+
+
+_bfloat16_product.defvjp(lambda x, kernel: (_bfloat16_product(x, kernel), (x, kernel)), _backward)
