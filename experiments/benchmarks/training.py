@@ -69,9 +69,11 @@ def torch_modes(config: fl.ModelConfig, batch: int) -> dict[str, Contender]:
 
 def _peak_flops(dtype: str) -> float:
     """The best of some large matrix products."""
-    matrix, product = jnp.ones((2048, 2048), dtype), jax.jit(jnp.matmul)
+    tuned_jax()
+    matrix = jnp.ones((2048, 2048), dtype)
+    product = jax.jit(functools.partial(jnp.matmul, preferred_element_type=jnp.float32))
     seconds = []
-    for _ in range(12):
+    for _ in range(30):
         start = time.perf_counter()
         product(matrix, matrix).block_until_ready()
         seconds.append(time.perf_counter() - start)
@@ -84,9 +86,10 @@ def steps(inputs: Inputs) -> None:
         "\nXLA's matrix-product peak:",
         *(f"{peak / 1e9:.0f} GFLOP/s in {name}." for name, peak in peaks.items()),
     )
-    for config, batch, count in ((NANOGPT, 12, 30), (LARGER, 8, 2)):
+    for config, batch, count in ((NANOGPT, 12, 15), (LARGER, 8, 2)):
         ours = {f"ours, {dtype}": functools.partial(our_stepper, config, batch, dtype) for dtype in DTYPES}
-        (results,) = contest(ours | torch_modes(config, batch), inputs.rounds, [count])
+        # More turns than elsewhere: the heap is still growing during the first few steps.
+        (results,) = contest(ours | torch_modes(config, batch), 3 * inputs.rounds, [count])
         flops = flops_per_token(config, model_specs(config), config.context) * batch * config.context * count
         rows = [
             (

@@ -10,6 +10,8 @@ from flaxformer_lite.text.pairs import Pairs
 
 # Up to so many bytes of training text: width, heads, layers, context, target tokens in a batch.
 _SIZES = (
+    (2e5, 128, 4, 3, 128, 1024),
+    (5e5, 128, 4, 3, 128, 2048),
     (5e6, 128, 4, 4, 128, 2048),
     (1e8, 256, 4, 6, 256, 8192),
     (math.inf, 512, 8, 8, 512, 32768),
@@ -43,7 +45,7 @@ def fitted_defaults(given: Settings, *, size: int, translator: bool) -> Settings
     settings: Settings = {
         "tokenizer.vocab_size": max(260, given.get("model.vocab_size", vocab_size)),
         "model.vocab_size": vocab_size,
-        "train.batch_tokens": batch_tokens if size > 2e5 else 1024,
+        "train.batch_tokens": batch_tokens,
         "optimizer.weight_decay": 0.1 if size <= 5e6 else 0.01,
     }
     if name := given.get("preset"):
@@ -74,7 +76,7 @@ def fine_tuning_defaults(given: Settings, context: int) -> Settings:
     }
 
 
-def fitted_length(recipe: Recipe, given: Settings, rows: Rows, parameters: int) -> Settings:
+def fitted_length(recipe: Recipe, given: Settings, rows: Rows, valid: Rows, parameters: int) -> Settings:
     """How long to train, and what follows from that, once the text has been tokenized."""
     train = recipe.train
     batch_size = train.batch_size or max(
@@ -87,12 +89,14 @@ def fitted_length(recipe: Recipe, given: Settings, rows: Rows, parameters: int) 
         steps = min(max(math.ceil(3 * per_epoch), 20), 200)
     else:
         # Past 20 tokens for each parameter a larger model would do better, so one pass is then enough.
-        epochs = 16 if recipe.model.encoder_layers else min(10, max(1, 20 * parameters / rows.tokens))
+        epochs = 16 if recipe.model.encoder_layers else min(8, max(1, 20 * parameters / rows.tokens))
         steps = max(math.ceil(epochs * per_epoch), 100)
+    # Validating a batch costs a third of a step, so 8 steps for each keep validation to a twenty-fifth.
+    apart = max(steps / 8, min(8 * valid.count / batch_size, steps / 2))
     settings = {
         "train.batch_size": batch_size,
         "train.steps": steps,
-        "train.checkpoint_every": train.checkpoint_every or min(max(10 * math.ceil(steps / 80), 20), 1000),
+        "train.checkpoint_every": train.checkpoint_every or min(max(10 * math.ceil(apart / 10), 20), 1000),
     }
     needs_warmup = recipe.optimizer.kind == "adamw" or recipe.model.norm_position == "post"
     if needs_warmup and not recipe.optimizer.warmup_steps and "optimizer.warmup_steps" not in given:

@@ -118,7 +118,9 @@ def make_plan(request: Request, run: RunDirectory, bar: DownloadBar | None = Non
             f"{length + 1}. Use more text, or lower {key}."
         )
     specs = model_specs(recipe.model, request.parts)
-    recipe = make_recipe(known | fitted_length(recipe, known, train_rows, count_parameters(specs)))
+    recipe = make_recipe(
+        known | fitted_length(recipe, known, train_rows, valid_rows, count_parameters(specs))
+    )
     microbatches = choose_microbatches(recipe, specs, strategy, train_rows.length)
     return Plan(
         recipe,

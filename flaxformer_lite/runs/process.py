@@ -38,7 +38,7 @@ def setup(*, cpu_devices: int | None = None) -> None:
     if platform.libc_ver()[0] == "glibc":
         # Otherwise each step's scratch memory goes back to the system, and is faulted in again page by page.
         trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
 
 
