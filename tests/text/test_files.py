@@ -49,7 +49,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(form):
         (bytes(range(256)), "binary"),
         ("Привет, мир".encode("cp1251"), "Line 1 .* --encoding"),
         ("é\né\n".encode() + b"caf\xe9", "Line 3 .* --encoding"),
-        (gzip.compress(b"some text" * 99)[:-9], "incomplete gzip"),
+        (gzip.compress(b"some text" * 99, mtime=0)[:-9], "incomplete gzip"),
     ],
 )
 def test_what_cannot_be_read_is_named(content, message):
