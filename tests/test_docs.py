@@ -17,6 +17,7 @@ from tests.helpers import ROOT, examples
 PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["formulas.md", "extending.md"])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     """They make their own assertions. Those that download GPT-2 are run by tests/verify."""

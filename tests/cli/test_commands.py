@@ -28,6 +28,7 @@ def invoke(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_demo_needs_no_arguments_and_shows_a_bar_on_a_terminal(tmp_path):
     screen, terminal = pty.openpty()
     arguments = command("train", *sets(TINY | {"train.steps": 20, "train.batch_size": 64}))
@@ -59,6 +60,7 @@ def test_the_demo_needs_no_arguments_and_shows_a_bar_on_a_terminal(tmp_path):
     assert (tmp_path / "runs/demo/loss.png").exists()
 
 
+@pytest.mark.slow
 def test_generate_prints_what_python_returns_in_any_locale(run, model):
     result = cli(
         "generate", run, "--prompt", "My naï", "--max-tokens", 60, "--seed", 3, env=os.environ | ASCII_LOCALE
@@ -67,6 +69,7 @@ def test_generate_prints_what_python_returns_in_any_locale(run, model):
     assert "slides" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_quietly(run):
     with subprocess.Popen(
         command("generate", run, "--max-tokens", 10**6, "--temperature", 0),

@@ -141,6 +141,7 @@ def test_an_altered_config_is_refused(run, tmp_path, old, new, message):
         fl.load(out)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(text, run, tmp_path):
     out = shutil.copytree(run, tmp_path / "run")
     limit = (
@@ -223,6 +224,7 @@ def test_one_enormous_line_trains_in_bounded_memory(tmp_path):
     assert peak(200) < peak(1) + 120
 
 
+@pytest.mark.slow
 def test_two_hosts_match_one_and_resume_after_a_kill(text, run, tmp_path):
     out = tmp_path / "run"
 

@@ -7,6 +7,8 @@ import sys
 import venv
 import zipfile
 
+import pytest
+
 from tests.helpers import ROOT, TINY, sets
 
 
@@ -15,6 +17,7 @@ def first_cell(notebook):
     return "".join(next(cell for cell in cells if cell["cell_type"] == "code")["source"])
 
 
+@pytest.mark.large
 def test_a_wheel_and_a_git_install_each_run_the_demo(tmp_path):
     def run(*arguments, cwd=tmp_path):
         return subprocess.check_output(arguments, cwd=cwd, text=True)
