@@ -1,9 +1,14 @@
+import contextlib
+import functools
+import hashlib
+import http.server
 import io
 import json
 import random
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import jax
@@ -153,3 +158,22 @@ def metrics(run):
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+class _Mirror(http.server.SimpleHTTPRequestHandler):
+    def end_headers(self):
+        if (path := Path(self.translate_path(self.path))).is_file():
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", hashlib.sha256(path.read_bytes()).hexdigest())
+        super().end_headers()
+
+
+@contextlib.contextmanager
+def serving(folder):
+    """The address of a server on loopback, with the headers that the hub's client needs."""
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(_Mirror, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

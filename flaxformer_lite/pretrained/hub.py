@@ -11,7 +11,7 @@ from flaxformer_lite.errors import UserError, import_extra
 
 logger = logging.getLogger(__name__)
 
-INDEX = "model.safetensors.index.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Repository:
@@ -59,8 +59,12 @@ class Repository:
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
-            # Offline, a cache that another library filled has only what that library needed.
-            if name == INDEX and isinstance(hub.try_to_load_from_cache(self.name, "model.safetensors"), str):
+            # A mirror's 404 does not say whether the file or the model is missing. config.json settles that.
+            response = getattr(error.__cause__, "response", None)
+            if name != "config.json" and getattr(response, "status_code", None) == 404:
+                return None
+            # Offline, the cache has only what was needed before.
+            if name == WEIGHTS and isinstance(hub.try_to_load_from_cache(self.name, INDEX), str):
                 return None
             if name == "chat_template.jinja":
                 return None  # If it is needed, --chat says that there is none.
@@ -82,10 +86,11 @@ class Repository:
             raise UserError(f"{name} in {self.name} is not a valid JSON object: {error}") from error
 
     def weight_files(self) -> list[Path]:
-        sharded = self.json(INDEX) if not (self.folder and self.file("model.safetensors")) else {}
-        names = sorted(set(sharded.get("weight_map", {}).values())) or ["model.safetensors"]
+        if whole := self.file(WEIGHTS):
+            return [whole]
+        names = sorted(set(self.json(INDEX).get("weight_map", {}).values()))
         paths = [self.file(Path(name).name) for name in names]
-        if not sharded and None in paths:
+        if not names:
             raise UserError(
                 f"{self.name} has no safetensors weights. Pickled ones (pytorch_model.bin) can run code, so "
                 "they are never opened: load the model in transformers and save it with save_pretrained."

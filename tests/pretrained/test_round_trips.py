@@ -1,9 +1,11 @@
 """What can be checked without PyTorch or a network. tests/verify compares with transformers."""
 
 import dataclasses
+import functools
 import json
 import sys
 
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,15 @@ from safetensors.numpy import load_file, save_file
 
 import flaxformer_lite as fl
 from flaxformer_lite.text.tokenizers import ByteTokenizer, train_sentencepiece
-from tests.helpers import FAMILY_SHAPES, assert_identical, contents, foreign_tokenizer, random_params, story
+from tests.helpers import (
+    FAMILY_SHAPES,
+    assert_identical,
+    contents,
+    foreign_tokenizer,
+    random_params,
+    serving,
+    story,
+)
 
 
 def exported(folder, config=FAMILY_SHAPES["llama"], tokenizer=None):
@@ -124,6 +134,27 @@ def test_missing_models_and_extras(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
     with pytest.raises(fl.UserError, match=r"pip install '\.\[pretrained\]'"):
         fl.load("mine/poems")
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_model_loads_from_a_mirror_with_plain_404s_and_then_offline(tmp_path, monkeypatch, caplog, sharded):
+    model = exported(folder := tmp_path / "mirror/someone/tiny/resolve/main")
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    if sharded:
+        shard = (folder / "model.safetensors").rename(folder / "model-1-of-1.safetensors")
+        index = {"weight_map": dict.fromkeys(load_file(shard), shard.name)}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    with serving(tmp_path / "mirror") as address:
+        download = functools.partial(huggingface_hub.hf_hub_download, endpoint=address, token=False)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        assert_identical(fl.load("someone/tiny").params, model.params)
+        assert "did not say" not in caplog.text
+        with pytest.raises(fl.UserError, match="spelling"):
+            fl.load("someone/tinny")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert_identical(fl.load("someone/tiny").params, model.params)
 
 
 def test_chat_templates_run_in_a_sandbox(tmp_path):
