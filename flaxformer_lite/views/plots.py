@@ -2,6 +2,7 @@
 
 import io
 import os
+import statistics
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -35,8 +36,10 @@ def plot_groups(groups: Mapping[str, Sequence[RunDirectory]], out: str | os.Path
     kind = "png" if out is None else Path(out).suffix.lower().removeprefix(".")
     if kind not in FORMATS:
         raise UserError(f"Cannot draw {out}: its name must end in one of {', '.join(FORMATS)}.")
-    figure = Figure(figsize=(10, 4), dpi=110, layout="constrained")
-    panels = dict(zip(("train_loss", "valid_loss"), figure.subplots(1, 2, sharey=True), strict=True))
+    figure = Figure(figsize=(10, 4 + min(len(groups), 100) / 10), dpi=110, layout="constrained")
+    panels = dict(
+        zip(("train_loss", "valid_loss"), figure.subplots(1, 2, sharex=True, sharey=True), strict=True)
+    )
     lines = {}
     for index, (label, runs) in enumerate(groups.items()):
         for rows in (run.read_metrics() for run in runs):
@@ -50,8 +53,11 @@ def plot_groups(groups: Mapping[str, Sequence[RunDirectory]], out: str | os.Path
         axes.set(title=title, xlabel="step")
         axes.grid(alpha=0.3)
     panels["train_loss"].set_ylabel("loss (nats per token)")
+    _frame_the_descent(panels["train_loss"], [line for axes in panels.values() for line in axes.lines])
     labels = [printable(label if len(label) <= 60 else "…" + label[-59:]) for label in lines]
-    legend = panels["valid_loss"].legend(lines.values(), ["label"] * len(lines), fontsize="small")
+    legend = figure.legend(
+        lines.values(), ["label"] * len(lines), fontsize="small", loc="outside lower center", ncols=2
+    )
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False)  # Set here, a leading _ hides nothing and $ starts no formula.
     if out is not None:
@@ -61,3 +67,11 @@ def plot_groups(groups: Mapping[str, Sequence[RunDirectory]], out: str | os.Path
             figure.savefig(picture, format=kind)
         write_atomically(Path(out).expanduser(), picture.getvalue())
     return figure
+
+
+def _frame_the_descent(axes: Any, lines: Sequence[Any]) -> None:
+    """A run that explodes leaves the picture, and does not flatten all the others."""
+    if curves := [line.get_ydata() for line in lines if len(line.get_ydata())]:
+        ceiling = 2 * statistics.median_low(losses[0] for losses in curves)
+        if axes.get_ylim()[1] > 2 * ceiling:
+            axes.set_ylim(0.9 * min(map(min, curves)), ceiling)

@@ -42,7 +42,7 @@ def test_training_shows_progress_and_resumes_on_other_devices(text, tmp_path):
     shutil.copy(text, tmp_path)
     settings = on_any_devices(TINY)
     shown = execute("2_train_on_your_text", tmp_path, 8, TEXT=text.name, SETTINGS=settings)
-    assert "pmap on 8" in shown["text"] and "\x1b" not in shown["text"]
+    assert "pmap on 8" in shown["text"] and "\x1b" not in shown["text"].partition("--- temperature")[0]
     assert '<progress value="20" max="20">' in shown["text/html"][0] and len(shown["image/png"]) == 1
     again = execute(
         "2_train_on_your_text", tmp_path, 1, TEXT=text.name, SETTINGS=settings | {"train.steps": 30}

@@ -34,14 +34,21 @@ def test_a_plot_draws_the_metrics_under_the_runs_own_name(run, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     name = "_$\\bad$ שלום 日本"
     shutil.copytree(run, name)
-    training, validation = fl.plot([name], out="a.png").axes
-    assert training.lines[0].get_ydata().tolist() == [
+    figure = fl.plot([name], out="a.png")
+    assert figure.axes[0].lines[0].get_ydata().tolist() == [
         row["train_loss"] for row in metrics(run) if "train_loss" in row
     ]
-    assert [text.get_text() for text in validation.get_legend().get_texts()] == [name]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [name]
     for arguments, out, message in (([tmp_path], "a.png", "not a run"), ([name], "a.txt", "must end in")):
         with pytest.raises(fl.UserError, match=message):
             fl.plot(arguments, out=out)
+
+
+def test_an_exploding_loss_does_not_flatten_the_plot(run, tmp_path):
+    rows = [{"step": step, "train_loss": loss} for step, loss in enumerate([5.0, 3.0, 1e6])]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    low, high = fl.plot([run, tmp_path]).axes[0].get_ylim()
+    assert low < 3 and 5 < high < 20
 
 
 def test_plain_progress_and_tensorboard(text, tmp_path, capsys):
