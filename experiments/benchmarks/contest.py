@@ -3,13 +3,17 @@
 import contextlib
 import dataclasses
 import multiprocessing
+import os
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
+
+from flaxformer_lite.__main__ import HUGE_PAGES
 
 Work = Callable[..., Any]
 Contender = Callable[[], Work]
@@ -37,14 +41,22 @@ def alone(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def contest(
-    contenders: Mapping[str, Contender], rounds: int, cases: Sequence[Any]
+    contenders: Mapping[str, Contender],
+    rounds: int,
+    cases: Sequence[Any],
+    *,
+    as_command: Collection[str] = (),
 ) -> list[dict[str, Result]]:
-    """For each case, which the work takes as its argument, every contender's result."""
+    """For each case, which the work takes as its argument, every contender's result.
+
+    Those named in `as_command` start in the environment that our command gives itself.
+    """
     results = []
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(new_process()) for name in contenders}
         for name, process in processes.items():
-            process.submit(_prepare, contenders[name]).result()
+            with mock.patch.dict(os.environ, HUGE_PAGES if name in as_command else {}):
+                process.submit(_prepare, contenders[name]).result()
         for case in cases:
             turns = [
                 {name: process.submit(_turn, case).result() for name, process in processes.items()}

@@ -88,8 +88,8 @@ def steps(inputs: Inputs) -> None:
     )
     for config, batch, count in ((NANOGPT, 12, 15), (LARGER, 8, 2)):
         ours = {f"ours, {dtype}": functools.partial(our_stepper, config, batch, dtype) for dtype in DTYPES}
-        # More turns than elsewhere: the heap is still growing during the first few steps.
-        (results,) = contest(ours | torch_modes(config, batch), 3 * inputs.rounds, [count])
+        # More turns than elsewhere, because each is short.
+        (results,) = contest(ours | torch_modes(config, batch), 3 * inputs.rounds, [count], as_command=ours)
         flops = flops_per_token(config, model_specs(config), config.context) * batch * config.context * count
         rows = [
             (

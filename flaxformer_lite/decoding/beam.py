@@ -10,13 +10,14 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from flaxformer_lite.decoding.decoder import Decoder, Padded, bucket
+from flaxformer_lite.decoding.selection import copy_rows, seating, top_k
 from flaxformer_lite.model.cached import Cache
 
 HYPOTHESES_AT_ONCE = 64
 
 
 class Hypotheses(struct.PyTreeNode):
-    """Best first. A place that holds no hypothesis scores -inf."""
+    """A place that holds no hypothesis scores -inf."""
 
     tokens: Int[Array | np.ndarray, "batch count length"]  # -1 after the last token.
     scores: Float[Array | np.ndarray, "batch count"]
@@ -32,13 +33,13 @@ class _Search(struct.PyTreeNode):
     written: Int[Array, " batch"]
     limits: Int[Array, " batch"]
     last: Int[Array, "batch beam"]
-    live: Hypotheses
-    finished: Hypotheses
+    live: Hypotheses  # In the order of the cache's rows.
+    finished: Hypotheses  # Best first.
     cache: Cache
 
     @property
     def searching(self) -> Bool[Array | np.ndarray, " batch"]:
-        return self.live.scores[:, 0] > -np.inf
+        return self.live.scores.max(axis=1) > -np.inf
 
 
 def beam_search(
@@ -103,12 +104,7 @@ def _begin(
 @functools.partial(jax.jit, donate_argnames="search")
 def _refill(search: _Search, fresh: _Search, taken: Int[Array, " batch"]) -> _Search:
     """Put the search `taken[i]` of `fresh` into each place i where that is not -1."""
-
-    def merged(old: Array, new: Array) -> Array:
-        kept, entering = old.reshape(len(taken), -1), new.reshape(len(taken), -1)[taken]
-        return jnp.where(taken[:, None] < 0, kept, entering).reshape(old.shape)
-
-    return jax.tree.map(merged, search, fresh)
+    return copy_rows(search, taken, fresh)
 
 
 @functools.partial(jax.jit, donate_argnames="search")
@@ -130,7 +126,7 @@ def _step(decoder: Decoder, length_penalty: Any, search: _Search) -> _Search:
 
     # Twice the beam, so that it stays full however many of the candidates end here.
     allowed = jnp.where(decoder.allowed[None], logits, -jnp.inf)
-    gains, tokens = jax.lax.top_k(allowed, min(2 * beam, logits.shape[1]))
+    gains, tokens = top_k(allowed, 2 * beam)
     totals = live.scores.reshape(-1, 1) + gains - jax.nn.logsumexp(logits, axis=1, keepdims=True)
     scores, chosen = jax.lax.top_k(totals.reshape(batch, -1), min(2 * beam, totals.size // batch))
     parents = chosen // gains.shape[1]
@@ -151,8 +147,13 @@ def _step(decoder: Decoder, length_penalty: Any, search: _Search) -> _Search:
     hope = jnp.maximum(normalized(live.scores[:, :1], limits), normalized(live.scores[:, :1], written + 1))
     live = live.replace(scores=jnp.where(hope > finished.scores[:, -1:], live.scores, -jnp.inf))
 
+    parents, tokens = (jnp.take_along_axis(x, kept, axis=1) for x in (parents, tokens))
+    seated = jax.vmap(seating)(parents)
+    live, parents, tokens = jax.tree.map(
+        lambda x: x[jnp.arange(batch)[:, None], seated], (live, parents, tokens)
+    )
     if beam > 1:
-        origin = (jnp.arange(batch)[:, None] * beam + jnp.take_along_axis(parents, kept, axis=1)).reshape(-1)
-        cache = cache.replace(layers=jax.tree.map(lambda x: x[origin], cache.layers))
-    last = jnp.take_along_axis(tokens, kept, axis=1)
-    return _Search(written[:, 0], search.limits, last, live, finished, cache)
+        moves = (live.scores > -jnp.inf) & (parents != jnp.arange(beam)[None])
+        origins = jnp.where(moves, jnp.arange(batch)[:, None] * beam + parents, -1)
+        cache = cache.replace(layers=copy_rows(cache.layers, origins.reshape(-1)))
+    return _Search(written[:, 0], search.limits, tokens, live, finished, cache)

@@ -37,8 +37,9 @@ def setup(*, cpu_devices: int | None = None) -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     if platform.libc_ver()[0] == "glibc":
         # Otherwise each step's scratch memory goes back to the system, and is faulted in again page by page.
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+        # Blocks over 32 MB do go back: glibc reuses aligned ones so badly that it would hoard a dozen.
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        for option, value in ((trim_threshold, -1), (mmap_threshold, 2**25), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax.training.train_state import TrainState
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from flaxformer_lite.layers.dropout import row_keys
@@ -106,4 +107,9 @@ def eval_step(
 
 
 def _over_devices(totals: Any, axis_name: str | None) -> Any:
-    return totals if axis_name is None else jax.lax.psum(totals, axis_name)
+    if axis_name is None:
+        return totals
+    if jax.default_backend() != "cpu":
+        return jax.lax.psum(totals, axis_name)
+    joined, split = ravel_pytree(totals)  # CPU devices wait for each other once for every array.
+    return split(jax.lax.psum(joined, axis_name))

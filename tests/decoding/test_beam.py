@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import jax
@@ -42,6 +43,28 @@ def test_a_wide_beam_equals_exhaustive_search(penalty):
         best = sorted(every, key=every.get, reverse=True)[:5]
         assert texts[row] == [list(text) for text in best]
         assert_close(scores[row], np.array([every[text] for text in best]))
+
+
+def test_a_narrow_beam_over_a_large_vocabulary_equals_a_plain_search():
+    config, beam, length = dataclasses.replace(CONFIG, vocab_size=1601), 3, 6
+    params = jax.device_get(random_params(config, seed=1))
+    allowed = np.arange(1601) % 5 > 0
+    decoder = Decoder(params, allowed, np.zeros(1601, bool), config)
+    limits = np.full(3, length, np.int32)
+    found = beam_search(
+        decoder, pad_rows(SOURCES, 5), END, limits, 0.0, length=length, beam=beam, n_best=beam
+    )
+    for row, source in enumerate(SOURCES):
+        live = {(): 0.0}
+        for _ in range(length):
+            longer = {}
+            for text, score in live.items():
+                logits = reference.logits(params, config, np.array([END, *text]), np.array(source))
+                gains = reference.log_softmax(logits)[-1]
+                longer |= {(*text, token): score + gains[token] for token in np.flatnonzero(allowed)}
+            live = {text: longer[text] for text in sorted(longer, key=longer.get, reverse=True)[:beam]}
+        assert found.tokens[row].tolist() == [list(text) for text in live]
+        assert_close(found.scores[row], np.array(list(live.values())))
 
 
 def test_searches_that_take_over_a_place_find_what_they_would_alone():

@@ -133,3 +133,8 @@ def test_a_bfloat16_dense_layer_and_its_gradients_are_the_exact_ones_rounded():
     assert_close(
         [np.asarray(a, np.float64) for a in found], [x @ kernel, d_out @ kernel.T, x.T @ d_out], 0.02
     )
+
+
+def test_one_token_through_a_large_dense_layer():
+    x, kernel = normal(1, 520), normal(520, 512, seed=1) / 23
+    assert_close(layers.dense({"kernel": kernel}, x), np.asarray(x, np.float64) @ np.asarray(kernel))

@@ -9,8 +9,13 @@ def times_kernel(
     x: Float[Array, "tokens inputs"], kernel: Float[Array, "inputs outputs"]
 ) -> Float[Array, "tokens outputs"]:
     """x W, in the precision of `x`."""
-    if x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
+    on_cpu = jax.default_backend() == "cpu"
+    if on_cpu and x.dtype == jnp.bfloat16:
         return _bfloat16_product(x, kernel)
+    if on_cpu and len(x) == 1 and kernel.size > 2**18 and len(kernel) % 4 == 0:
+        # One token's product is bound by memory, and XLA reads a large matrix faster in bands of rows.
+        bands = kernel.astype(x.dtype).reshape(4, -1, kernel.shape[1])
+        return jnp.einsum("bi,bio->bo", x.reshape(4, -1), bands).sum(axis=0, keepdims=True)
     return x @ kernel.astype(x.dtype)
 
 

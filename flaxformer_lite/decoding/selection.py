@@ -1,0 +1,47 @@
+"""Picking and moving hypotheses while touching as little memory as possible."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+BLOCK = 64
+
+
+def seating(parents: Int[Array, " beam"]) -> Int[Array, " beam"]:
+    """Which hypothesis takes each row. A first child keeps its parent's, so most of the cache stays put."""
+    beam = len(parents)
+    children = jnp.arange(beam)
+    first_child = jnp.full(beam, beam).at[parents].min(children)
+    childless, others = first_child == beam, jnp.argsort(first_child[parents] == children)
+    return jnp.where(childless, others[jnp.cumsum(childless) - 1], first_child)
+
+
+def copy_rows(arrays: Any, origins: Int[Array, " rows"], source: Any = None) -> Any:
+    """In place, row i of each array becomes row `origins[i]` of `source`, or of itself, unless that is -1.
+
+    An array with several times as many rows as `origins` is copied in groups of rows.
+    """
+    moving = jnp.argsort(origins < 0)
+
+    def copy(index: Array, arrays: Any) -> Any:
+        def one(into: Array, out_of: Array) -> Array:
+            row, size = moving[index], len(into) // len(origins)
+            group = jax.lax.dynamic_slice_in_dim(out_of, origins[row] * size, size)
+            return jax.lax.dynamic_update_slice_in_dim(into, group, row * size, axis=0)
+
+        return jax.tree.map(one, arrays, arrays if source is None else source)
+
+    return jax.lax.fori_loop(0, (origins >= 0).sum(), copy, arrays)
+
+
+def top_k(x: Float[Array, "rows size"], k: int) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
+    """`lax.top_k`, faster on a large vocabulary: the k largest lie in the k blocks that peak highest."""
+    rows, size = x.shape
+    if size <= 4 * k * BLOCK:
+        return jax.lax.top_k(x, min(k, size))
+    blocks = jnp.pad(x, ((0, 0), (0, -size % BLOCK)), constant_values=-jnp.inf).reshape(rows, -1, BLOCK)
+    best = jnp.sort(jax.lax.top_k(blocks.max(axis=2), k)[1])
+    values, places = jax.lax.top_k(jnp.take_along_axis(blocks, best[..., None], axis=1).reshape(rows, -1), k)
+    return values, jnp.take_along_axis(best, places // BLOCK, axis=1) * BLOCK + places % BLOCK
