@@ -52,7 +52,7 @@ def main() -> None:
     atexit.register(gc.freeze)
     try:
         with showing_notices():
-            app(prog_name="flaxformer-lite")
+            typer.main.get_command(app)(prog_name="flaxformer-lite")  # `app()` would replace the hook.
     except BrokenPipeError:
         os._exit(1)  # The reader has what it wanted, and flushing would only fail again.
     except UserError as error:
