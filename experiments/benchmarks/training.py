@@ -86,10 +86,9 @@ def steps(inputs: Inputs) -> None:
         "\nXLA's matrix-product peak:",
         *(f"{peak / 1e9:.0f} GFLOP/s in {name}." for name, peak in peaks.items()),
     )
-    for config, batch, count in ((NANOGPT, 12, 15), (LARGER, 8, 2)):
+    for config, batch, count in ((NANOGPT, 12, 30), (LARGER, 8, 6)):
         ours = {f"ours, {dtype}": functools.partial(our_stepper, config, batch, dtype) for dtype in DTYPES}
-        # More turns than elsewhere, because each is short.
-        (results,) = contest(ours | torch_modes(config, batch), 3 * inputs.rounds, [count], as_command=ours)
+        (results,) = contest(ours | torch_modes(config, batch), inputs.rounds, [count], as_command=ours)
         flops = flops_per_token(config, model_specs(config), config.context) * batch * config.context * count
         rows = [
             (

@@ -6,7 +6,6 @@ import io
 import logging
 import os
 import sys
-from types import TracebackType
 
 import typer
 
@@ -35,9 +34,9 @@ for command in (
     app.command()(command)
 
 
-def _print_crash(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    if str(error) != "Event loop is closed":
-        sys.__excepthook__(kind, error, trace)
+def _print_unraisable(report: "sys.UnraisableHookArgs") -> None:
+    if str(report.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(report)
 
 
 def main() -> None:
@@ -45,14 +44,14 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # Whatever the locale says.
     # A failed save is reported once. Each of Orbax's other writes would add a traceback, by these two routes.
-    sys.excepthook = _print_crash
+    sys.unraisablehook = _print_unraisable
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     # Importing JAX makes a great many objects that stay. Searching them for garbage costs a second or so.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     try:
         with showing_notices():
-            typer.main.get_command(app)(prog_name="flaxformer-lite")  # `app()` would replace the hook.
+            app(prog_name="flaxformer-lite")
     except BrokenPipeError:
         os._exit(1)  # The reader has what it wanted, and flushing would only fail again.
     except UserError as error:

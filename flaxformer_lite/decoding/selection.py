@@ -25,6 +25,12 @@ def copy_rows(arrays: Any, origins: Int[Array, " rows"], source: Any = None) -> 
     """
     moving = jnp.argsort(origins < 0)
 
+    def as_bits(x: Array) -> Array:
+        """On a CPU, writing one row of a bfloat16 array converts all of it."""
+        return x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x
+
+    bits, source = jax.tree.map(as_bits, (arrays, source))
+
     def copy(index: Array, arrays: Any) -> Any:
         def one(into: Array, out_of: Array) -> Array:
             row, size = moving[index], len(into) // len(origins)
@@ -33,7 +39,8 @@ def copy_rows(arrays: Any, origins: Int[Array, " rows"], source: Any = None) -> 
 
         return jax.tree.map(one, arrays, arrays if source is None else source)
 
-    return jax.lax.fori_loop(0, (origins >= 0).sum(), copy, arrays)
+    bits = jax.lax.fori_loop(0, (origins >= 0).sum(), copy, bits)
+    return jax.tree.map(lambda new, old: new.view(old.dtype), bits, arrays)
 
 
 def top_k(x: Float[Array, "rows size"], k: int) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
