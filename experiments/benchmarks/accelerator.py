@@ -24,9 +24,7 @@ TOLERANCE = 0.03
 def _kernel_errors() -> dict[tuple[str, str], float]:
     """Each kernel in bfloat16 against the plain one in float32: values and gradients, with grouped heads."""
     length, generator = 256, np.random.default_rng(0)
-    queries, keys, values, d_out = (
-        jnp.asarray(generator.normal(size=(2, heads, length, 64)), jnp.bfloat16) for heads in (4, 2, 2, 4)
-    )
+    arrays = [jnp.asarray(generator.normal(size=(2, n, length, 64)), jnp.bfloat16) for n in (4, 4, 2, 2)]
     places, causal = jnp.stack([jnp.arange(length)] * 2), fl.layers.causal_mask()
     masks = {
         "none": fl.layers.Mask(),
@@ -36,17 +34,17 @@ def _kernel_errors() -> dict[tuple[str, str], float]:
         "segments": causal & fl.layers.segment_mask(places // 70),
     }
 
-    def outputs(kernel: str, mask: fl.layers.Mask, dtype: str) -> list[Array]:
+    def outputs(kernel: str, mask: fl.layers.Mask, dtype: str, d_out: Array, *heads: Array) -> list[Array]:
         attend = functools.partial(kernel_attention, kernel=kernel, mask=mask)
-        out, pull_back = jax.vjp(attend, *(x.astype(dtype) for x in (queries, keys, values)))
+        out, pull_back = jax.vjp(attend, *(x.astype(dtype) for x in heads))
         return [x.astype(jnp.float32) for x in (out, *pull_back(d_out.astype(dtype)))]
 
     errors = {}
     for name, mask in masks.items():
         with jax.default_matmul_precision("highest"):
-            expected = jax.jit(functools.partial(outputs, "plain", mask, "float32"))()
+            expected = jax.jit(functools.partial(outputs, "plain", mask, "float32"))(*arrays)
         for kernel in ("blockwise", "cudnn" if jax.default_backend() == "gpu" else "splash"):
-            found = jax.jit(functools.partial(outputs, kernel, mask, "bfloat16"))()
+            found = jax.jit(functools.partial(outputs, kernel, mask, "bfloat16"))(*arrays)
             pairs = zip(found, expected, strict=True)
             errors[kernel, name] = float(np.max([abs(a - b).max() / abs(b).max() for a, b in pairs]))
     return errors
