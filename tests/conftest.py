@@ -4,7 +4,11 @@ import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 # The models are tiny, so the time goes into compiling them.
-os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = (
+    "--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0"
+    " --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
+    f" {os.environ.get('TEST_XLA_FLAGS', '')}"
+)
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 
 import jaxtyping

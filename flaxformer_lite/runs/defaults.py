@@ -87,6 +87,8 @@ def fitted_length(recipe: Recipe, given: Settings, rows: Rows, valid: Rows, para
         steps = train.steps or math.ceil((train.epochs or 0) * per_epoch)
     elif recipe.init:
         steps = min(max(math.ceil(3 * per_epoch), 20), 200)
+    elif not (recipe.data.train or recipe.data.source):
+        steps = math.ceil(4 * per_epoch)  # The demo stays under two minutes on two slow cores.
     else:
         # Past 20 tokens for each parameter a larger model would do better, so one pass is then enough.
         epochs = 16 if recipe.model.encoder_layers else min(8, max(1, 20 * parameters / rows.tokens))

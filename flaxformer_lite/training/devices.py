@@ -25,7 +25,9 @@ class Single:
 
     def sharding(self, array: Any) -> Any:
         """Where an array of this shape is created or restored, before `spread` takes it."""
-        return jax.sharding.SingleDeviceSharding(self.mesh.local_devices[0])
+        # The newest JAX deprecates the class for a function that older ones lack.
+        make = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+        return make(self.mesh.local_devices[0])
 
     def put(self, array: Any) -> jax.Array:
         """Copy a NumPy array onto its sharding, each device's part alone."""

@@ -14,6 +14,7 @@ BASE = "[base]\n" + "".join(
 )
 
 
+@pytest.mark.slow
 def test_a_sweep_tabulates_goes_past_divergence_and_resumes(text, tmp_path):
     (tmp_path / "extra.py").write_text("def width(model):\n    return {'width': model.config.width}\n")
     file, out = tmp_path / "sweep.toml", tmp_path / "out"

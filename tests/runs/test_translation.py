@@ -55,6 +55,7 @@ def test_evaluation_is_sacrebleus(translator, tmp_path, tokenized, name):
     assert f"tok:{name}" in scores["signature"]
 
 
+@pytest.mark.slow
 def test_the_files_are_not_needed_once_training_has_begun(pairs, translator, tmp_path):
     copies = {name: Path(shutil.copy(path, tmp_path)) for name, path in pairs.items()}
 
