@@ -89,9 +89,11 @@ def fitted_length(recipe: Recipe, given: Settings, rows: Rows, valid: Rows, para
         steps = min(max(math.ceil(3 * per_epoch), 20), 200)
     elif not (recipe.data.train or recipe.data.source):
         steps = math.ceil(4 * per_epoch)  # The demo stays under two minutes on two slow cores.
+    elif recipe.model.encoder_layers:
+        steps = max(math.ceil(min(max(1600, 6 * per_epoch), 16 * per_epoch)), 100)
     else:
         # Past 20 tokens for each parameter a larger model would do better, so one pass is then enough.
-        epochs = 16 if recipe.model.encoder_layers else min(8, max(1, 20 * parameters / rows.tokens))
+        epochs = min(8, max(1, 20 * parameters / rows.tokens))
         steps = max(math.ceil(epochs * per_epoch), 100)
     # Validating a batch costs a third of a step, so 8 steps for each keep validation to a twenty-fifth.
     apart = max(steps / 8, min(8 * valid.count / batch_size, steps / 2))
