@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import json
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 import flaxformer_lite as fl
 from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.specs import model_specs
-from flaxformer_lite.runs.defaults import fitted_defaults
+from flaxformer_lite.runs.defaults import fitted_defaults, fitted_length
 from flaxformer_lite.runs.loading import abstract_params
 from flaxformer_lite.runs.recipe import make_recipe
 from flaxformer_lite.runs.request import make_request, parse_overrides
@@ -123,6 +124,22 @@ def test_the_shipped_recipes_are_valid(recipe):
 )
 def test_presets_have_their_published_sizes(name, count):
     assert fl.describe(name)["parameters"] == count
+
+
+@pytest.mark.parametrize(
+    ("data", "batches_in_a_pass", "steps"),
+    [
+        ({}, 90, 360),
+        ({"data.train": ("a",)}, 90, 720),
+        ({"data.source": "a", "data.target": "b"}, 50, 800),
+        ({"data.source": "a", "data.target": "b"}, 240, 1600),
+        ({"data.source": "a", "data.target": "b"}, 1000, 6000),
+    ],
+)
+def test_the_length_of_a_run_follows_the_documented_rules(data, batches_in_a_pass, steps):
+    settings = fitted_defaults(data, size=300_000, translator="data.source" in data) | data
+    rows = SimpleNamespace(count=16 * batches_in_a_pass, length=128, tokens=2048 * batches_in_a_pass)
+    assert fitted_length(make_recipe(settings), data, rows, rows, 700_000)["train.steps"] == steps
 
 
 def test_the_original_preset_brings_its_schedule():
