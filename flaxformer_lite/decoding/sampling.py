@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from flaxformer_lite.decoding import selection
 from flaxformer_lite.errors import UserError
 
 
@@ -45,7 +46,7 @@ def filtered_logits(
         logits /= sampler.temperature
     if sampler.top_k is None and sampler.top_p is None:
         return logits
-    best = jax.lax.top_k(logits, min(sampler.top_k or logits.shape[-1], logits.shape[-1]))[0]
+    best = selection.top_k(logits, sampler.top_k or logits.shape[-1])[0]
     if sampler.top_p is not None:
         shares = jax.nn.softmax(best)
         best = jnp.where(jnp.cumsum(shares, axis=-1) - shares < sampler.top_p, best, jnp.inf)

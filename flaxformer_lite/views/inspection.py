@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from flaxformer_lite.decoding.selection import top_k
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.block import normalize
@@ -108,9 +109,7 @@ def _look(model: Model, params: Params, tokens: Array, source: Array | None) -> 
         x = seen[f"decoder.{layer}.residual"]
         if config.norm_position == "pre":
             x = normalize(params["decoder"].get("norm", {}), x, config=config, parts=model.parts)
-        guesses.append(
-            jax.lax.top_k(jax.nn.softmax(to_logits(params, config, x)[0]), min(GUESSES, config.vocab_size))
-        )
+        guesses.append(top_k(jax.nn.softmax(to_logits(params, config, x)[0]), GUESSES))
     return seen, guesses
 
 
