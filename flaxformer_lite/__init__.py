@@ -5,48 +5,56 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flaxformer_lite import layers
-    from flaxformer_lite.api import export, load, sweep, train
+    from flaxformer_lite.api import (
+        batches,
+        evaluate,
+        export,
+        inspect,
+        load,
+        setup,
+        sweep,
+        train,
+        train_tokenizer,
+    )
     from flaxformer_lite.errors import UserError
+    from flaxformer_lite.inference.model import Model
     from flaxformer_lite.model.cached import decode, init_cache
     from flaxformer_lite.model.config import ModelConfig
-    from flaxformer_lite.model.modules import LinenTransformer, NNXTransformer
+    from flaxformer_lite.model.linen import LinenTransformer
+    from flaxformer_lite.model.nnx import NNXTransformer
     from flaxformer_lite.model.parts import Part
     from flaxformer_lite.model.presets import preset
     from flaxformer_lite.model.specs import init
     from flaxformer_lite.model.taps import tap_names
     from flaxformer_lite.model.transformer import encode, forward, probe
     from flaxformer_lite.runs.description import describe
-    from flaxformer_lite.runs.evaluation import evaluate
+    from flaxformer_lite.runs.doctor import doctor
     from flaxformer_lite.runs.events import Event
-    from flaxformer_lite.runs.model import Model
-    from flaxformer_lite.runs.process import setup
-    from flaxformer_lite.views.inspection import inspect
     from flaxformer_lite.views.plots import plot
 
 __all__ = [
-    "Event", "LinenTransformer", "Model", "ModelConfig", "NNXTransformer", "Part", "UserError", "decode",
-    "describe", "encode", "evaluate", "export", "forward", "init", "init_cache", "inspect", "layers", "load",
-    "plot", "preset", "probe", "setup", "sweep", "tap_names", "train",
+    "Event", "LinenTransformer", "Model", "ModelConfig", "NNXTransformer", "Part", "UserError", "batches",
+    "decode", "describe", "doctor", "encode", "evaluate", "export", "forward", "init", "init_cache", "inspect",
+    "layers", "load", "plot", "preset", "probe", "setup", "sweep", "tap_names", "train", "train_tokenizer",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `--help` does not wait for JAX.
 _HOMES = {
-    "api": ("export", "load", "sweep", "train"),
+    "api": ("batches", "evaluate", "export", "inspect", "load", "setup", "sweep", "train", "train_tokenizer"),
     "errors": ("UserError",),
+    "inference.model": ("Model",),
     "model.cached": ("decode", "init_cache"),
     "model.config": ("ModelConfig",),
-    "model.modules": ("LinenTransformer", "NNXTransformer"),
+    "model.linen": ("LinenTransformer",),
+    "model.nnx": ("NNXTransformer",),
     "model.parts": ("Part",),
     "model.presets": ("preset",),
     "model.specs": ("init",),
     "model.taps": ("tap_names",),
     "model.transformer": ("encode", "forward", "probe"),
     "runs.description": ("describe",),
-    "runs.evaluation": ("evaluate",),
+    "runs.doctor": ("doctor",),
     "runs.events": ("Event",),
-    "runs.model": ("Model",),
-    "runs.process": ("setup",),
-    "views.inspection": ("inspect",),
     "views.plots": ("plot",),
 }
 

@@ -3,21 +3,23 @@
 import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from flaxformer_lite.errors import UserError
+from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.data.settings import Data
+from flaxformer_lite.data.text import Text
+from flaxformer_lite.errors import UserError, argument, check_whole
+from flaxformer_lite.hardware.process import keep_freed_memory, use_every_core
+from flaxformer_lite.inference.loading import load_model
+from flaxformer_lite.inference.model import Model
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.pretrained.writing import write_pretrained
-from flaxformer_lite.runs.directory import RunDirectory
-from flaxformer_lite.runs.events import Callback
-from flaxformer_lite.runs.loading import load_model
-from flaxformer_lite.runs.loop import run_training
-from flaxformer_lite.runs.model import Model
-from flaxformer_lite.runs.request import (
+from flaxformer_lite.recipes.request import (
     Location,
     Locations,
     Overrides,
@@ -25,46 +27,74 @@ from flaxformer_lite.runs.request import (
     make_request,
     parse_overrides,
 )
+from flaxformer_lite.recipes.resolving import learn_tokenizer
+from flaxformer_lite.recipes.schema import section
+from flaxformer_lite.runs.evaluation import evaluate_on
+from flaxformer_lite.runs.events import Callback
+from flaxformer_lite.runs.loop import run_training
 from flaxformer_lite.runs.sweeps import Sweep
-from flaxformer_lite.views.plots import plot_groups
+from flaxformer_lite.storage.cache import keep_compiled_programs
+from flaxformer_lite.storage.directory import RunDirectory
+from flaxformer_lite.tasks import task_for
+from flaxformer_lite.tasks.task import RowShape, Scoring
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer
+from flaxformer_lite.training.loss import TokenLoss
+from flaxformer_lite.views.inspection import Page, inspection_page
+from flaxformer_lite.views.plots import plot, plot_groups
 from flaxformer_lite.views.progress import ProgressView
 from flaxformer_lite.views.tensorboard import TensorBoardLog
 from flaxformer_lite.views.terminal import DownloadBar, showing_notices, tracker
+
+DataArgument = Any
+"""Paths; a list of records, or a `datasets.Dataset`; or, for training, a function from a step to a batch."""
+
+
+def setup(*, cpu_devices: int | None = None) -> None:
+    """Tune this process as the command does. Call it before any other JAX work.
+
+    It splits the CPU into `cpu_devices` devices (by default one for each core, up to 8), keeps compiled
+    programs on disk, and tells glibc to keep freed memory. JAX settings made already are left alone.
+    """
+    use_every_core(cpu_devices)
+    keep_compiled_programs()
+    keep_freed_memory()
 
 
 def train(
     recipe: Location | Mapping[str, Any] | None = None,
     *,
-    data: Locations | None = None,
+    data: DataArgument = None,
     source: Location | None = None,
     target: Location | None = None,
-    valid_data: Locations | None = None,
+    valid_data: DataArgument = None,
     valid_source: Location | None = None,
     valid_target: Location | None = None,
-    init: Location | None = None,
+    init: Location | Model | None = None,
     out: Location | None = None,
     overrides: Overrides | None = None,
     parts: Parts | None = None,
+    optimizer: Any = None,
+    loss: TokenLoss | None = None,
     callbacks: Sequence[Callback] = (),
     progress: bool = True,
 ) -> Model:
     """Train in the run directory `out`, or resume there, and return the best checkpoint.
 
     `recipe` is a TOML file, a preset's name or a mapping; `overrides` changes its keys, as in
-    `{"train.steps": 500}`. What neither sets is fitted to the data. Each callback is given every `Event`.
+    `{"train.steps": 500}`. What neither sets is fitted to the data. `optimizer` is any Optax transformation,
+    and `loss` takes logits and targets and gives a loss for each position. Each callback is given every `Event`.
     """
     files = dict(
-        train=data,
+        data=data,
         source=source,
         target=target,
-        valid=valid_data,
+        valid_data=valid_data,
         valid_source=valid_source,
         valid_target=valid_target,
     )
-    request = make_request(
-        recipe, _with_files(overrides, files) | parse_overrides({"init": init} if init else {}), parts
-    )
-    run = RunDirectory(default_out(recipe, data or source, init) if out is None else out)
+    functions = {"optimizer.function": optimizer, "train.loss": loss}
+    request = make_request(recipe, overrides, parts, files=files, functions=functions, init=init)
+    run = RunDirectory(default_out(recipe, source if data is None else data, init) if out is None else out)
     with showing_notices() if progress else contextlib.nullcontext():
         _train_in_view(request, run, callbacks, progress=progress)
         if jax.process_index() == 0:
@@ -73,21 +103,73 @@ def train(
 
 
 def load(
-    model: Location, *, checkpoint: str | int = "best", dtype: Any = None, parts: Parts | None = None
+    model: Location,
+    *,
+    checkpoint: str | int = "best",
+    dtype: Any = None,
+    parts: Parts | None = None,
+    tensor: int | None = None,
 ) -> Model:
     """Open a run directory, a Hugging Face folder, or a model on the hub by its name.
 
-    `checkpoint` is "best", "latest" or a step. Weights are float32 unless `dtype` is "bfloat16". A run
-    that swapped parts needs them again in `parts`: loading never imports code.
+    `checkpoint` is "best", "latest" or a step. Weights are float32 unless `dtype` is "bfloat16", or "auto"
+    for whichever the device computes in. `tensor` devices share each layer. A run that swapped parts needs
+    them again in `parts`: loading never imports code.
     """
-    return load_model(model, checkpoint=checkpoint, dtype=dtype, parts=parts, track=tracker("Loading"))
+    return load_model(
+        model, checkpoint=checkpoint, dtype=dtype, parts=parts, tensor=tensor, track=tracker("Loading")
+    )
 
 
-def export(model: Model, *, out: Location) -> None:
-    """Write a folder that transformers loads with `from_pretrained`, for a GPT-2, Llama or T5 shape."""
+def evaluate(
+    model: Model | Location,
+    *,
+    data: DataArgument = None,
+    source: Location | None = None,
+    target: Location | None = None,
+    beam: int = 4,
+    length_penalty: float = 1.0,
+    tokenized: bool = False,
+    columns: str | Sequence[str | int] | None = None,
+    encoding: str | None = None,
+    overrides: Overrides | None = None,
+    window: int | None = None,
+    stride: int | None = None,
+    prefix: str = "",
+    split_sentences: bool = False,
+    bleu_tokenizer: str | None = None,
+) -> dict[str, Any]:
+    """`loss` (nats per token), `perplexity`, `bits_per_byte` and `tokens`; for a translator `bleu`, `chrf`
+    and `signature`.
+
+    Every token is scored exactly once, in windows of `window` tokens (by default the context) that begin
+    `stride` apart (by default without overlap). Of prompts and conversations only the replies count, and
+    `left_out` counts those that were too long. `tokenized` text is scored as it stands, as papers do.
+    """
+    reading = {
+        f"data.{name}": value for name, value in dict(columns=columns, encoding=encoding).items() if value
+    }
+    request = make_request(reading, overrides, files=dict(data=data, source=source, target=target))
+    scoring = Scoring(
+        beam, length_penalty, prefix, split_sentences, tokenized, bleu_tokenizer, window, stride
+    )
+    return evaluate_on(_loaded(model, "auto"), request, scoring)
+
+
+def export(model: Model | Location, *, out: Location) -> None:
+    """Write a folder that transformers loads with `from_pretrained`."""
+    model = _loaded(model, None)
     if model.parts:
         raise UserError(f"This model has its own {', '.join(model.parts)}, which transformers does not have.")
     write_pretrained(model.params, model.config, model.tokenizer, Path(out).expanduser())
+
+
+def inspect(model: Model | Location, prompt: str, *, out: Location | None = None) -> Page:
+    """A page that shows what the model does with a prompt, also written to `out`.
+
+    It displays in a notebook, and its text is `.html`. A translator's prompt is the source.
+    """
+    return inspection_page(_loaded(model, None), prompt, out)
 
 
 def sweep(
@@ -101,47 +183,82 @@ def sweep(
     progress: bool = True,
 ) -> list[dict[str, Any]]:
     """Run, or resume, a sweep. Writes results.md, results.csv and loss.png, and returns a row per variant."""
-    planned = Sweep(file, out, _with_files(overrides, dict(train=data, source=source, target=target)))
+    files = make_request(files=dict(data=data, source=source, target=target))
+    if files.records or files.functions:
+        raise UserError(
+            f"A sweep's {argument('data')} takes paths. Name a function in its file, as data.function."
+        )
+    planned = Sweep(file, out, parse_overrides(overrides or {}) | files.settings)
     with showing_notices() if progress else contextlib.nullcontext():
         rows = planned.run(
             lambda request, run, callbacks: _train_in_view(request, run, callbacks, progress=progress)
         )
-    groups = {
-        row["variant"]: [RunDirectory(t.folder) for t in planned.trials if t.variant == row["variant"]]
-        for row in rows
-    }
-    plot_groups(groups, planned.out / "loss.png")
+    plot(planned.out, out=planned.out / "loss.png")
     return rows
 
 
-def default_out(recipe: Any, data: Locations | None, init: Location | None) -> str:
+def train_tokenizer(data: DataArgument, *, vocab_size: int, overrides: Overrides | None = None) -> Tokenizer:
+    """Learn the lossless SentencePiece tokenizer that `train` would, with at most `vocab_size` pieces."""
+    return learn_tokenizer([_text(data, overrides)], check_whole("vocab_size", vocab_size, 260, 2**24))
+
+
+def batches(
+    data: DataArgument,
+    tokenizer: Tokenizer,
+    *,
+    batch_size: int,
+    length: int,
+    seed: int = 0,
+    overrides: Overrides | None = None,
+) -> Callable[[int], dict[str, np.ndarray]]:
+    """A function from a step to its batch, for your own loop: `tokens`, `targets` and `weights`.
+
+    Packed examples add `segments`, and pairs of sentences `source` and `source_segments`, all as `forward`
+    takes them.
+    """
+    text, numbers = _text(data, overrides), np.arange(check_whole("batch_size", batch_size, 1, 2**24))
+    shape = RowShape(tokenizer, tokenizer.size, check_whole("length", length, 1, 2**26), "length")
+    rows, seed = task_for(text, encoder=None).rows(text, shape), check_whole("seed", seed, 0)
+
+    def batch(step: int) -> dict[str, np.ndarray]:
+        return rows.draw(seed, step * batch_size + numbers)
+
+    return batch
+
+
+def default_out(recipe: Any, data: Any, init: Any) -> str:
     """`runs/` and a name made from the recipe's, the first file's and the starting model's."""
-    first = data[0] if data and not isinstance(data, Location) else data
+    first = data[0] if isinstance(data, list | tuple) and data else data
     named = [
         Path(name).absolute().name.partition(".")[0]
         for name in (init, recipe, first)
         if isinstance(name, Location)
     ]
+    unnamed = "demo" if data is None else "run"
     return os.path.join(
-        "runs", re.sub(r"[^\w-]+", "_", "-".join(dict.fromkeys(filter(None, named)))) or "demo"
+        "runs", re.sub(r"[^\w-]+", "_", "-".join(dict.fromkeys(filter(None, named)))) or unnamed
     )
 
 
-def _with_files(overrides: Overrides | None, files: Mapping[str, Any]) -> dict[str, Any]:
-    if empty := [name for name, value in files.items() if value is not None and not value]:
-        raise UserError(f"The {empty[0].replace('train', 'data')} argument names no file.")
-    given = {f"data.{name}": value for name, value in files.items() if value is not None}
-    return parse_overrides(overrides or {}) | parse_overrides(given)
+def _loaded(model: Model | Location, dtype: str | None) -> Model:
+    return model if isinstance(model, Model) else load(model, dtype=dtype)
+
+
+def _text(data: DataArgument, overrides: Overrides | None) -> Text:
+    request = make_request(overrides=overrides, files={"data": data})
+    if (text := Dataset(section(Data, request.settings), request.records).text()) is None:
+        raise UserError(f"{argument('data')} takes paths or records.")
+    return text.usable()
 
 
 def _train_in_view(
     request: Request, run: RunDirectory, callbacks: Sequence[Callback], *, progress: bool
 ) -> None:
     views: list[Any] = [ProgressView()] if progress else []
-    as_before = run.is_run and run.read_config().recipe.train.tensorboard
+    as_before = run.is_run and run.read_config().settings.get("train.tensorboard")
     if request.settings.get("train.tensorboard", as_before):
         views.append(TensorBoardLog(run.path / "tensorboard"))
     with contextlib.ExitStack() as stack:
         for view in views:
             stack.callback(view.close)
-        run_training(request, run, [*views, *callbacks], DownloadBar if progress else None)
+        run_training(request, run, callbacks, views, DownloadBar if progress else None)

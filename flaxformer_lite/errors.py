@@ -1,13 +1,43 @@
 """The exception for mistakes that a user can mend, and helpers that word it."""
 
 import difflib
-from collections.abc import Iterable
+import numbers
+import re
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from types import ModuleType
+from typing import Any
+
+_ARGUMENT = re.compile("\ue000(\\w+)\ue001")
 
 
 class UserError(ValueError):
     """Bad input or settings. The message names the cause; the command prints it without a traceback."""
+
+    def __init__(self, message: str = "") -> None:
+        self.wording = message
+        super().__init__(_ARGUMENT.sub(r"\1=", message))
+
+    def for_command(self) -> str:
+        """The message, with flags in place of Python's arguments."""
+        return _ARGUMENT.sub(lambda found: "--" + found[1].replace("_", "-"), self.wording)
+
+
+def argument(name: str) -> str:
+    """For a `UserError`: `top_k=` to a Python caller, and `--top-k` on the command line."""
+    return f"\ue000{name}\ue001"
+
+
+def check_whole(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
+    if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise UserError(f"{argument(name)} must be a whole number from {least} to {most:,}, not {value!r}.")
+    return int(value)
+
+
+def check_number(name: str, value: Any, allowed: Callable[[float], bool], rule: str) -> float:
+    if isinstance(value, str) or not hasattr(value, "__float__") or not allowed(value):
+        raise UserError(f"{argument(name)} must be {rule}, not {value!r}.")
+    return float(value)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -24,12 +54,22 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Choose from {', '.join(choices[:12])}{', ...' if len(choices) > 12 else '.'}"
 
 
+def first_problem(error: Any) -> str:
+    """One of pydantic's `ValidationError`s, in a line."""
+    first = error.errors()[0]
+    return str(first.get("ctx", {}).get("error") or f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
+
+
+def missing_extra(what: str, extra: str) -> UserError:
+    return UserError(
+        f"This needs {what}, which comes with the extra '{extra}'. "
+        f"In your copy of the project, run: pip install '.[{extra}]'"
+    )
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
         return import_module(module)
     except ImportError as error:
-        raise UserError(
-            f"This needs {module}, which comes with the extra '{extra}'. "
-            f"In your copy of the project, run: pip install '.[{extra}]'"
-        ) from error
+        raise missing_extra(module, extra) from error

@@ -1,6 +1,7 @@
 """Every test, and every command that a test starts, runs on eight simulated CPU devices and offline."""
 
 import os
+import socket
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 # The models are tiny, so the time goes into compiling them.
@@ -17,56 +18,91 @@ import tests.shapes  # noqa: F401
 
 jaxtyping.install_import_hook(["flaxformer_lite.layers", "flaxformer_lite.model"], "tests.shapes.checked")
 
+import filelock
 import hypothesis
 import jax
 import pytest
+from typer.testing import CliRunner
 
 import flaxformer_lite as fl
+from flaxformer_lite.cli.main import app
 from tests.helpers import TINY, TINY_TRANSLATOR, number_pairs, story
 
 hypothesis.settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def cache(tmp_path_factory):
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """A folder that all the workers see."""
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session")
+def once(shared):
+    """`once(name, make)` is the path that `make(path)` wrote, in whichever worker came first."""
+
+    def made(name, make):
+        with filelock.FileLock(shared / f"{name}.lock"):
+            if not (shared / name).exists():
+                make(shared / name)
+        return shared / name
+
+    return made
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(shared):
+    folder = shared / "cache"
     os.environ["FLAXFORMER_LITE_CACHE"] = str(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     return folder
 
 
-@pytest.fixture(scope="session")
-def text(tmp_path_factory):
-    path = tmp_path_factory.mktemp("text") / "story.txt"
-    path.write_text(story(), encoding="utf-8")
-    return path
+@pytest.fixture(autouse=True)
+def offline(request, monkeypatch):
+    """Outside tests/verify, naming any host but this one fails the test. Commands are told to stay offline."""
+    if "verify" in request.path.parts:
+        return
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    look_up = socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        if host not in (None, "127.0.0.1", "localhost"):
+            pytest.fail(f"A test asked for the host {host}.")
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
 
 
 @pytest.fixture(scope="session")
-def pairs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pairs")
-    files = {"source": folder / "numbers.fr", "target": folder / "numbers.en"}
-    for path, lines in zip(files.values(), zip(*number_pairs(), strict=True), strict=True):
-        path.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    return files
+def text(once):
+    return once("story.txt", lambda path: path.write_text(story(), encoding="utf-8"))
 
 
 @pytest.fixture(scope="session")
-def run(tmp_path_factory, text):
+def pairs(once):
+    source, target = ("\n".join(lines) + "\n" for lines in zip(*number_pairs(), strict=True))
+    return {
+        "source": once("numbers.fr", lambda path: path.write_text(source)),
+        "target": once("numbers.en", lambda path: path.write_text(target)),
+    }
+
+
+@pytest.fixture(scope="session")
+def run(once, text):
     """A finished run of a language model. Copy it before changing it."""
-    out = tmp_path_factory.mktemp("runs") / "story"
-    fl.train(data=text, out=out, overrides=TINY, progress=False)
-    return out
+    return once("story-run", lambda out: fl.train(data=text, out=out, overrides=TINY, progress=False))
 
 
 @pytest.fixture(scope="session")
-def translator_run(tmp_path_factory, pairs):
-    out = tmp_path_factory.mktemp("runs") / "numbers"
-    fl.train(**pairs, out=out, overrides=TINY_TRANSLATOR, progress=False)
-    return out
+def translator_run(once, pairs):
+    return once(
+        "numbers-run", lambda out: fl.train(**pairs, out=out, overrides=TINY_TRANSLATOR, progress=False)
+    )
 
 
 @pytest.fixture(scope="session")
@@ -77,3 +113,16 @@ def model(run):
 @pytest.fixture(scope="session")
 def translator(translator_run):
     return fl.load(translator_run)
+
+
+@pytest.fixture
+def invoke(monkeypatch):
+    """Runs a command in this process, which is quicker, and returns its standard output."""
+    monkeypatch.setattr("flaxformer_lite.api.setup", lambda: None)
+
+    def run(*arguments, **options):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    return run

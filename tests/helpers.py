@@ -16,9 +16,19 @@ import numpy as np
 import sentencepiece
 
 import flaxformer_lite as fl
+from flaxformer_lite.data.fields import read_sources
+from flaxformer_lite.data.files import TextFile
+from flaxformer_lite.data.settings import Data
+from flaxformer_lite.hardware.process import Parallel
+from flaxformer_lite.hardware.target import Target, targeting
 from flaxformer_lite.layers.parameters import flatten, unflatten
 from flaxformer_lite.model.specs import model_specs
-from flaxformer_lite.text.tokenizers import SentencePieceTokenizer
+from flaxformer_lite.recipes.request import make_request
+from flaxformer_lite.recipes.resolving import resolve
+from flaxformer_lite.recipes.schema import section
+from flaxformer_lite.runs.placement import choose_strategy
+from flaxformer_lite.runs.plan import Plan
+from flaxformer_lite.tokenizing.sentencepiece import SentencePieceTokenizer
 
 ROOT = Path(__file__).parent.parent
 
@@ -177,3 +187,45 @@ def serving(folder):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def read_text(*sources, **settings):
+    """Sources are `TextFile`s, or (name, content)."""
+    files = [
+        s if isinstance(s, TextFile) else TextFile(_bytes(s[1]), settings.get("encoding"), name=s[0])
+        for s in sources
+    ]
+    return read_sources(files, Data(**settings))
+
+
+def _bytes(content):
+    return content.encode() if isinstance(content, str) else content
+
+
+def spread(strategy, params, config, parts=None):
+    """Parameters where a strategy's compiled functions want them."""
+    return strategy.spread(
+        jax.tree.map(strategy.layout.put, jax.device_get(params), model_specs(config, parts))
+    )
+
+
+def plan_for(settings, **options):
+    """A plan for blank rows, on the current target."""
+    request = make_request(settings, **options)
+    return Plan(
+        resolve(
+            request,
+            lambda work: choose_strategy(work, section(Parallel, request.settings)).row_shards,
+            read_data=False,
+        )
+    )
+
+
+def pretending(platform, capability=0.0, memory=2**34):
+    """Trace an accelerator's branches on the simulated devices, as if every kernel compiled."""
+
+    class Pretended(Target):
+        def compile_failure(self, *_):
+            return None
+
+    return targeting(Pretended(platform, f"pretended {platform}", tuple(jax.devices()), memory, capability))

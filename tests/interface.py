@@ -8,7 +8,7 @@ import flaxformer_lite as fl
 from flaxformer_lite.cli.main import app
 from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.specs import model_specs
-from flaxformer_lite.runs.recipe import KEY_TYPES
+from flaxformer_lite.recipes.schema import KEY_TYPES
 
 
 def callables():

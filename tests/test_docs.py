@@ -9,8 +9,8 @@ import tomllib
 import jax
 import pytest
 
-from flaxformer_lite.runs.recipe import KEY_TYPES
-from flaxformer_lite.runs.request import make_request, parse_overrides
+from flaxformer_lite.recipes.request import make_request, parse_overrides
+from flaxformer_lite.recipes.schema import KEY_TYPES
 from tests import interface
 from tests.helpers import ROOT, examples
 

@@ -4,8 +4,8 @@ import dataclasses
 import tomllib
 from pathlib import Path
 
-from flaxformer_lite.text.downloads import local_copy
-from flaxformer_lite.text.files import open_file
+from flaxformer_lite.data.downloads import local_copy
+from flaxformer_lite.data.files import open_file
 
 RECIPES = Path(__file__).parent.parent
 

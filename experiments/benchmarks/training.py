@@ -5,22 +5,18 @@ import functools
 import itertools
 import statistics
 import time
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-import flaxformer_lite as fl
-from experiments.benchmarks.contest import Contender, Work, alone, contest, table, tuned_jax
-from experiments.benchmarks.inputs import RECIPES, Inputs
-from flaxformer_lite.model.specs import model_specs
-from flaxformer_lite.runs.costs import flops_per_token
-from flaxformer_lite.runs.placement import choose_strategy
-from flaxformer_lite.runs.recipe import Recipe
+from flaxformer_lite.recipes.request import make_request
+from flaxformer_lite.recipes.resolving import resolve
+from flaxformer_lite.runs.plan import Plan
 from flaxformer_lite.runs.trainer import Trainer
-from flaxformer_lite.training.optimizers import OptimizerConfig, make_optimizer
-from flaxformer_lite.training.step import Objective, create_state, train_step
+from flaxformer_lite.training.costs import flops_per_token
 
 NANOGPT = fl.preset(
     "gpt2", vocab_size=258, layers=4, heads=4, width=128, context=64, activation="gelu", bias=False
@@ -32,22 +28,24 @@ DTYPES = ("float32", "bfloat16")
 def our_stepper(config: fl.ModelConfig, batch: int, dtype: str) -> Work:
     """The step that `train` runs, on the devices it would choose, with nanoGPT's optimizer."""
     tuned_jax()
-    config = dataclasses.replace(config, dtype=dtype)
-    settings, specs = OptimizerConfig(kind="adamw", learning_rate=1e-3, weight_decay=0.1), model_specs(config)
-    strategy = choose_strategy(Recipe(model=config, optimizer=settings), specs)
-    state = strategy.spread(
-        create_state(fl.init(jax.random.key(0), config), make_optimizer(settings, 10**6, specs))
-    )
-    step = strategy.compile(functools.partial(train_step, Objective(config, clip=1.0)), state=state)
-    rows = strategy.local_rows(batch, 1)
-    window = np.random.default_rng(0).integers(config.vocab_size, size=(*rows.shape, config.context + 1))
-    arrays = dict(tokens=window[..., :-1], targets=window[..., 1:], weights=np.ones(window[..., 1:].shape))
+    optimizer = {"kind": "adamw", "learning_rate": 1e-3, "weight_decay": 0.1, "warmup_steps": 0}
+    shape = dataclasses.asdict(dataclasses.replace(config, dtype=dtype))
+    return stepper({"model": shape, "optimizer": optimizer, "train": {"batch_size": batch, "steps": 10**6}})
+
+
+def stepper(settings: dict[str, Any]) -> Work:
+    """Steps on one batch of random tokens."""
+    plan = Plan(resolve(make_request(settings), lambda _: 1, read_data=False))
+    trainer, batch = Trainer(plan, None, Path()), plan.batch(0, 0)
+    for name in ("tokens", "targets"):
+        batch[name] = np.random.default_rng(len(name)).integers(
+            plan.objective.config.vocab_size, size=batch[name].shape
+        )
 
     def run(steps: int) -> None:
-        nonlocal state
         for _ in range(steps):
-            state, _ = step(state, {}, strategy.place(arrays | {"rows": rows}))
-        jax.block_until_ready(state)
+            trainer.state, _ = plan.train_step(trainer.state, trainer.base, plan.strategy.place(batch))
+        jax.block_until_ready(trainer.state)
 
     return run
 
@@ -110,26 +108,26 @@ def _loop_and_bare_step(inputs: Inputs) -> list[tuple[float, float, float]]:
     """For each stretch between two checkpoints: its seconds, those spent validating, and the bare steps'."""
     tuned_jax()
     every, stretches, marks = 250, [], dict[str, Any]()
-    validate = Trainer.valid_loss
+    validate = Trainer.validate
 
-    def timed_validation(trainer: Trainer) -> float:
+    def timed_validation(trainer: Trainer, rows: Any) -> dict[str, float]:
         start = time.perf_counter()
-        loss = validate(trainer)
+        loss = validate(trainer, rows)
         validated = time.perf_counter()
         # The same compiled step, on one batch, with nothing around it. It trains a copy of the state.
         plan = trainer.plan
         state = plan.strategy.spread(jax.device_get(plan.strategy.gather(trainer.state)))
-        batch = plan.strategy.place(plan.train_rows.training_batch(0, 0, trainer.batch_size, trainer.rows))
+        batch = plan.strategy.place(plan.batch(0, 0))
         bare = time.perf_counter()
         for _ in range(every):
-            state, _ = trainer._train(state, {}, batch)
+            state, _ = plan.train_step(state, {}, batch)
         jax.block_until_ready(state)
         if marks:
             stretches.append((validated - marks["resumed"], validated - start, time.perf_counter() - bare))
         marks["resumed"] = time.perf_counter()
         return loss
 
-    Trainer.valid_loss = timed_validation
+    Trainer.validate = timed_validation
     settings = {"train.steps": every * (inputs.rounds + 1), "train.checkpoint_every": every}
     fl.train(
         RECIPES / "shakespeare_nanogpt.toml",

@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from flaxformer_lite.cli import training, using
+from flaxformer_lite.cli import chat, hardware, training, using
 from flaxformer_lite.errors import UserError, is_out_of_memory
 from flaxformer_lite.views.terminal import say, showing_notices
 
@@ -23,12 +23,14 @@ app = typer.Typer(
 for command in (
     training.train,
     using.generate,
+    chat.chat,
     using.translate,
     using.evaluate,
     using.inspect,
     training.sweep,
     training.plot,
-    training.describe,
+    hardware.describe,
+    hardware.doctor,
     using.export,
 ):
     app.command()(command)
@@ -55,7 +57,7 @@ def main() -> None:
     except BrokenPipeError:
         os._exit(1)  # The reader has what it wanted, and flushing would only fail again.
     except UserError as error:
-        say(f"Error: {error}")
+        say(f"Error: {error.for_command()}")
         sys.exit(1)
     except OSError as error:
         say(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}.")

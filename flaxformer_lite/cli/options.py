@@ -13,7 +13,7 @@ ModelName = Annotated[
 ]
 Data = Annotated[
     list[str] | None,
-    Option(metavar="PATH", help="Text, JSON Lines or a table of pairs: a file or a folder. Repeatable."),
+    Option(metavar="PATH", help="Text, JSON, Parquet or a table: a file or a folder. Repeatable."),
 ]
 Source = Annotated[str | None, Option(metavar="FILE", help="Sentences to translate from, one to a line.")]
 Target = Annotated[str | None, Option(metavar="FILE", help="Their translations, line for line.")]
@@ -25,7 +25,12 @@ Columns = Annotated[
 ]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="The files' encoding, if it is not detected.")]
 Checkpoint = Annotated[str, Option(metavar="WHICH", help="best, latest or a step.")]
-Dtype = Annotated[str | None, Option(metavar="NAME", help="float32 or bfloat16.")]
+Dtype = Annotated[
+    str | None, Option(metavar="NAME", help="float32 or bfloat16; by default what suits the device.")
+]
+Tensor = Annotated[int | None, Option(metavar="N", help="This many devices share each layer.")]
+Prefix = Annotated[str, Option(metavar="TEXT", help="Put before each source, as T5 wants.")]
+SplitSentences = Annotated[bool, Option("--split-sentences", help="Translate a line's sentences one by one.")]
 PartNames = Annotated[
     list[str] | None,
     Option("--part", metavar="NAME=MODULE:FUNCTION", help="A part that the run swapped. Repeatable."),
@@ -36,7 +41,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def imported_parts(names: list[str] | None) -> Any:
-    from flaxformer_lite.runs.request import make_request
+    from flaxformer_lite.recipes.request import make_request
 
     return make_request(overrides=[f"parts.{name}" for name in names or ()]).parts
 
@@ -46,9 +51,13 @@ def typed_text(argument: str) -> str:
     return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
-def load(model: str, checkpoint: str, dtype: str | None, parts: list[str] | None) -> "fl.Model":
+def load(
+    model: str, checkpoint: str, dtype: str | None, parts: list[str] | None, tensor: int | None = None
+) -> "fl.Model":
     fl.setup()
-    return fl.load(model, checkpoint=checkpoint, dtype=dtype, parts=imported_parts(parts))
+    return fl.load(
+        model, checkpoint=checkpoint, dtype=dtype or "auto", parts=imported_parts(parts), tensor=tensor
+    )
 
 
 def show(text: str, end: str = "\n") -> None:

@@ -1,6 +1,5 @@
 """Commands that plan, run and compare training."""
 
-import json
 import os
 import shlex
 from typing import Annotated, Any
@@ -9,15 +8,12 @@ from typer import Argument, Option
 
 import flaxformer_lite as fl
 from flaxformer_lite.cli.options import (
-    AsJson,
     Columns,
     Data,
     Encoding,
-    PartNames,
     Sets,
     Source,
     Target,
-    imported_parts,
     show,
 )
 from flaxformer_lite.views.terminal import printable
@@ -47,6 +43,8 @@ def train(
     import jax
 
     from flaxformer_lite.api import default_out
+    from flaxformer_lite.storage.directory import RunDirectory
+    from flaxformer_lite.tasks import TASKS, task_for
 
     fl.setup()
     out = out or default_out(recipe, data or source, init)
@@ -54,33 +52,26 @@ def train(
         *(sets or ()),
         *(f"data.{key}={value}" for key, value in dict(columns=columns, encoding=encoding).items() if value),
     ]
-    results: dict[str, Any] = {}
-
-    def keep(event: "fl.Event") -> None:
-        if event.kind == "finish":
-            results.update(event.metrics)
-
+    events: dict[str, Any] = {}
     model = fl.train(
         recipe, data=data or None, source=source, target=target, valid_data=valid_data or None,
         valid_source=valid_source, valid_target=valid_target, init=init, out=out, overrides=overrides,
-        callbacks=[keep],
+        callbacks=[lambda event: events.update({event.kind: event})],
     )  # fmt: skip
     if jax.process_index():
         return
+    stored, best = RunDirectory(out).read_config(), events["finish"].metrics
+    task = TASKS.get(stored.task or "") or task_for(None, encoder=model.config.encoder_layers > 0)
+    unit = f" nats per token ({best['bits_per_byte']:.3f} bits per byte)" if "bits_per_byte" in best else ""
     show(
-        f"Validation loss {results['valid_loss']:.4f} nats per token ({results['bits_per_byte']:.3f} bits "
-        f"per byte) at step {results['step']:,}. Curves: {os.path.join(out, 'loss.png')}"
+        f"Validation loss {best['valid_loss']:.4f}{unit} at step {best['step']:,}. Curves: {os.path.join(out, 'loss.png')}"
     )
-    name = shlex.join(
-        [out, *(word for part in model.parts for word in ("--part", f"{part}=MODULE:FUNCTION"))]
-    )
-    if model.config.encoder_layers:
-        show(f"\nTry next: flaxformer-lite translate {name} --input FILE")
-        return
-    if jax.process_count() == 1:
-        sample = model.generate([""], max_tokens=min(model.config.context, 128), seed=0)[0]
-        show(f"\nSample:\n{printable(sample.strip())}")
-    show(f'\nTry next: flaxformer-lite generate {name} --prompt "The"')
+    if jax.process_count() == 1 and (sample := task.closing_sample(model, events["finish"].samples)):
+        show(f"\nSample:\n{printable(sample)}")
+    parts = [
+        word for part in model.parts for word in ("--part", f"{part}={stored.settings[f'parts.{part}']}")
+    ]
+    show(f"\nTry next: flaxformer-lite {task.next_command.format(printable(shlex.join([out, *parts])))}")
 
 
 def sweep(
@@ -92,7 +83,7 @@ def sweep(
     sets: Sets = None,
 ) -> None:
     """Train variants of a recipe over several seeds, and tabulate them."""
-    from flaxformer_lite.runs.sweeps import markdown_table
+    from flaxformer_lite.runs.sweep_tables import markdown_table
 
     fl.setup()
     show(
@@ -104,45 +95,13 @@ def sweep(
 
 
 def plot(
-    runs: Annotated[list[str], Argument(metavar="RUN...", help="Run directories.")],
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Run directories, or a sweep's folder.")],
     out: Annotated[str, Option(metavar="PICTURE", help="A .png, .svg, .pdf or .jpg file.")],
+    metric: Annotated[
+        str | None, Option(metavar="NAME", help="Any logged metric; * matches anything.")
+    ] = None,
+    x: Annotated[str, Option("--x", metavar="AXIS", help="steps, tokens or flops.")] = "steps",
 ) -> None:
-    """Compare the loss curves of runs."""
-    fl.plot(runs, out=out)
+    """Draw the losses, or another metric, of runs or a sweep."""
+    fl.plot(runs, out=out, metric=metric, x=x)
     show(out)
-
-
-def describe(
-    name: Annotated[
-        str, Argument(metavar="MODEL|PRESET|RECIPE", help="Presets: original, gpt2, gpt3-175b, llama3-405b.")
-    ],
-    devices: Annotated[int, Option(help="Plan for this many devices.")] = 1,
-    as_json: AsJson = False,
-    sets: Sets = None,
-    parts: PartNames = None,
-) -> None:
-    """Count parameters, FLOPs and memory, without allocating anything."""
-    from flaxformer_lite.runs.costs import readable_bytes
-
-    facts = fl.describe(name, devices=devices, overrides=sets, parts=imported_parts(parts))
-    if as_json:
-        return show(json.dumps(facts, indent=2))
-    config, export = facts["config"], facts["export"]
-    memory = {name: readable_bytes(count) for name, count in facts["memory"].items()}
-    lines = {
-        "shape": ", ".join(
-            f"{key} {config[key]:,}"
-            for key in ("encoder_layers", "layers", "width", "heads", "context", "vocab_size")
-            if config[key]
-        ),
-        "parameters": f"{facts['parameters']:,}",
-        "FLOPs per token": f"{facts['flops_per_token']:,} in training, a third of that to generate",
-        "training memory": f"{memory['training']} on each of {devices} device(s), "
-        f"with {facts['rows_per_device']} × {facts['sequence_length']} tokens each",
-        **{f"  {part}": memory[part] for part in ("weights", "gradients", "optimizer", "activations")},
-        "cache": f"{memory['cache']} for one sequence that fills the context",
-        "export": f"no: {export['family']} needs {', '.join(export['needs'])}"
-        if export["needs"]
-        else f"as {export['family']}",
-    }
-    show("\n".join(f"{label:<17}{text}" for label, text in lines.items()))

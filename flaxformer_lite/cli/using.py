@@ -18,13 +18,17 @@ from flaxformer_lite.cli.options import (
     LengthPenalty,
     ModelName,
     PartNames,
+    Prefix,
+    Sets,
     Source,
+    SplitSentences,
     Target,
+    Tensor,
     load,
     show,
     typed_text,
 )
-from flaxformer_lite.views.terminal import say
+from flaxformer_lite.views.terminal import in_blocks, say
 
 
 def generate(
@@ -37,15 +41,19 @@ def generate(
     repetition_penalty: Annotated[float, Option(help="Above 1, tokens already seen are less likely.")] = 1.0,
     seed: Annotated[int | None, Option(help="The same seed gives the same text.")] = None,
     chat: Annotated[bool, Option("--chat", help="Put the prompt into the model's chat template.")] = False,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="End before this text. Repeatable.")
+    ] = None,
     checkpoint: Checkpoint = "best",
     dtype: Dtype = None,
+    tensor: Tensor = None,
     parts: PartNames = None,
 ) -> None:
     """Continue a prompt, printing the text as it is written."""
-    loaded, prompt = load(model, checkpoint, dtype, parts), typed_text(prompt)
+    loaded, prompt = load(model, checkpoint, dtype, parts, tensor), typed_text(prompt)
     pieces = loaded.stream(
         prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p,
-        repetition_penalty=repetition_penalty, seed=seed, chat=chat,
+        repetition_penalty=repetition_penalty, seed=seed, chat=chat, stop=list(map(typed_text, stop or ())),
     )  # fmt: skip
     if sys.stdout.isatty() and not chat and not loaded.config.encoder_layers:
         show(prompt, end="")
@@ -67,27 +75,32 @@ def translate(
     max_tokens: Annotated[
         int | None, Option(help="The longest translation; by default it follows the source.")
     ] = None,
+    prefix: Prefix = "",
+    split_sentences: SplitSentences = False,
     encoding: Encoding = None,
     checkpoint: Checkpoint = "best",
     dtype: Dtype = None,
+    tensor: Tensor = None,
     parts: PartNames = None,
 ) -> None:
     """Translate, one line out for each line in."""
-    from flaxformer_lite.text.files import TextFile, open_file
+    from flaxformer_lite.data.files import TextFile, open_file
+    from flaxformer_lite.inference.model import decoder_of
+    from flaxformer_lite.inference.translation import Translator
 
     file = None if input_file == "-" else open_file(input_file, encoding)
-    loaded = load(model, checkpoint, dtype, parts)
-    loaded.translate([])  # A model that cannot translate says so before anything is typed.
+    loaded = load(model, checkpoint, dtype, parts, tensor)
+    translator = Translator(
+        decoder_of(loaded), loaded.tokenizer, 1 if n_best is None else n_best, beam, length_penalty, max_tokens,
+        typed_text(prefix), split_sentences,
+    )  # fmt: skip
     if file is None and sys.stdin.isatty():
         say("Type sentences, one to a line, then press Ctrl-D.")
     lines = list((file or TextFile(sys.stdin.buffer.read(), encoding, name="standard input")).lines())
-    n = 1 if n_best is None else n_best
-    results = loaded.translate_n_best(
-        lines, n=n, beam=beam, length_penalty=length_penalty, max_tokens=max_tokens
-    )
-    for number, found in enumerate(results, 1):
-        for text, score in found:
-            show(text if n_best is None else f"{number}\t{score:.4f}\t{text}")
+    for first, block in in_blocks(lines, "lines"):
+        for number, found in enumerate(translator(block, first + 1), first + 1):
+            for text, score in found:
+                show(text if n_best is None else f"{number}\t{score:.4f}\t{text}")
 
 
 def evaluate(
@@ -101,16 +114,27 @@ def evaluate(
     tokenized: Annotated[
         bool, Option("--tokenized", help="The text is tokenized already: score it as it stands.")
     ] = False,
+    bleu_tokenizer: Annotated[
+        str | None, Option(metavar="NAME", help="One of sacreBLEU's; by default what suits the references.")
+    ] = None,
+    prefix: Prefix = "",
+    split_sentences: SplitSentences = False,
+    window: Annotated[int | None, Option(help="Tokens seen at once; by default the context.")] = None,
+    stride: Annotated[int | None, Option(help="Tokens from one window to the next; by default all.")] = None,
+    sets: Sets = None,
     columns: Columns = None,
     encoding: Encoding = None,
     checkpoint: Checkpoint = "best",
     dtype: Dtype = None,
+    tensor: Tensor = None,
     parts: PartNames = None,
 ) -> None:
     """Score a language model's loss, or a translator's BLEU and chrF."""
     scores = fl.evaluate(
-        load(model, checkpoint, dtype, parts), data=data, source=source, target=target, beam=beam,
+        load(model, checkpoint, dtype, parts, tensor), data=data, source=source, target=target, beam=beam,
         length_penalty=length_penalty, tokenized=tokenized, columns=columns, encoding=encoding,
+        overrides=sets, window=window, stride=stride, prefix=typed_text(prefix), split_sentences=split_sentences,
+        bleu_tokenizer=bleu_tokenizer,
     )  # fmt: skip
     lines = (
         f"{name:<15}{round(value, 4) if isinstance(value, float) else value}"
@@ -139,5 +163,5 @@ def export(
     dtype: Dtype = None,
 ) -> None:
     """Write a folder that Hugging Face transformers loads."""
-    fl.export(load(model, checkpoint, dtype, None), out=out)
+    fl.export(load(model, checkpoint, dtype or "float32", None), out=out)
     show(out)

@@ -10,7 +10,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from flaxformer_lite.decoding.decoder import Decoder, Padded, bucket
-from flaxformer_lite.decoding.selection import copy_rows, seating, top_k
+from flaxformer_lite.decoding.selection import assign_rows, copy_rows, top_k
 from flaxformer_lite.model.cached import Cache
 
 HYPOTHESES_AT_ONCE = 64
@@ -144,13 +144,15 @@ def _step(decoder: Decoder, length_penalty: Any, search: _Search) -> _Search:
     live, kept = Hypotheses(texts, jnp.where(stopped, -jnp.inf, scores)).best(beam)
 
     # Log-probabilities only fall, so this is the best that a live hypothesis can still score.
-    hope = jnp.maximum(normalized(live.scores[:, :1], limits), normalized(live.scores[:, :1], written + 1))
-    live = live.replace(scores=jnp.where(hope > finished.scores[:, -1:], live.scores, -jnp.inf))
+    upper_bound = jnp.maximum(
+        normalized(live.scores[:, :1], limits), normalized(live.scores[:, :1], written + 1)
+    )
+    live = live.replace(scores=jnp.where(upper_bound > finished.scores[:, -1:], live.scores, -jnp.inf))
 
     parents, tokens = (jnp.take_along_axis(x, kept, axis=1) for x in (parents, tokens))
-    seated = jax.vmap(seating)(parents)
+    order = jax.vmap(assign_rows)(parents)
     live, parents, tokens = jax.tree.map(
-        lambda x: x[jnp.arange(batch)[:, None], seated], (live, parents, tokens)
+        lambda x: x[jnp.arange(batch)[:, None], order], (live, parents, tokens)
     )
     if beam > 1:
         moves = (live.scores > -jnp.inf) & (parents != jnp.arange(beam)[None])

@@ -3,14 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from flaxformer_lite.layers.parameters import Params
+from flaxformer_lite.hardware.layout import mesh_of, tracing_on
+from flaxformer_lite.layers.parameters import Params, flatten, role_of, unflatten
 from flaxformer_lite.model.cached import Cache, cached_states, init_cache
 from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.parts import Part, Parts
+from flaxformer_lite.model.scope import compute_dtype
+from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.model.transformer import to_logits
 
 Padded = tuple[Int[np.ndarray, "rows length"], Bool[np.ndarray, "rows length"]]
@@ -23,29 +28,58 @@ class Decoder(struct.PyTreeNode):
     is_end: Any  # Bool[vocab]
     config: ModelConfig = struct.field(pytree_node=False)
     parts: tuple[tuple[str, Callable[..., Any]], ...] = struct.field(pytree_node=False, default=())
+    mesh: Any = struct.field(pytree_node=False, default=None)
 
     def start(self, batch: int, length: int, source: Padded | None) -> Cache:
         ids, real = source or (None, None)
-        return init_cache(
-            self.params,
-            self.config,
-            batch=batch,
-            length=length,
-            source=ids,
-            source_mask=real,
-            parts=dict(self.parts),
-        )
+        with tracing_on(self.mesh):
+            return init_cache(
+                self.params,
+                self.config,
+                batch=batch,
+                length=length,
+                source=ids,
+                source_mask=real,
+                parts=dict(self.parts),
+            )
 
     def advance(
-        self, cache: Cache, tokens: Int[Array, "batch time"], real: Bool[Array, "batch time"] | None = None
+        self,
+        cache: Cache,
+        tokens: Int[Array, "batch time"],
+        real: Bool[Array, "batch time"] | None = None,
+        *,
+        first: bool = False,
     ) -> tuple[Float[Array, "batch vocab"], Cache]:
         """The logits after each row's last real token. Only that one position is projected."""
-        hidden, cache = cached_states(
-            self.params, self.config, tokens, cache, mask=real, parts=dict(self.parts)
+        with tracing_on(self.mesh):
+            hidden, cache = cached_states(
+                self.params, self.config, tokens, cache, mask=real, parts=dict(self.parts), first=first
+            )
+            if real is not None and tokens.shape[1] > 1:
+                hidden = jnp.take_along_axis(
+                    hidden, jnp.maximum(real.sum(axis=1) - 1, 0)[:, None, None], axis=1
+                )
+            return to_logits(self.params, self.config, hidden[:, -1]), cache
+
+
+def make_decoder(params: Params, config: ModelConfig, parts: Parts, allowed: Any, is_end: Any) -> Decoder:
+    """Matrices are put into the precision of the products here, once. The compiler would do it on every call."""
+    dtype, arrays = compute_dtype(config), flatten(jax.device_put(params))
+    for path, spec in flatten(model_specs(config, parts)).items():
+        is_read_by_us = not any(
+            isinstance(parts.get(name.removesuffix("_norm")), Part) for name in path.split(".")
         )
-        if real is not None and tokens.shape[1] > 1:
-            hidden = jnp.take_along_axis(hidden, jnp.maximum(real.sum(axis=1) - 1, 0)[:, None, None], axis=1)
-        return to_logits(self.params, self.config, hidden[:, -1]), cache
+        if (
+            path in arrays
+            and role_of(spec) != "vector"
+            and is_read_by_us
+            and arrays[path].dtype.itemsize > dtype.itemsize
+        ):
+            arrays[path] = arrays[path].astype(dtype)
+    mesh = mesh_of(next(iter(arrays.values())))
+    allowed, is_end = jax.device_put((allowed, is_end))
+    return Decoder(unflatten(arrays), allowed, is_end, config, tuple(sorted(parts.items())), mesh)
 
 
 def bucket(length: int, limit: int, *, least: int = 16) -> int:
@@ -58,3 +92,9 @@ def pad_rows(rows: Sequence[Sequence[int]], length: int) -> Padded:
     for index, row in enumerate(rows):
         ids[index, : len(row)], real[index, : len(row)] = row, True
     return ids, real
+
+
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """How many tokens two rows begin with alike."""
+    differences = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))

@@ -1,5 +1,6 @@
 """The sampling loop: read the prompts once, then write one token at a time inside a compiled loop."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,12 +11,14 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array
 
-from flaxformer_lite.decoding.decoder import Decoder, Padded, bucket, pad_rows
+from flaxformer_lite.decoding.decoder import Decoder, Padded, bucket, common_length, pad_rows
 from flaxformer_lite.decoding.sampling import Sampler, sample
-from flaxformer_lite.model.cached import Cache
+from flaxformer_lite.model.cached import Cache, grown, rewound
 
 BURST = 64
 """The most tokens written before control returns to Python, which is when Ctrl-C is noticed."""
+HEADROOM = 200
+"""A cache begins with room for this many new tokens, and doubles when it is full."""
 
 
 class _Rows(struct.PyTreeNode):
@@ -28,6 +31,14 @@ class _Rows(struct.PyTreeNode):
     numbers: Any  # Int[batch]: with the seed and `written`, this fixes a row's random draws.
 
 
+@dataclasses.dataclass
+class PrefixCache:
+    """One row's cache, kept between calls, so that a prompt costs only what it adds to the last text."""
+
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    cache: Cache | None = None
+
+
 def generate_tokens(
     decoder: Decoder,
     prompts: Sequence[Sequence[int]],
@@ -38,60 +49,95 @@ def generate_tokens(
     row_numbers: Sequence[int] | None = None,
     source: Padded | None = None,
     burst: int = BURST,
+    prefix: PrefixCache | None = None,
 ) -> Iterator[list[list[int]]]:
     """Yield each row's new tokens, up to `burst` at a time. The end token stops a row and is not yielded.
 
     When a row fills the context it starts again from its newest half. That depends on the row's own
     length alone, so its text is the same in any batch.
     """
-    context, is_end = decoder.config.context, np.asarray(decoder.is_end)
-    windows = [list(prompt[-context:]) for prompt in prompts]
-    left = np.full(len(prompts), max_tokens, np.int32)
-    seen = np.zeros((len(prompts), len(is_end)), bool)
+    context, is_end, prefix = decoder.config.context, np.asarray(decoder.is_end), prefix or PrefixCache()
+    count = len(prompts)
+    spare = bucket(count, 2**30, least=1) - count  # Idle rows, so that few batch sizes are compiled.
+    windows = [list(prompt[-context:]) for prompt in prompts] + [[0] for _ in range(spare)]
+    left = np.pad(np.full(count, max_tokens, np.int32), (0, spare))
+    numbers = np.pad(np.array(row_numbers or range(count), np.int32), (0, spare))
+    if source is not None:
+        source = np.pad(source[0], ((0, spare), (0, 0))), np.pad(source[1], ((0, spare), (0, 0)))
+    seen = np.zeros((len(windows), len(is_end)), bool)
     for row, prompt in enumerate(prompts):
         seen[row, list(prompt)] = True
-    numbers = np.array(row_numbers or range(len(prompts)), np.int32)
-    size = bucket(max(map(len, windows)) + max_tokens - 1, context, least=64)
 
     while left.any():
-        lengths = np.array([len(window) for window in windows], np.int32)
-        budget = np.minimum(left, context - lengths + 1)
-        if earlier := int(lengths.max()) - 1:
-            cache = _read(decoder, pad_rows([w[:-1] for w in windows], bucket(earlier, size)), source, size)
-        else:
-            cache = _empty(decoder, len(windows), size, source)
-        rows = _Rows(np.array([w[-1] for w in windows], np.int32), budget, seen, max_tokens - left, numbers)
-        rows = jax.device_put(rows)
+        longest = max(map(len, windows))
+        size = bucket(longest + min(int(left.max()), HEADROOM) - 1, context, least=64)
+        cache = _holding(decoder, [window[:-1] for window in windows], source, size, prefix)
+        budget = np.minimum(left, context - np.array(list(map(len, windows)), np.int32) + 1)
         while budget.any():
-            cache, rows, out = _write(
-                decoder, cache, rows, sampler, np.uint32(seed % 2**32), min(burst, BURST)
+            room = (
+                cache.capacity + 1 - max(len(window) for window, n in zip(windows, budget, strict=True) if n)
             )
+            if room < 1:
+                cache, room = _grown(decoder, cache, min(2 * cache.capacity, context)), 1
+            # From NumPy each time, so that the first burst and the later ones are one compiled program.
+            rows = _Rows(
+                np.array([w[-1] for w in windows], np.int32), budget, seen, max_tokens - left, numbers
+            )
+            prefix.cache = None
+            cache, out = _write(
+                decoder, cache, rows, sampler, np.uint32(seed % 2**32), min(burst, BURST, room)
+            )
+            prefix.cache = cache
             new = [[token for token in tokens if token >= 0] for tokens in np.asarray(out).tolist()]
-            budget = np.asarray(rows.budget)
             for row, tokens in enumerate(new):
+                seen[row, tokens] = True
                 left[row] -= len(tokens)
+                budget[row] -= len(tokens)
                 if tokens and is_end[tokens[-1]]:
-                    left[row] = 0
+                    left[row] = budget[row] = 0
                     tokens.pop()
                 windows[row] += tokens
-            yield new
-        seen = np.asarray(rows.seen)
+            prefix.tokens = windows[0][:-1]
+            yield new[:count]
         windows = [window[-max(context // 2, 1) :] for window in windows]
 
 
-_empty = jax.jit(Decoder.start, static_argnums=(1, 2))
+def _holding(
+    decoder: Decoder, rows: list[list[int]], source: Padded | None, size: int, prefix: PrefixCache
+) -> Cache:
+    """A cache of at least `size` places that holds these tokens."""
+    cache, kept = prefix.cache, common_length(prefix.tokens, rows[0])
+    prefix.cache, prefix.tokens = None, rows[0]
+    if cache is None or len(rows) > 1 or not kept or not cache.can_rewind(kept):
+        longest = max(map(len, rows))
+        return _read(decoder, pad_rows(rows, longest and bucket(longest, size)), source, size)
+    cache = _grown(decoder, cache, size) if size > cache.capacity else cache
+    return _read_more(
+        decoder, cache, kept, pad_rows([rows[0][kept:]], bucket(len(rows[0]) - kept, size, least=32))
+    )
 
 
 @functools.partial(jax.jit, static_argnames="size")
 def _read(decoder: Decoder, prompts: Padded, source: Padded | None, size: int) -> Cache:
     tokens, real = map(jnp.asarray, prompts)
-    return decoder.advance(decoder.start(len(tokens), size, source), tokens, real)[1]
+    cache = decoder.start(len(tokens), size, source)
+    return decoder.advance(cache, tokens, real, first=True)[1] if tokens.size else cache
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def _read_more(decoder: Decoder, cache: Cache, kept: Any, more: Padded) -> Cache:
+    return decoder.advance(rewound(cache, kept), *map(jnp.asarray, more))[1]
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _grown(decoder: Decoder, cache: Cache, size: int) -> Cache:
+    return grown(cache, decoder.config, size)
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
 def _write(
     decoder: Decoder, cache: Cache, rows: _Rows, sampler: Sampler, seed: Any, steps: Any
-) -> tuple[Cache, _Rows, Array]:
+) -> tuple[Cache, Array]:
     def key_for(number: Array, written: Array) -> Array:
         return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), number), written)
 
@@ -113,4 +159,5 @@ def _write(
         return (state[0] < steps) & state[2].budget.any()
 
     out = jnp.full((len(rows.last), BURST), -1, jnp.int32)
-    return jax.lax.while_loop(unfinished, step, (0, cache, rows, out))[1:]
+    _, cache, _, out = jax.lax.while_loop(unfinished, step, (0, cache, rows, out))
+    return cache, out

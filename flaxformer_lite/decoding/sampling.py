@@ -1,14 +1,12 @@
 """Choosing the next token from logits."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from flaxformer_lite.decoding import selection
-from flaxformer_lite.errors import UserError
+from flaxformer_lite.errors import check_number, check_whole
 
 
 class Sampler(struct.PyTreeNode):
@@ -21,14 +19,16 @@ class Sampler(struct.PyTreeNode):
 
 
 def make_sampler(temperature: float, top_k: int | None, top_p: float, repetition_penalty: float) -> Sampler:
-    if not 0 <= temperature < math.inf:
-        raise UserError(f"The temperature is {temperature}; it must be 0 (greedy) or more.")
-    if top_k is not None and top_k < 1:
-        raise UserError(f"top-k is {top_k}; it must be at least 1.")
-    if not 0 < top_p <= 1:
-        raise UserError(f"top-p is {top_p}; it must be more than 0 and at most 1.")
-    if not 0 < repetition_penalty < math.inf:
-        raise UserError(f"The repetition penalty is {repetition_penalty}; it must be positive (1 is none).")
+    # The limits are those within which float32 neither overflows nor rounds a setting to zero.
+    check_number("temperature", temperature, lambda x: 0 <= x <= 1e20, "from 0 (greedy) to 1e20")
+    check_number("top_p", top_p, lambda x: 1e-20 <= x <= 1, "from 1e-20 to 1")
+    check_number(
+        "repetition_penalty",
+        repetition_penalty,
+        lambda x: 1e-10 <= x <= 1e10,
+        "from 1e-10 to 1e10 (1 is none)",
+    )
+    top_k = None if top_k is None else check_whole("top_k", top_k, 1)
     penalty = None if repetition_penalty == 1 else float(repetition_penalty)
     if temperature < 1e-20:  # Dividing by less would overflow float32.
         return Sampler(repetition_penalty=penalty)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 BLOCK = 64
 
 
-def seating(parents: Int[Array, " beam"]) -> Int[Array, " beam"]:
+def assign_rows(parents: Int[Array, " beam"]) -> Int[Array, " beam"]:
     """Which hypothesis takes each row. A first child keeps its parent's, so most of the cache stays put."""
     beam = len(parents)
     children = jnp.arange(beam)

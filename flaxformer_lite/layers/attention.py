@@ -1,13 +1,14 @@
-"""Attention: each token asks (a query), is asked (a key), and hands over what it knows (a value)."""
+"""Attention: each token's query is matched with every token's key, and takes a mix of their values."""
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from flaxformer_lite.hardware.layout import constrain
 from flaxformer_lite.layers.dense import dense, dense_specs
 from flaxformer_lite.layers.hooks import Tap, Transform, no_tap, unchanged
+from flaxformer_lite.layers.kernels.derivatives import with_softmax_derivative
 from flaxformer_lite.layers.masks import Mask
 from flaxformer_lite.layers.norms import norm_specs, rms_norm
 from flaxformer_lite.layers.parameters import Params, Specs
@@ -62,7 +63,7 @@ def grouped(
     return x.reshape(len(x), kv_heads, -1, x.shape[-1])
 
 
-@jax.custom_jvp
+@with_softmax_derivative
 def masked_softmax(
     scores: Float[Array, "*rows keys"], allowed: Bool[Array, "*#rows keys"] | None
 ) -> Float[Array, "*rows keys"]:
@@ -77,13 +78,6 @@ def masked_softmax(
     weights = jnp.exp(scores - largest)
     # The largest visible score adds exp(0) = 1, so only a row that sees nothing sums to less.
     return weights * (1 / jnp.maximum(weights.sum(axis=-1, keepdims=True), 1))
-
-
-@masked_softmax.defjvp
-def _softmax_derivative(inputs: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """dw = w ⊙ (ds - Σ w ⊙ ds). It needs only the weights, so training keeps one matrix per head."""
-    weights, change = masked_softmax(*inputs), tangents[0]
-    return weights, weights * (change - (weights * change).sum(axis=-1, keepdims=True))
 
 
 def attention_specs(
@@ -137,14 +131,14 @@ def keys_and_values(
     rotate: Transform = unchanged,
     tap: Tap = no_tap,
 ) -> tuple[Keys, Keys]:
-    """The half of attention that can be kept: it does not depend on who is asking."""
+    """The half of attention that can be cached, because it does not depend on the queries."""
     keys = rotate(_heads(params, "key", x, head_dim))
     return tap("keys", keys), tap("values", _heads(params, "value", x, head_dim))
 
 
 def attend(
     params: Params,
-    x: Float[Array, "batch queries width"],
+    x: Float[Array, "rows queries width"],
     keys: Keys,
     values: Keys,
     *,
@@ -152,8 +146,8 @@ def attend(
     tap: Tap = no_tap,
     kernel: Callable[..., Array] = dot_product_attention,
     **options: object,
-) -> Float[Array, "batch queries width"]:
-    """The other half: ask with `x`, then join the heads. `options` go to the kernel."""
+) -> Float[Array, "rows queries width"]:
+    """The other half: make queries from `x`, attend, and join the heads. `options` go to the kernel."""
     queries = tap("queries", rotate(_heads(params, "query", x, keys.shape[-1])))
     heads = tap("heads", kernel(queries, keys, values, tap=tap, **options))
     return dense(params["output"], heads.swapaxes(1, 2).reshape(*x.shape[:2], -1))
@@ -164,4 +158,5 @@ def _heads(
 ) -> Float[Array, "batch _ time {head_dim}"]:
     """Project and cut into heads. QK-norm bounds the scores, so that high learning rates stay stable."""
     heads = dense(params[name], x).reshape(*x.shape[:2], -1, head_dim).swapaxes(1, 2)
+    heads = constrain(heads, "batch", "heads")
     return rms_norm(params[f"{name}_norm"], heads) if f"{name}_norm" in params else heads

@@ -5,6 +5,8 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from flaxformer_lite.hardware.layout import constrain
+
 
 class LayerCache(struct.PyTreeNode):
     """A ring: the token at position p lies in slot p mod size, so a windowed layer needs only its window."""
@@ -16,9 +18,8 @@ class LayerCache(struct.PyTreeNode):
 
 def empty_cache(batch: int, kv_heads: int, size: int, head_dim: int, dtype: DTypeLike) -> LayerCache:
     shape = (batch, kv_heads, size, head_dim)
-    return LayerCache(
-        jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.full((batch, size), -1, jnp.int32)
-    )
+    keys, values = (constrain(jnp.zeros(shape, dtype), "batch", "heads") for _ in range(2))
+    return LayerCache(keys, values, jnp.full((batch, size), -1, jnp.int32))
 
 
 def extend_cache(
@@ -26,10 +27,11 @@ def extend_cache(
     keys: Float[Array, "batch kv_heads time head_dim"],
     values: Float[Array, "batch kv_heads time head_dim"],
     positions: Int[Array, "batch time"],
-    real: Bool[Array, "batch time"],
+    real: Bool[Array, "batch time"] | None,
 ) -> tuple[LayerCache, LayerCache]:
     """Add the real tokens. Returns the cache to keep, and all that the new tokens may attend to."""
     batch, kv_heads, size, _ = cache.keys.shape
+    real = jnp.ones(positions.shape, bool) if real is None else real
     positions = jnp.where(real, positions, -1)
     survives = real & (positions > positions.max(axis=1, keepdims=True) - size)
     slots = jnp.where(survives, positions % size, size)  # Slot `size` does not exist: the write is dropped.

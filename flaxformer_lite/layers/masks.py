@@ -43,11 +43,15 @@ class Mask(struct.PyTreeNode):
             query_positions=jnp.arange(keys - queries, keys)[None], key_positions=jnp.arange(keys)[None]
         )
 
-    def dense(self, queries: int, keys: int) -> Bool[Array, "_batch {queries} {keys}"]:
-        """The matrix that is True where a query may see a key. Its batch axis may have length 1."""
+    def distances(self, queries: int, keys: int) -> Int[Array, "_batch {queries} {keys}"]:
+        """How many positions each key lies before each query."""
         placed = self.positioned(queries, keys)
         assert placed.query_positions is not None and placed.key_positions is not None
-        distance = placed.query_positions[:, :, None] - placed.key_positions[:, None, :]
+        return placed.query_positions[:, :, None] - placed.key_positions[:, None, :]
+
+    def dense(self, queries: int, keys: int) -> Bool[Array, "_batch {queries} {keys}"]:
+        """The matrix that is True where a query may see a key. Its batch axis may have length 1."""
+        distance = self.distances(queries, keys)
         allowed = jnp.ones((1, queries, keys), bool)
         if self.causal:
             allowed &= distance >= 0

@@ -1,14 +1,14 @@
-"""Declaring parameters. Initialization, sharding, weight decay and load checks all derive from this."""
+"""Declaring parameters. Initialization, sharding, the optimizer, LoRA and counting all derive from this."""
 
 import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 from jaxtyping import Array, Float, PRNGKeyArray
 
 Params = dict[str, Any]
@@ -20,17 +20,43 @@ Specs = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Param:
-    """One array: its shape, a name for each axis, and the normal distribution it starts from."""
+    """One array: its shape, a name for each axis, and the normal distribution it starts from.
+
+    Its `role` follows from the axes, unless it is given:
+
+    - A "table" begins with `vocab` or `position`, and its rows are looked up.
+    - A "vector" has one axis, or one for each of the `experts`. It does not decay.
+    - A "matrix" is anything else. It multiplies activations, so it gets Muon and LoRA, and costs FLOPs.
+    """
 
     shape: tuple[int, ...]
     axes: tuple[str, ...]
     _: dataclasses.KW_ONLY
     mean: float = 0.0
     std: float = 0.0
+    role: Literal["matrix", "table", "vector"] | None = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+def role_of(spec: Param) -> str:
+    if spec.role:
+        return spec.role
+    if len(spec.shape) < (3 if spec.axes[:1] == ("experts",) else 2):
+        return "vector"
+    return "table" if spec.axes[0] in ("vocab", "position") else "matrix"
+
+
+def as_matrices(spec: Param) -> Param:
+    """A matrix's declaration as [*copies, inputs, outputs].
+
+    One that begins with `width` maps it to all the other axes; otherwise the last two are the matrix.
+    """
+    if spec.axes[0] != "width":
+        return spec
+    return dataclasses.replace(spec, shape=(spec.shape[0], math.prod(spec.shape[1:])), axes=spec.axes[:2])
 
 
 def initialize(key: PRNGKeyArray, specs: Specs, *, shardings: Params | None = None) -> Params:
@@ -58,18 +84,10 @@ def _sampler(shape: tuple[int, ...], random: bool, sharding: Any) -> Any:
     return jax.jit(draw, out_shardings=sharding)
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: dict[str, Any]) -> dict[str, Any]:
     """`{"a": {"b": x}}` as `{"a.b": x}`."""
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
-    return flat
+    return traverse_util.flatten_dict(tree, sep=".")
 
 
-def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """`{"a.b": x}` as `{"a": {"b": x}}`."""
-    tree: dict[str, Any] = {}
-    for path, value in flat.items():
-        *parents, name = path.split(".")
-        functools.reduce(lambda node, parent: node.setdefault(parent, {}), parents, tree)[name] = value
-    return tree
+def unflatten(flat: dict[str, Any]) -> dict[str, Any]:
+    return traverse_util.unflatten_dict(flat, sep=".")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 import typing
 from typing import Literal
 
@@ -17,6 +18,8 @@ LIMITS = {
     "kv_heads": (1, 2**14),
     "head_dim": (1, 2**16),
     "ff_width": (1, 2**22),
+    "experts": (0, 4096),
+    "experts_per_token": (1, 4096),
     "window": (1, 2**26),
     "full_every": (2, 2048),
     "relative_buckets": (4, 2**16),
@@ -52,6 +55,9 @@ class ModelConfig:
     ff_width: int | None = None
     activation: Literal["relu", "squared_relu", "gelu", "gelu_tanh", "silu"] = "squared_relu"
     gated: bool = False
+    experts: int = 0
+    experts_per_token: int = 2
+    balance_weight: float = 0.01
 
     norm: Literal["rms", "layer"] = "rms"
     norm_position: Literal["pre", "post"] = "pre"
@@ -96,6 +102,10 @@ class ModelConfig:
             raise UserError("model.layers must be at least 1, unless the model is an encoder alone.")
         if self.layers and not self.vocab_size:
             raise UserError("model.vocab_size must be at least 1, unless the model is an encoder alone.")
+        if self.experts and self.experts_per_token > self.experts:
+            raise UserError(
+                f"model.experts_per_token ({self.experts_per_token}) is more than model.experts ({self.experts})."
+            )
         if self.full_every and not self.window:
             raise UserError("model.full_every alternates with windowed layers, so it needs model.window.")
         if self.relative_max_distance <= self.relative_buckets // 2:
@@ -113,6 +123,11 @@ class ModelConfig:
     def hidden_width(self) -> int:
         return self.ff_width or 4 * self.width
 
+    def resolved(self) -> "ModelConfig":
+        """The same model, with every size written out."""
+        sizes = dict(kv_heads=self.key_heads, head_dim=self.head_size, ff_width=self.hidden_width)
+        return dataclasses.replace(self, **sizes)  # type: ignore[arg-type]
+
     def window_of(self, layer: int) -> int | None:
         """The window of one layer, or None where it sees everything."""
         return None if self.full_every and (layer + 1) % self.full_every == 0 else self.window
@@ -120,10 +135,16 @@ class ModelConfig:
 
 def _check_value(field: dataclasses.Field, value: typing.Any) -> None:
     name = field.name
-    if value is None:
+    if value is None and type(None) in typing.get_args(field.type):
         return
     if typing.get_origin(field.type) is Literal and value not in (choices := typing.get_args(field.type)):
         raise UserError(f"model.{name} cannot be {value!r}. {suggestion(str(value), choices)}")
+    if name in LIMITS and not isinstance(value, numbers.Integral):
+        raise UserError(f"model.{name} is {value!r}; it must be a whole number.")
+    if field.type is bool and value not in (True, False):
+        raise UserError(f"model.{name} is {value!r}; it must be true or false.")
+    if float in (field.type, *typing.get_args(field.type)) and not isinstance(value, numbers.Real):
+        raise UserError(f"model.{name} is {value!r}; it must be a number.")
     if name in LIMITS and not LIMITS[name][0] <= value <= LIMITS[name][1]:
         raise UserError(
             f"model.{name} is {value:,}; it must be from {LIMITS[name][0]} to {LIMITS[name][1]:,}."
@@ -132,3 +153,15 @@ def _check_value(field: dataclasses.Field, value: typing.Any) -> None:
         raise UserError(f"model.{name} is {value}; it must be at least 0 and less than 1.")
     if name in ("norm_epsilon", "rotary_base", "attention_scale") and not 0 < value < math.inf:
         raise UserError(f"model.{name} is {value}; it must be a positive number.")
+    if name == "balance_weight" and not 0 <= value < math.inf:
+        raise UserError(f"model.{name} is {value}; it must be 0 or more.")
+    if name == "rotary_scaling" and not _is_rotary_scaling(value):
+        raise UserError(
+            f"model.{name} is {value}; it must be [factor, low, high, original context], "
+            "all positive, with low below high."
+        )
+
+
+def _is_rotary_scaling(values: typing.Any) -> bool:
+    positive = [isinstance(value, numbers.Real) and 0 < float(value) < math.inf for value in values]
+    return positive == [True] * 4 and values[1] < values[2]

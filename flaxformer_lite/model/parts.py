@@ -16,7 +16,7 @@ Parts = Mapping[str, Callable[..., Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """A feed-forward network or norm with parameters of its own, which `specs(config)` declares."""
+    """A part with parameters of its own, which `specs(config)` declares and `apply` takes first."""
 
     apply: Callable[..., Any]
     specs: Callable[[ModelConfig], Specs]
@@ -31,6 +31,4 @@ def checked_parts(parts: Parts | None) -> dict[str, Callable[..., Any]]:
             raise UserError(f"There is no part {name!r}. {suggestion(name, PART_NAMES)}")
         if not callable(part):
             raise UserError(f"The part {name!r} must be a function, not {part!r}.")
-        if isinstance(part, Part) and name not in ("feed_forward", "norm"):
-            raise UserError(f"Only feed_forward and norm can declare parameters; pass {name} as a function.")
     return dict(parts or {})

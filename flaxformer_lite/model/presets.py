@@ -23,6 +23,10 @@ PRESETS = {
     "gpt3-175b": ModelConfig(
         vocab_size=50_257, width=12_288, heads=96, layers=96, context=2048, tie_output=True, **GPT2_STYLE
     ),
+    "llama3-8b": ModelConfig(
+        vocab_size=128_256, width=4096, heads=32, kv_heads=8, layers=32, context=8192, ff_width=14_336,
+        rotary_base=500_000.0, **LLAMA_STYLE,
+    ),
     "llama3-405b": ModelConfig(
         vocab_size=128_256, width=16_384, heads=128, kv_heads=8, layers=126, context=8192, ff_width=53_248,
         rotary_base=500_000.0, rotary_scaling=(8.0, 1.0, 4.0, 8192), **LLAMA_STYLE,

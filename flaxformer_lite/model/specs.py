@@ -6,6 +6,7 @@ from jaxtyping import PRNGKeyArray
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.attention import attention_specs
+from flaxformer_lite.layers.experts import experts_specs
 from flaxformer_lite.layers.feed_forward import feed_forward_specs
 from flaxformer_lite.layers.norms import norm_specs
 from flaxformer_lite.layers.parameters import Param, Params, Specs, flatten, initialize, unflatten
@@ -42,13 +43,13 @@ def model_specs(config: ModelConfig, parts: Parts | None = None) -> Specs:
 def _stack_specs(config: ModelConfig, parts: Parts, layers: int, *, cross: bool, std: float) -> Specs:
     def declared(name: str, built_in: Specs) -> Specs:
         part = parts.get(name)
-        return part.specs(config) if isinstance(part, Part) else built_in
+        return part.specs(config.resolved()) if isinstance(part, Part) else built_in
 
     width, bias = config.width, config.bias
     norm = declared("norm", norm_specs(width, bias=bias and config.norm == "layer"))
-    network = declared(
-        "feed_forward", feed_forward_specs(width, config.hidden_width, gated=config.gated, bias=bias)
-    )
+    network = feed_forward_specs(width, config.hidden_width, gated=config.gated, bias=bias)
+    if config.experts:
+        network = experts_specs(width, config.hidden_width, config.experts, gated=config.gated, bias=bias)
     attention = attention_specs(
         width,
         config.heads,
@@ -57,14 +58,13 @@ def _stack_specs(config: ModelConfig, parts: Parts, layers: int, *, cross: bool,
         qk_norm=config.qk_norm,
         bias=bias,
     )
-    block = {
-        "attention": attention,
-        "attention_norm": norm,
-        "feed_forward": network,
-        "feed_forward_norm": norm,
-    }
+    sublayers = {"attention": attention | {"part": declared("attention", {})}}
+    sublayers["feed_forward"] = declared("feed_forward", network)
     if cross:
-        block |= {"cross_attention": attention, "cross_attention_norm": norm}
+        sublayers["cross_attention"] = attention | {"part": declared("cross_attention", {})}
+    block: Specs = {}
+    for name, specs in sublayers.items():
+        block |= {name: specs, f"{name}_norm": norm, f"{name}_residual": declared("residual", {})}
 
     stack: Specs = {"blocks": {str(layer): block for layer in range(layers)}}
     if config.norm_position == "pre":
@@ -91,6 +91,12 @@ def _with_init(config: ModelConfig, path: str, spec: Param) -> Param:
 
 def count_parameters(specs: Specs) -> int:
     return sum(spec.size for spec in flatten(specs).values())
+
+
+def active_size(config: ModelConfig, spec: Param) -> int:
+    """How many of an array's values one token meets: of the experts', only its own."""
+    routed = config.experts and spec.axes[:1] == ("experts",)
+    return spec.size * config.experts_per_token // config.experts if routed else spec.size
 
 
 def check_shapes(params: Params, specs: Specs, origin: str) -> None:

@@ -1,5 +1,7 @@
 """The whole model: embed, encode the source if there is one, decode, and project onto the vocabulary."""
 
+import dataclasses
+import fnmatch
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,18 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from flaxformer_lite.errors import UserError
+from flaxformer_lite.errors import UserError, suggestion
+from flaxformer_lite.hardware.layout import constrain
 from flaxformer_lite.layers.attention import keys_and_values
 from flaxformer_lite.layers.dropout import row_keys
 from flaxformer_lite.layers.kernels.products import times_table
 from flaxformer_lite.layers.masks import Mask
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.layers.positions import token_positions
-from flaxformer_lite.model.block import Scope, Stream, compute_dtype, true_precision
 from flaxformer_lite.model.config import ModelConfig
-from flaxformer_lite.model.parts import Parts, checked_parts
+from flaxformer_lite.model.parts import Part, Parts, checked_parts
+from flaxformer_lite.model.scope import Scope, Stream, compute_dtype, matmul_precision
 from flaxformer_lite.model.stack import stack
-from flaxformer_lite.model.taps import Taps, make_taps
+from flaxformer_lite.model.taps import Taps, tap_names
 
 AnyArray = Array | np.ndarray
 Tokens = Int[AnyArray, "batch time"]
@@ -87,11 +90,15 @@ def probe(
 
     `replace` maps names to an array, or to a function of the activation, to use in its place.
     """
-    taps = make_taps(config, capture, replace or {})
+    taps = Taps((capture,) if isinstance(capture, str) else tuple(capture), replace or {})
     logits = to_logits(params, config, final_states(params, config, tokens, taps=taps, **options))
-    if missed := sorted({*taps.capture, *taps.replace} - taps.seen.keys()):
-        raise UserError(f"{missed[0]} was never computed: the swapped part does not pass it to `tap`.")
-    return logits, {name: value for name, value in taps.seen.items() if name in taps.capture}
+    for pattern in (*taps.capture, *taps.replace):
+        if fnmatch.filter(taps.offered, pattern):
+            continue
+        if missed := fnmatch.filter(tap_names(config), pattern):
+            raise UserError(f"{missed[0]} was never computed: the swapped part does not pass it to `tap`.")
+        raise UserError(f"There is no activation {pattern!r}. {suggestion(pattern, taps.offered)}")
+    return logits, taps.seen
 
 
 def final_states(
@@ -145,7 +152,7 @@ def remember_source(
     if source is None:
         raise UserError("This model has an encoder, so it needs source=.")
     encoded, seen = _encoder(params, config, source, mask, segments, key, parts, taps)
-    with true_precision(config):
+    with matmul_precision(config):
         memories = tuple(
             keys_and_values(
                 params["decoder"]["blocks"][str(layer)]["cross_attention"],
@@ -203,7 +210,21 @@ def _scope(
     if key is not None and key.ndim == 0:
         key = row_keys(key, jnp.arange(batch))
     mask = Mask(causal=causal, key_real=real, query_segments=segments, key_segments=segments)
-    return Scope(config, checked_parts(parts), taps, mask, positions, source_mask, dropout_keys=key)
+    parts = checked_parts(parts)
+    if real is not None and (config.window or isinstance(parts.get("attention"), Part)):
+        # Padding inside a row takes up no distance, just as it takes no slot in the cache.
+        places = jnp.cumsum(real, axis=1) - 1
+        mask, config = mask.replace(query_positions=places, key_positions=places), any_kernel(config)
+    if taps.reports is not None:  # In training's rows, segment 0 is padding.
+        taps = dataclasses.replace(
+            taps, real=jnp.ones((batch, time), bool) if segments is None else segments > 0
+        )
+    return Scope(config, parts, taps, mask, positions, source_mask, dropout_keys=key)
+
+
+def any_kernel(config: ModelConfig) -> ModelConfig:
+    """A kernel is named for training's shapes. Where the shapes are different, one is chosen afresh."""
+    return config if config.kernel == "plain" else dataclasses.replace(config, kernel="auto")
 
 
 def embed(table: Float[AnyArray, "vocab width"], config: ModelConfig, tokens: Tokens) -> Stream:
@@ -218,6 +239,6 @@ def to_logits(
     """The product of each vector with every token's output embedding."""
     table = jnp.asarray(params["embedding" if config.tie_output else "output"])
     rows = (hidden * config.width**-0.5 if config.scale_output else hidden).reshape(-1, config.width)
-    with true_precision(config):
+    with matmul_precision(config):
         logits = times_table(rows.astype(compute_dtype(config)), table)
-    return logits.reshape(*hidden.shape[:-1], -1)
+    return constrain(logits.reshape(*hidden.shape[:-1], -1), "batch", *[None] * (hidden.ndim - 2), "vocab")

@@ -20,6 +20,7 @@ class Repository:
     def __init__(self, name: str) -> None:
         self.name, path = name, Path(name).expanduser()
         self.folder = path if path.is_dir() else None
+        self._revision: str | None = None
         if self.folder:
             return
         if path.exists():
@@ -48,10 +49,13 @@ class Repository:
             ) from error
         errors = import_extra("huggingface_hub.errors", "pretrained")
         logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # It narrates every retry.
-        if hub.try_to_load_from_cache(self.name, name) is hub._CACHED_NO_EXIST:
+        if hub.try_to_load_from_cache(self.name, name, revision=self._revision) is hub._CACHED_NO_EXIST:
             return None
         try:
-            return Path(hub.hf_hub_download(self.name, name))
+            path = Path(hub.hf_hub_download(self.name, name, revision=self._revision))
+            # The model may be updated while it downloads, so the first file's commit holds for the rest.
+            self._revision = path.parents[name.count("/")].name
+            return path
         except errors.GatedRepoError as error:
             raise UserError(
                 f"{self.name} is gated. Accept its terms on the hub, then run: hf auth login"
@@ -64,10 +68,12 @@ class Repository:
             if name != "config.json" and getattr(response, "status_code", None) == 404:
                 return None
             # Offline, the cache has only what was needed before.
-            if name == WEIGHTS and isinstance(hub.try_to_load_from_cache(self.name, INDEX), str):
+            if name == WEIGHTS and isinstance(
+                hub.try_to_load_from_cache(self.name, INDEX, revision=self._revision), str
+            ):
                 return None
             if name == "chat_template.jinja":
-                return None  # If it is needed, --chat says that there is none.
+                return None  # If it is needed, chatting says that there is none.
             if name in ("generation_config.json", "tokenizer_config.json"):
                 logger.warning(f"The hub did not say whether {self.name} has {name}; going on without it.")
                 return None
@@ -88,7 +94,9 @@ class Repository:
     def weight_files(self) -> list[Path]:
         if whole := self.file(WEIGHTS):
             return [whole]
-        names = sorted(set(self.json(INDEX).get("weight_map", {}).values()))
+        if not isinstance(shards := self.json(INDEX).get("weight_map", {}), dict):
+            raise UserError(f"The weight_map of {INDEX} in {self.name} is not an object.")
+        names = sorted(set(map(str, shards.values())))
         paths = [self.file(Path(name).name) for name in names]
         if not names:
             raise UserError(

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from flaxformer_lite.errors import UserError, import_extra
+from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.layers.parameters import Params, flatten, unflatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.specs import model_specs
+from flaxformer_lite.pretrained.families.gpt2 import GPT2
+from flaxformer_lite.pretrained.families.llama import LLAMA
+from flaxformer_lite.pretrained.families.t5 import T5
 from flaxformer_lite.pretrained.family import Family, Link, require
-from flaxformer_lite.pretrained.gpt2 import GPT2
 from flaxformer_lite.pretrained.hub import Repository
-from flaxformer_lite.pretrained.llama import LLAMA
-from flaxformer_lite.pretrained.t5 import T5
-from flaxformer_lite.pretrained.tokenizer import HuggingFaceTokenizer
+from flaxformer_lite.tokenizing.huggingface import HuggingFaceTokenizer
 
 FAMILIES = (GPT2, LLAMA, T5)
 HEAD = "lm_head.weight"
@@ -52,7 +53,7 @@ class Pretrained:
             self.config = self.family.read_config(self.settings)
         except KeyError as error:
             raise UserError(f"config.json in {name} lacks {error}.") from error
-        except (UserError, TypeError) as error:
+        except (ValueError, TypeError, AttributeError, OverflowError) as error:
             raise UserError(f"Cannot load {name}: {error}") from error
         # Like transformers 5, believe a head that differs from the embeddings over a config that ties them.
         may_differ = self.repository.folder or self.settings.get("scale_decoder_outputs") is False
@@ -77,7 +78,7 @@ class Pretrained:
             }
         return HuggingFaceTokenizer(files)
 
-    def read_params(self, put: Callable[[np.ndarray], Any], dtype: Any, track: Track = iter) -> Params:
+    def read_params(self, layout: Layout, dtype: Any, track: Track = iter) -> Params:
         specs, links = flatten(model_specs(self.config)), all_links(self.family, self.config)
         self._check_names(links)
         params = {}
@@ -92,7 +93,9 @@ class Pretrained:
                 )
             pieces = np.split(tensor.T if link.transposed else tensor, len(link.ours), axis=-1)
             for path, piece in zip(link.ours, pieces, strict=True):
-                params[path] = put(np.asarray(piece, dtype, order="C")).block_until_ready()
+                params[path] = layout.put(
+                    np.asarray(piece, dtype, order="C"), specs[path]
+                ).block_until_ready()
         return unflatten(params)
 
     def _has_own_head(self) -> bool:
@@ -148,3 +151,6 @@ def _opened(path: Path) -> Any:
         return safetensors.safe_open(path, "numpy")
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} is damaged or incomplete ({error}). Download it again.") from error
+
+
+open_pretrained = Pretrained

@@ -6,15 +6,23 @@ from typing import Any
 
 from flaxformer_lite.errors import UserError, import_extra
 from flaxformer_lite.pretrained.family import Json
-from flaxformer_lite.pretrained.tokenizer import HuggingFaceTokenizer, compile_tokenizer
-from flaxformer_lite.text.tokenizers import SPACE_MARK, SentencePieceTokenizer, Tokenizer
+from flaxformer_lite.tokenizing.huggingface import HuggingFaceTokenizer, compile_tokenizer
+from flaxformer_lite.tokenizing.sentencepiece import SPACE_MARK, SentencePieceTokenizer
+from flaxformer_lite.tokenizing.tokenizer import TEMPLATE_FILE, Tokenizer
 
 _PROBE = "The 12 cats' café:\n\n  ran, and the dog said no."
 
 
 def tokenizer_files(tokenizer: Tokenizer, *, for_encoder: bool) -> dict[str, bytes]:
+    template = {name: content for name, content in tokenizer.files.items() if name == TEMPLATE_FILE}
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        return {name: content for name, content in tokenizer.files.items() if name.startswith("tokenizer")}
+        files = {name: content for name, content in tokenizer.files.items() if name.startswith("tokenizer")}
+        if template:  # transformers fills in the template's markers from this file.
+            options = json.loads(files["tokenizer_config.json"]) | dict(tokenizer.template_variables)
+            files["tokenizer_config.json"] = json.dumps(options, indent=2).encode()
+        return files | template
+    if tokenizer.kind == "ids":
+        return {}
     if isinstance(tokenizer, SentencePieceTokenizer):
         names, description = _sentencepiece(tokenizer)
     else:
@@ -24,7 +32,7 @@ def tokenizer_files(tokenizer: Tokenizer, *, for_encoder: bool) -> dict[str, byt
     start, end = tokenizer.start_id, tokenizer.end_ids[0]
     added = end if for_encoder else start
     text, mark = {"Sequence": {"id": "A", "type_id": 0}}, {"SpecialToken": {"id": names[added], "type_id": 0}}
-    template = [text, mark] if for_encoder else [mark, text]
+    order = [text, mark] if for_encoder else [mark, text]
     flags = dict(single_word=False, lstrip=False, rstrip=False, normalized=False, special=True)
     description |= {
         "version": "1.0",
@@ -33,13 +41,13 @@ def tokenizer_files(tokenizer: Tokenizer, *, for_encoder: bool) -> dict[str, byt
         ],
         "post_processor": {
             "type": "TemplateProcessing",
-            "single": template,
-            "pair": [*template, {"Sequence": {"id": "B", "type_id": 0}}],
+            "single": order,
+            "pair": [*order, {"Sequence": {"id": "B", "type_id": 0}}],
             "special_tokens": {names[added]: {"id": names[added], "ids": [added], "tokens": [names[added]]}},
         },
     }
     content = json.dumps(description)
-    if list(compile_tokenizer(content).encode(_PROBE, add_special_tokens=False).ids) != tokenizer.encode(
+    if list(compile_tokenizer(description).encode(_PROBE, add_special_tokens=False).ids) != tokenizer.encode(
         _PROBE
     ):
         raise UserError("This SentencePiece model uses options that tokenizer.json cannot express.")
@@ -48,11 +56,11 @@ def tokenizer_files(tokenizer: Tokenizer, *, for_encoder: bool) -> dict[str, byt
         "bos_token": names[start],
         "eos_token": names[end],
         "pad_token": "<pad>" if "<pad>" in names else names[end],
-        "split_special_tokens": True,  # A literal </s> in a text stays text.
+        "split_special_tokens": not template,  # A literal </s> stays text, unless a template must write it.
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
-    return {
+    return template | {
         "tokenizer.json": content.encode(),
         "tokenizer_config.json": json.dumps(options, indent=2).encode(),
     }

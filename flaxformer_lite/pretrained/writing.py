@@ -16,7 +16,8 @@ from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.pretrained.family import Family
 from flaxformer_lite.pretrained.reading import FAMILIES, all_links
 from flaxformer_lite.pretrained.tokenizer_export import tokenizer_files
-from flaxformer_lite.text.tokenizers import Tokenizer
+from flaxformer_lite.storage.files import require_empty
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 
 def nearest_family(config: ModelConfig) -> tuple[Family, list[str]]:
@@ -66,8 +67,7 @@ def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, 
         raise UserError(
             f"This model is not a GPT-2, Llama or T5. The nearest, {family.name}, needs {', '.join(changes)}."
         )
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists and is not empty. Choose a new folder with --out.")
+    require_empty(out)
     safetensors = import_extra("safetensors.numpy", "pretrained")
 
     settings = family.write_config(config)
@@ -97,6 +97,7 @@ def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, 
         safetensors.save_file(tensors, partial / "model.safetensors", metadata={"format": "pt"})
         for name, content in files.items():
             (partial / name).write_bytes(content)
+        shutil.copymode(partial / "config.json", partial / "model.safetensors")  # It is made private.
         out.mkdir(exist_ok=True)
         # config.json goes last, because it marks the folder as a model.
         for name in ("model.safetensors", *sorted(files, reverse=True)):

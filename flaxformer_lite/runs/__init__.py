@@ -1,1 +1,1 @@
-"""Recipes, the run directory, checkpoints, the loop, evaluation and sweeps."""
+"""Carrying a recipe out: the plan, the loop, evaluation and sweeps."""

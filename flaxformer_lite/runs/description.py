@@ -1,80 +1,152 @@
-"""Sizing up a model, preset or recipe before anything is allocated."""
+"""Sizing up a model, preset or recipe before anything is allocated, or rented."""
 
 import dataclasses
+import logging
 import os
+import re
 from typing import Any
 
-from flaxformer_lite.errors import UserError
+import jax
+
+from flaxformer_lite.data.settings import Data
+from flaxformer_lite.errors import UserError, argument, check_whole, is_out_of_memory
+from flaxformer_lite.hardware.compilers import described_target
+from flaxformer_lite.hardware.layout import Layout
+from flaxformer_lite.hardware.process import Parallel
+from flaxformer_lite.hardware.target import current_target, targeting
+from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.model.presets import PRESETS
-from flaxformer_lite.model.specs import count_parameters, model_specs
+from flaxformer_lite.model.scope import compute_dtype
+from flaxformer_lite.model.specs import active_size, count_parameters
 from flaxformer_lite.pretrained.writing import nearest_family
-from flaxformer_lite.runs.costs import cache_bytes, flops_per_token, training_memory
-from flaxformer_lite.runs.dataset import read_splits
-from flaxformer_lite.runs.defaults import fine_tuning_defaults, fitted_defaults, is_translator
-from flaxformer_lite.runs.directory import RunDirectory
-from flaxformer_lite.runs.loading import open_model
-from flaxformer_lite.runs.recipe import Data, Settings, make_recipe, model_settings, section
-from flaxformer_lite.runs.request import Location, Overrides, make_request, override
-from flaxformer_lite.text.downloads import is_address
-from flaxformer_lite.text.tokenizers import ByteTokenizer
+from flaxformer_lite.recipes.request import Location, Overrides, Request, make_request, override
+from flaxformer_lite.recipes.resolving import Resolved, resolve
+from flaxformer_lite.recipes.schema import FUNCTION_KEYS, make_recipe, section
+from flaxformer_lite.runs.placement import choose_strategy
+from flaxformer_lite.runs.plan import Plan
+from flaxformer_lite.storage.directory import RunDirectory
+from flaxformer_lite.training.costs import cache_bytes, check_tensor, flops_per_token, training_kernel
+
+logger = logging.getLogger(__name__)
 
 
 def describe(
-    name: Location, *, devices: int = 1, overrides: Overrides | None = None, parts: Parts | None = None
+    name: Location,
+    *,
+    devices: int = 1,
+    overrides: Overrides | None = None,
+    parts: Parts | None = None,
+    on: str | None = None,
 ) -> dict[str, Any]:
     """`parameters`, `flops_per_token`, bytes of `memory` on each device, and how the model can be exported.
 
-    `name` is a model, a preset or a recipe. On several `devices` the state is taken to be sharded
-    (fsdp), unless the recipe says pmap.
+    `name` is a model, a preset or a recipe. On several `devices` the state is taken to be sharded (fsdp),
+    unless the recipe says pmap. With `on`, such as "v5e-8" or "h100", the training step is compiled for that
+    hardware, which need not be here, and `compiled` holds what the compiler made of it.
     """
-    if devices < 1:
-        raise UserError(f"The number of devices must be at least 1, not {devices}.")
-    name = os.fspath(name)
-    is_recipe = name.lower().endswith(".toml") or (name in PRESETS and not os.path.isdir(name))
-    request = make_request(name if is_recipe else {"init": name}, overrides, parts)
-    given = request.settings
-    if not is_recipe and (run := RunDirectory(name)).is_run:
-        defaults = run.read_config().recipe.settings()
-        del given["init"]
-    elif given.get("init"):
-        config = open_model(given["init"], parts=request.parts).config
-        defaults = model_settings(config) | fine_tuning_defaults(given, config.context)
-    else:
-        defaults = _from_scratch(given)
-    recipe = make_recipe(override(defaults, given))
+    check_whole("devices", devices, 1)
+    request = _request(os.fspath(name), overrides, parts)
+    parallel, data = section(Parallel, request.settings), section(Data, request.settings)
+    is_here = bool(
+        data.function or (data.paths and all(os.path.exists(os.path.expanduser(p)) for p in data.paths))
+    )
+    if on is None:
+        resolved = resolve(
+            request, lambda _: max(1, devices // parallel.tensor), read_data=is_here, tokenize=False
+        )
+        check_tensor(parallel.tensor, resolved.recipe.model, devices, "parallel.tensor")
+        layout = Layout.over(
+            devices, tensor=parallel.tensor, fsdp=parallel.strategy not in ("single", "pmap")
+        )
+        return _counts(
+            resolved, layout, devices, layout.row_shards * (resolved.recipe.train.microbatches or 1)
+        )
 
-    config, train, specs = recipe.model, recipe.train, model_specs(recipe.model, request.parts)
-    length = train.sequence_length or config.context
-    batch_size = train.batch_size or max(1, round(train.batch_tokens / length))
-    rows = -(-batch_size // (devices * (train.microbatches or 1)))
-    shards = 1 if recipe.parallel.strategy in ("single", "pmap") else devices
-    memory = training_memory(recipe, specs, rows=rows, length=length, shards=shards)
+    with targeting(target := described_target(on)):
+        if devices not in (1, len(target.devices)):
+            raise UserError(f"{on} has {len(target.devices)} device(s), so leave out {argument('devices')}.")
+        if data.paths and not is_here:
+            logger.warning("The recipe's data is not on this machine, so the step is compiled for full rows.")
+        plan = Plan(
+            resolve(request, lambda work: choose_strategy(work, parallel).row_shards, read_data=is_here)
+        )
+        strategy = plan.strategy
+        counts = _counts(
+            plan.resolved, strategy.layout, len(strategy.devices), strategy.row_shards * plan.microbatches
+        )
+        return counts | {"compiled": _compiled(plan, on)}
+
+
+def _request(name: str, overrides: Overrides | None, parts: Parts | None) -> Request:
+    if name.lower().endswith(".toml") or (name in PRESETS and not os.path.isdir(name)):
+        return make_request(name, overrides, parts)
+    if not (run := RunDirectory(name)).is_run:
+        return make_request({"init": name}, overrides, parts)
+    # A run is described by its own settings. Its data and the model it started from may be long gone.
+    request, stored = make_request(None, overrides, parts), make_recipe(run.read_config().settings).settings()
+    dropped = (
+        "data.",
+        "init",
+        "preset",
+        "tokenizer.path",
+        *(key for key in FUNCTION_KEYS if not key.startswith("parts.")),
+    )
+    own = {key: value for key, value in stored.items() if not key.startswith(dropped)}
+    return dataclasses.replace(request, settings=override(own, request.settings))
+
+
+def _counts(resolved: Resolved, layout: Layout, devices: int, pieces: int) -> dict[str, Any]:
+    recipe, workload, length = resolved.recipe, resolved.workload, resolved.train_rows.length
+    config, rows = recipe.model, -(-(recipe.train.batch_size or 1) // pieces)
+    memory = workload.memory(layout, rows=rows, length=length, packed=resolved.train_rows.packed)
     family, changes = nearest_family(config)
-    changes += [f"no parts.{part}" for part in recipe.parts]
     return {
-        "parameters": count_parameters(specs),
-        "flops_per_token": flops_per_token(config, specs, length),
+        "parameters": count_parameters(workload.specs),
+        "active_parameters": sum(active_size(config, spec) for spec in flatten(workload.specs).values()),
+        "flops_per_token": flops_per_token(config, workload.specs, length),
         "devices": devices,
         "rows_per_device": rows,
         "sequence_length": length,
         "memory": dataclasses.asdict(memory) | {"training": memory.total, "cache": cache_bytes(config)},
-        "export": {"family": family.name, "needs": changes},
+        "export": {"family": family.name, "needs": changes + [f"no parts.{part}" for part in recipe.parts]},
         "config": dataclasses.asdict(config),
     }
 
 
-def _from_scratch(given: Settings) -> Settings:
-    """The defaults for the recipe's text if it is on this machine, and for a megabyte otherwise."""
-    data = section(Data, given)
-    files = [path for path in (*data.train, data.source, data.target) if path]
-    size, translator = 1_000_000, bool(given.get("model.encoder_layers", data.source))
-    if files and not any(map(is_address, files)) and all(map(os.path.exists, files)):
-        text, _ = read_splits(data.model_copy(update=dict(valid=(), valid_source=None, valid_target=None)))
-        size, translator = text.size, is_translator(given, text)
-    defaults = fitted_defaults(given, size=size, translator=translator)
-    if given.get("tokenizer.kind") == "bytes":
-        defaults["model.vocab_size"] = ByteTokenizer.size
-    elif given.get("tokenizer.vocab_size"):
-        defaults["model.vocab_size"] = given["tokenizer.vocab_size"]
-    return defaults
+def _compiled(plan: Plan, on: str) -> dict[str, Any]:
+    target, config, rows = current_target(), plan.resolved.recipe.model, plan.resolved.train_rows
+    logger.info(
+        f"Compiling the training step for {len(plan.strategy.devices)} × {target.kind}. This can take minutes."
+    )
+    needed, fits = compiled_bytes(plan.lower())
+    return {
+        "device": on,
+        "kernel": "own"
+        if plan.resolved.workload.own_attention
+        else training_kernel(config, rows.length, packed=rows.packed),
+        "dtype": compute_dtype(config).name,
+        "strategy": plan.strategy.name,
+        "microbatches": plan.microbatches,
+        "bytes_per_device": needed,
+        "bytes_available": target.memory,
+        "fits": fits,
+    }
+
+
+def compiled_bytes(lowered: Any) -> tuple[int, bool]:
+    """Compile, and return the bytes that the program needs on each device, and whether the target has them."""
+    try:
+        memory = lowered.compile().memory_analysis()
+    except jax.errors.JaxRuntimeError as error:
+        # The TPU's compiler refuses a program that is too large, and gives its size only in the message.
+        sizes = re.findall(r"([\d.]+)([MGT])", str(error)[:400])
+        if not (is_out_of_memory(error) and sizes and "hbm" in str(error)[:400].lower()):
+            raise UserError(
+                f"The step does not compile for this device: {str(error).splitlines()[0][:300]}"
+            ) from error
+        return max(round(float(size) * 1024 ** (2 + "MGT".index(unit))) for size, unit in sizes), False
+    needed = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    needed += memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
+    # A TPU's scratch memory may overlap the outputs, and its compiler has just found room for all of it.
+    return needed, current_target().platform == "tpu" or needed <= current_target().memory

@@ -7,12 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
+FINISH = 1
+"""A request, from a callback, to end as if the run were complete. Any signal outranks it."""
+
 
 class StopRequests:
-    """Within this context a first signal is only noted. A second Ctrl-C stops at once."""
+    """Within this context a first signal is only noted, and is raised on leaving. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
-        self._signal = 0
+        self._request = 0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequests":
@@ -22,22 +25,28 @@ class StopRequests:
             }
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: Any, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if kind is None and self.pending(in_step=True) > FINISH:
+            raise KeyboardInterrupt() if self._request == signal.SIGINT else SystemExit(128 + self._request)
 
     def _note(self, number: int, _: object) -> None:
-        if self._signal == number == signal.SIGINT:
+        if self._request == number == signal.SIGINT:
             raise KeyboardInterrupt
-        self._signal = number
+        self._request = number
 
-    def pending(self, *, in_step: bool) -> BaseException | None:
-        """What to raise after saving. Hosts must stop together, so they confer when all are `in_step`."""
-        number = self._signal
-        if jax.process_count() > 1:
-            from jax.experimental import multihost_utils
+    def finish(self) -> None:
+        self._request = self._request or FINISH
 
-            number = int(multihost_utils.process_allgather(np.int32(number)).max()) if in_step else 0
-        if not number:
-            return None
-        return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+    def pending(self, *, in_step: bool) -> int:
+        """0, FINISH or a signal's number. Hosts must stop together, so they confer when all are `in_step`."""
+        if jax.process_count() == 1:
+            return self._request
+        if not in_step:
+            return 0
+        from jax.experimental import multihost_utils
+
+        agreed = int(multihost_utils.process_allgather(np.int32(self._request)).max())
+        self._request = max(self._request, agreed)
+        return agreed

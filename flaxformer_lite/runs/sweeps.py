@@ -1,27 +1,25 @@
 """Sweeps: named variants, or a grid, of one recipe, each trained with several seeds."""
 
-import csv
 import dataclasses
-import io
 import itertools
 import json
 import logging
 import math
+import os
 import re
-import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
-from flaxformer_lite.errors import UserError, suggestion
-from flaxformer_lite.runs.directory import RunDirectory
-from flaxformer_lite.runs.events import Callback, Event
-from flaxformer_lite.runs.loading import load_model
-from flaxformer_lite.runs.loop import DivergedError, run_training
-from flaxformer_lite.runs.recipe import Settings
-from flaxformer_lite.runs.request import (
+from flaxformer_lite.data.downloads import is_address
+from flaxformer_lite.data.settings import Data
+from flaxformer_lite.errors import UserError, argument, first_problem, suggestion
+from flaxformer_lite.inference.loading import load_model
+from flaxformer_lite.layers.parameters import flatten
+from flaxformer_lite.model.specs import active_size, count_parameters, model_specs
+from flaxformer_lite.recipes.request import (
     Location,
     Request,
     anchored,
@@ -32,11 +30,24 @@ from flaxformer_lite.runs.request import (
     plain,
     read_toml,
 )
-from flaxformer_lite.text.storage import write_atomically
+from flaxformer_lite.recipes.resolving import resolve
+from flaxformer_lite.recipes.schema import make_recipe, section
+from flaxformer_lite.runs.events import Callback, Event
+from flaxformer_lite.runs.loop import run_training
+from flaxformer_lite.runs.progress import DivergedError
+from flaxformer_lite.runs.sweep_tables import csv_table, markdown_table, summary
+from flaxformer_lite.storage.directory import RunConfig, RunDirectory
+from flaxformer_lite.storage.files import write_atomically
+from flaxformer_lite.storage.functions import code_fingerprint
+from flaxformer_lite.tasks.task import Settings
 
 logger = logging.getLogger(__name__)
 
 MAX_RUNS = 10_000
+MARKER = ".sweep"
+"""Marks a sweep's folder, and lists each variant's runs."""
+_NOT_TABULATED = re.compile(r"step|tokens|grad_norm|skipped|utilization|(?!valid_loss).*\.\d+")
+_ANOTHER_OUT = f"Choose another {argument('out')}."
 
 
 class _SweepFile(pydantic.BaseModel, extra="forbid"):
@@ -46,6 +57,16 @@ class _SweepFile(pydantic.BaseModel, extra="forbid"):
     base: dict[str, Any] = {}
     variants: dict[str, dict[str, Any]] = {}
     grid: dict[str, Any] = {}
+
+
+class _Record(pydantic.BaseModel, strict=True):
+    """A finished trial: its figures, or None if it diverged, and all that they depend on."""
+
+    settings: dict[str, Any]
+    result: dict[str, float] | None
+    text: dict[str, str] | None = None
+    code: dict[str, str] | None = None
+    measure: str | None = "unknown"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +99,7 @@ class Sweep:
         base = override(parse_overrides(base), parse_overrides(anchored(sweep.base, folder)))
         self.trials: list[Trial] = []
         for name, changes in _variants(sweep, folder):
-            place = self.out / (re.sub(r"[^\w=+-]+", "_", name)[:100])
+            place = self.out / (re.sub(r"[^\w=+-]+", "_", name)[:100] or "_")
             if any(trial.folder.parent == place for trial in self.trials):
                 raise UserError(f"Two variants in {file} would share the folder {place}. Rename {name!r}.")
             settings = override(override(base, parse_overrides(changes)), overrides)
@@ -94,59 +115,141 @@ class Sweep:
         self, train: Callable[[Request, RunDirectory, list[Callback]], None] = run_training
     ) -> list[dict[str, Any]]:
         """Train what is not done yet, write the tables, and return a row for each variant."""
-        marker = self.out / ".sweep"
+        marker = self.out / MARKER
         if self.out.exists() and not marker.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
-            raise UserError(
-                f"{self.out} holds other files and is not a sweep. Choose a new folder with --out."
-            )
-        write_atomically(marker, "")
+            raise UserError(f"{self.out} holds other files and is not a sweep. {_ANOTHER_OUT}")
+        folders = {trial.variant: trial.folder.parent.name for trial in self.trials}
+        seeds = list(dict.fromkeys(trial.folder.name for trial in self.trials))
+        write_atomically(marker, json.dumps({"variants": folders, "seeds": seeds}))
         results: dict[str, list[dict[str, float] | None]] = {}
         for number, trial in enumerate(self.trials, 1):
             logger.info(f"[{number}/{len(self.trials)}] {trial.variant}, {trial.folder.name}")
             results.setdefault(trial.variant, []).append(self._result(trial, train))
-        rows = [_summary(name, found) for name, found in results.items()]
+        rows = [summary(name, found) for name, found in results.items()]
         write_atomically(self.out / "results.md", markdown_table(rows))
-        write_atomically(self.out / "results.csv", _csv_table(rows))
+        write_atomically(self.out / "results.csv", csv_table(rows))
         return rows
 
     def _result(self, trial: Trial, train: Callable[..., None]) -> dict[str, float] | None:
-        """The trial's figures, or None if it diverged."""
-        record = trial.folder.with_suffix(".json")
-        run, events = RunDirectory(trial.folder), dict[str, Event]()
-        if record.exists():
-            done = json.loads(record.read_bytes())
-            if done["settings"] == trial.request.settings:
-                return done["result"]
-            if run.has_trained:
-                _refuse_changes(trial, done["settings"])
-        result = None
-        try:
-            train(trial.request, run, [lambda event: events.update({event.kind: event})])
-        except DivergedError as error:
-            logger.warning(str(error))
+        """Figures are reused only while the settings, the text and the user's code are what they were."""
+        path, run, request = trial.folder.with_suffix(".json"), RunDirectory(trial.folder), trial.request
+        code = {key: code_fingerprint(function) for key, function in request.functions.items()}
+        done = _read_record(path) if path.exists() else None
+        text = (_fingerprints(request) if done or run.has_trained else None) or (done and done.text)
+        record = _Record(
+            settings=request.settings, result=None, text=text or None, code=code,
+            measure=self.measure and code_fingerprint(self.measure),
+        )  # fmt: skip
+        if run.has_trained:
+            _refuse_changes(trial, done.settings if done else request.settings, run.read_config(), record)
+        if (
+            done
+            and done.settings == request.settings
+            and (run.has_trained or done.text in (None, text))
+            and done.code in (None, code)
+        ):
+            if done.result is None or done.measure == record.measure or not run.has_trained:
+                return done.result
+            best: dict[str, float] = {
+                name: done.result[name] for name in ("valid_loss", "bits_per_byte") if name in done.result
+            }
+            record.result = self._figures(trial, best)
         else:
-            rows, best = run.read_metrics(), events["finish"].metrics
-            result = {"train_loss": [row["train_loss"] for row in rows if "train_loss" in row][-1]}
-            result |= {"valid_loss": best["valid_loss"], "bits_per_byte": best["bits_per_byte"]}
-            for row in rows:
-                if row["step"] == best["step"] and "valid_bleu" in row:
-                    result["valid_bleu"] = row["valid_bleu"]
-            if self.measure:
-                measured = self.measure(load_model(trial.folder, parts=trial.request.parts))
-                result |= {name: float(value) for name, value in measured.items()}
-        write_atomically(record, json.dumps({"settings": trial.request.settings, "result": result}, indent=2))
-        return result
+            events: dict[str, Event] = {}
+            try:
+                train(request, run, [lambda event: events.update({event.kind: event})])
+                record.result = self._figures(trial, dict(events["finish"].metrics))
+            except DivergedError as error:
+                logger.warning(str(error))
+            record.text = run.read_config().text
+        write_atomically(path, json.dumps(record.model_dump(), indent=2))
+        return record.result
+
+    def _figures(self, trial: Trial, best: dict[str, float]) -> dict[str, float]:
+        """The last value of each metric, but for validation's, which are those of the best checkpoint."""
+        run, parts = RunDirectory(trial.folder), trial.request.parts
+        config = make_recipe(run.read_config().settings).model
+        specs, rows = model_specs(config, parts), run.read_metrics()
+        figures: dict[str, float] = {"parameters": count_parameters(specs)}
+        if (active := sum(active_size(config, spec) for spec in flatten(specs).values())) != figures[
+            "parameters"
+        ]:
+            figures["active_parameters"] = active
+        for row in rows:
+            figures |= row if row.get("valid_loss", best["valid_loss"]) == best["valid_loss"] else {}
+        figures = {
+            name: value for name, value in (figures | best).items() if not _NOT_TABULATED.fullmatch(name)
+        }
+        if self.measure:
+            measured = self.measure(load_model(trial.folder, parts=parts))
+            try:
+                figures |= {str(name): float(value) for name, value in measured.items()}
+            except (AttributeError, TypeError, ValueError) as error:
+                raise UserError(
+                    f"The sweep's measure must return a dict of numbers, not {measured!r}."
+                ) from error
+        return figures
 
 
-def _refuse_changes(trial: Trial, before: Settings) -> None:
-    """A finished run would take no step under new settings, and its old figures would stand for them."""
-    now = trial.request.settings
-    for key in sorted(before.keys() | now.keys()):
-        longer = key == "train.steps" and now.get(key, 0) > before.get(key, math.inf)
-        if before.get(key) != now.get(key) and not longer and not key.startswith(("data.", "parallel.")):
+def sweep_runs(folder: Path) -> dict[str, list[RunDirectory]]:
+    """Each variant's runs. Format 1's marker is empty, so there the variants go by their folders' names."""
+    try:
+        listed = json.loads((folder / MARKER).read_bytes())
+        return {
+            name: [RunDirectory(folder / place / seed) for seed in listed["seeds"]]
+            for name, place in listed["variants"].items()
+        }
+    except (ValueError, TypeError, KeyError, AttributeError):
+        places = sorted({seed.parent for seed in folder.glob("*/seed-*")})
+        return {
+            place.name: [RunDirectory(p) for p in sorted(place.glob("seed-*")) if p.is_dir()]
+            for place in places
+        }
+
+
+def _read_record(path: Path) -> _Record:
+    try:
+        return _Record.model_validate(json.loads(path.read_bytes()))
+    except (ValueError, RecursionError) as error:
+        cause = first_problem(error) if isinstance(error, pydantic.ValidationError) else error
+        raise UserError(
+            f"{path} is damaged ({cause}). Delete it, and its figures are worked out again."
+        ) from error
+
+
+def _fingerprints(request: Request) -> dict[str, str] | None:
+    """Of the text as it is now, or None if it is not on this machine. An address has its checksum."""
+    paths = section(Data, request.settings).paths
+    if any(is_address(path) or not os.path.exists(os.path.expanduser(path)) for path in paths):
+        return None
+    return resolve(request, lambda _: 1, tokenize=False).fingerprints
+
+
+def _refuse_changes(trial: Trial, before: Settings, stored: RunConfig, now: _Record) -> None:
+    """A finished run would take no step after a change, and its old figures would stand for the new state."""
+    for key in sorted(before.keys() | now.settings.keys()):
+        old, new = before.get(key), now.settings.get(key)
+        longer = key == "train.steps" and (new or 0) > (old if isinstance(old, int) else math.inf)
+        if (
+            old != new
+            and not longer
+            and (key == "data.weights" or not key.startswith(("data.", "parallel.")))
+        ):
             raise UserError(
-                f"{trial.folder} was trained with {key} = {before.get(key)}, and now it is {now.get(key)}. "
-                "Choose another --out."
+                f"{trial.folder} was trained with {key} = {old}, and now it is {new}. {_ANOTHER_OUT}"
+            )
+    if now.text and now.text != stored.text:
+        raise UserError(
+            f"The data has changed since {trial.folder} was trained: it is another text. {_ANOTHER_OUT}"
+        )
+    for key, fingerprint in (now.code or {}).items():
+        if key not in stored.code:
+            logger.warning(
+                f"{trial.folder} did not record the code of {key}. If that has changed, its figures are stale."
+            )
+        elif stored.code[key] != fingerprint:
+            raise UserError(
+                f"The code of {key} ({now.settings[key]}) has changed since {trial.folder} was trained. {_ANOTHER_OUT}"
             )
 
 
@@ -165,53 +268,3 @@ def _variants(sweep: _SweepFile, folder: Path) -> Iterator[tuple[str, Settings]]
         point = dict(zip(grid, values, strict=True))
         labels = [name, *(f"{key.rpartition('.')[2]}={value}" for key, value in point.items())]
         yield ", ".join(filter(None, labels)), anchored(plain(changes) | point, folder)
-
-
-def _summary(variant: str, results: list[dict[str, float] | None]) -> dict[str, Any]:
-    finished = [result for result in results if result is not None]
-    row: dict[str, Any] = {
-        "variant": variant,
-        "seeds": len(results),
-        "diverged": len(results) - len(finished),
-    }
-    for name in finished[0] if finished else ():
-        values = [result[name] for result in finished if name in result]
-        mean = statistics.fmean(values)
-        row |= {
-            name: mean,
-            f"{name}_std": (sum((v - mean) ** 2 for v in values) / max(len(values) - 1, 1)) ** 0.5,
-        }
-    return row
-
-
-def _columns(rows: list[dict[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row))
-
-
-def markdown_table(rows: list[dict[str, Any]]) -> str:
-    """Each figure as its mean ± its sample standard deviation over the seeds that finished."""
-
-    def escaped(text: str) -> str:
-        return re.sub(r"([\\`*\[\]<>|$&]|\b_|_\b)", r"\\\1", " ".join(text.split()))
-
-    def cell(row: dict[str, Any], name: str) -> str:
-        if f"{name}_std" in row:
-            return f"{row[name]:.4g} ± {row[f'{name}_std']:.2g}"
-        return escaped(str(row.get(name, "")))
-
-    names = [name for name in _columns(rows) if not name.endswith("_std")]
-    lines = [
-        list(map(escaped, names)),
-        ["---"] * len(names),
-        *([cell(row, name) for name in names] for row in rows),
-    ]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
-def _csv_table(rows: list[dict[str, Any]]) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, _columns(rows), lineterminator="\n")
-    writer.writeheader()
-    # A spreadsheet would run a name that starts like a formula.
-    writer.writerows(row | {"variant": re.sub(r"^(?=[=+@-])", "'", row["variant"])} for row in rows)
-    return text.getvalue()

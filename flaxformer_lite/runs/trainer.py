@@ -7,127 +7,134 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
-from flaxformer_lite.layers.parameters import Params, flatten, initialize, unflatten
-from flaxformer_lite.model.block import compute_dtype
-from flaxformer_lite.runs.loading import abstract_params, read_base
-from flaxformer_lite.runs.model import Model
+from flaxformer_lite.data.batches import Rows
+from flaxformer_lite.inference.loading import StoredModel, open_model, read_base
+from flaxformer_lite.inference.model import Model
+from flaxformer_lite.layers.parameters import Param, Params, flatten, initialize, unflatten
 from flaxformer_lite.runs.plan import Plan
-from flaxformer_lite.runs.snapshot import read_arrays
-from flaxformer_lite.training.lora import adapter_specs
-from flaxformer_lite.training.optimizers import make_optimizer
-from flaxformer_lite.training.step import Objective, create_state, eval_step, train_step
+from flaxformer_lite.storage.snapshot import read_arrays
+from flaxformer_lite.training.objective import Sums
 
 
 class Trainer:
     def __init__(self, plan: Plan, checkpoint: Path | None, base_folder: Path) -> None:
-        self.plan, recipe, strategy = plan, plan.recipe, plan.strategy
-        assert recipe.train.steps and recipe.train.batch_size
-        self.batch_size = recipe.train.batch_size
-        self.rows = strategy.local_rows(self.batch_size, plan.microbatches)
-        self.objective = Objective(
-            recipe.model,
-            plan.parts,
-            seed=recipe.train.seed,
-            label_smoothing=recipe.train.label_smoothing,
-            loss_chunk=recipe.train.loss_chunk,
-            clip=recipe.optimizer.clip,
-            lora_alpha=recipe.lora.alpha,
-        )
-        specs = adapter_specs(plan.specs, recipe.lora.rank) if recipe.lora.rank else plan.specs
-        optimizer = make_optimizer(
-            recipe.optimizer,
-            recipe.train.steps,
-            specs,
-            dtype=compute_dtype(recipe.model),
-            axis_name=strategy.axis_name,
-        )
-        wanted = abstract_params(specs, strategy)
-        blank = jax.eval_shape(functools.partial(create_state, optimizer=optimizer), wanted)
-
-        base: Params = {}
-        if recipe.lora.rank:
-            base = self._pretrained() if plan.start_from else read_base(base_folder, plan.specs, strategy)
-        if checkpoint is not None:
-            state = self._restored(blank, wanted, checkpoint)
-        elif plan.start_from and not recipe.lora.rank:
-            state = self._fresh(blank, self._pretrained())
-        else:
-            shardings = jax.tree.map(strategy.sharding, wanted)
-            state = self._fresh(
-                blank, initialize(jax.random.key(recipe.train.seed), specs, shardings=shardings)
+        self.plan, self.resolved, self.strategy = plan, plan.resolved, plan.strategy
+        workload, base = self.resolved.workload, dict[str, Any]()
+        if workload.keeps_base:
+            stored = self.resolved.start_from is None
+            base = (
+                read_base(base_folder, workload.specs, self.strategy.layout)
+                if stored
+                else self._starting_params()
             )
-        self.state, self.base = strategy.spread(state), strategy.spread(base)
-        self._train = strategy.compile(functools.partial(train_step, self.objective), state=self.state)
-        self._evaluate = strategy.compile(functools.partial(eval_step, self.objective))
+        self.state, self.base = self.strategy.spread(
+            (self._restored(checkpoint) if checkpoint else self._fresh(), base)
+        )
 
-    def _fresh(self, blank: Any, params: Params) -> Any:
-        """Counters and moments all start at zero, and are made directly where they will live."""
+    def _fresh(self) -> Any:
+        recipe, abstract = self.resolved.recipe, self.plan.abstract_state
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract)
+        if recipe.init and not recipe.lora.freezes_base:
+            params = self._starting_params()
+        else:
+            params = initialize(
+                jax.random.key(recipe.train.seed), self.resolved.workload.trained, shardings=shardings.params
+            )
+        opt_state = jax.jit(self.plan.optimizer.init, out_shardings=shardings.opt_state)(params)
+        return abstract.replace(step=self._count(0), params=params, opt_state=opt_state)
 
-        def zeros(leaf: Any) -> Array:
-            return self.plan.strategy.put(np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape))
-
-        return jax.tree.map(zeros, blank.replace(params={})).replace(params=params)
-
-    def _restored(self, blank: Any, wanted: Params, checkpoint: Path) -> Any:
-        named = _named_leaves(blank.opt_state)
-        moments = {
-            name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self.plan.strategy.sharding(leaf))
-            for name, leaf in named.items()
-        }
-        arrays = read_arrays(checkpoint, {"params": wanted, "optimizer": moments})
+    def _restored(self, checkpoint: Path) -> Any:
+        abstract = self.plan.abstract_state
+        named = self._named_leaves(abstract.opt_state)
+        arrays = read_arrays(
+            checkpoint, {"params": abstract.params} | ({"optimizer": named} if named else {})
+        )
         opt_state = jax.tree.unflatten(
-            jax.tree.structure(blank.opt_state), [arrays["optimizer"][name] for name in named]
+            jax.tree.structure(abstract.opt_state), [arrays["optimizer"][n] for n in named]
         )
-        return blank.replace(step=np.int32(checkpoint.name), params=arrays["params"], opt_state=opt_state)
-
-    def _pretrained(self) -> Params:
-        assert self.plan.start_from is not None
-        params = flatten(self.plan.start_from.read_params(self.plan.strategy, jnp.float32))
-        context = self.plan.recipe.model.context  # It may be shorter than the one that was learnt.
-        return unflatten(
-            {path: x[:context] if path.endswith(".positions") else x for path, x in params.items()}
+        return abstract.replace(
+            step=self._count(int(checkpoint.name)), params=arrays["params"], opt_state=opt_state
         )
 
-    def step(self, step: int) -> Float[Array, "..."]:
+    def _count(self, step: int) -> jax.Array:
+        return self.strategy.layout.put(np.array(step, np.int32), Param((), ()))
+
+    @functools.cached_property
+    def _start_from(self) -> StoredModel:
+        """If every checkpoint was damaged, a run that was to resume starts again from its model."""
+        request = self.resolved.request
+        return self.resolved.start_from or open_model(
+            request.model or self.resolved.recipe.init or "", parts=request.parts
+        )
+
+    def _starting_params(self) -> Params:
+        layout = self.strategy.layout
+        params = flatten(self._start_from.read_params(layout, jnp.float32))
+        for path, spec in flatten(self.resolved.workload.specs).items():
+            if params[path].shape != spec.shape:  # The context may be shorter than the one that was learnt.
+                params[path] = layout.put(params[path][: spec.shape[0]], spec)
+        return unflatten(params)
+
+    def step(self, step: int, rows_seen: int) -> Sums:
         """Start update number `step`, counted from 0. Reading the result waits for it."""
-        batch = self.plan.train_rows.training_batch(
-            self.plan.recipe.train.seed, step, self.batch_size, self.rows
-        )
-        self.state, result = self._train(self.state, self.base, self.plan.strategy.place(batch))
-        return result
+        batch = self.strategy.place(self.plan.batch(step, rows_seen))
+        self.state, sums = self.plan.train_step(self.state, self.base, batch)
+        return sums
 
-    def read(self, result: Array) -> list[float]:
-        return np.asarray(self.plan.strategy.gather(result)).tolist()
+    def read(self, sums: Sums) -> dict[str, float]:
+        """As numbers. Each value of a vector gets a name of its own."""
+        numbers: dict[str, float] = {}
+        for name, array in self.strategy.gather(sums).items():
+            values = np.asarray(array).tolist()
+            numbers |= (
+                {f"{name}.{i}": x for i, x in enumerate(values)}
+                if isinstance(values, list)
+                else {name: values}
+            )
+        return numbers
 
-    def valid_loss(self) -> float:
-        batches = self.plan.valid_rows.all_batches(self.batch_size, self.rows)
-        results = [
-            self.read(self._evaluate(self.state.params, self.base, self.plan.strategy.place(b)))
+    def validate(self, rows: Rows) -> dict[str, float]:
+        """The means, over all of `rows`, of the loss and the task's other sums."""
+        batches = rows.all_batches(self.plan.batch_size, self.plan.local_rows)
+        each = [
+            self.read(self.plan.eval_step(self.state.params, self.base, self.strategy.place(b)))
             for b in batches
         ]
-        loss, count = np.sum(results, axis=0)
-        return float(loss / count)
+        totals = {name: sum(sums[name] for sums in each) for name in each[0] if name != "tokens"}
+        count = totals.pop("count")
+        return {name: total / (count or np.nan) for name, total in totals.items()}
 
     def arrays(self) -> dict[str, Any]:
         """What a checkpoint holds. Its layout is the same under every strategy."""
-        return self.plan.strategy.gather(
-            {"params": self.state.params, "optimizer": _named_leaves(self.state.opt_state)}
-        )
+        named = self._named_leaves(self.state.opt_state)
+        return self.strategy.gather({"params": self.state.params} | ({"optimizer": named} if named else {}))
 
     def model(self) -> Model:
-        params, base = self.plan.strategy.gather((self.state.params, self.base))
-        return Model(
-            self.objective.weights(params, base), self.plan.recipe.model, self.plan.tokenizer, self.plan.parts
-        )
+        recipe, tokenizer = self.resolved.recipe, self.resolved.tokenizer
+        assert tokenizer is not None
+        params = recipe.lora.merged(*self.strategy.gather((self.state.params, self.base)))
+        return Model(params, recipe.model, tokenizer, self.resolved.request.parts)
 
+    def _named_leaves(self, opt_state: Any) -> dict[str, Any]:
+        """Names like `adam.direction.mu.embedding`, which leave out Optax's wrappers so that they may change.
 
-def _named_leaves(opt_state: Any) -> dict[str, Any]:
-    """Names like `adam.direction.mu.embedding`, which leave out Optax's wrappers so that they may change."""
+        In the user's own optimizer two states may be alike, so there the names also hold places in chains.
+        """
+        numbered = bool(self.resolved.recipe.optimizer.function)
 
-    def name(path: tuple) -> str:
-        words = [getattr(entry, "key", getattr(entry, "name", None)) for entry in path]
-        return ".".join(word for word in words if word is not None and not word.startswith("inner_state"))
+        def name(path: tuple) -> str:
+            words = [
+                getattr(e, "key", getattr(e, "name", getattr(e, "idx", None) if numbered else None))
+                for e in path
+            ]
+            return (
+                ".".join(
+                    str(w)
+                    for w in words
+                    if w is not None and (numbered or not str(w).startswith("inner_state"))
+                )
+                or "state"
+            )
 
-    return {name(path): leaf for path, leaf in jax.tree.leaves_with_path(opt_state)}
+        return {name(path): leaf for path, leaf in jax.tree.leaves_with_path(opt_state)}

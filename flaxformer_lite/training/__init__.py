@@ -1,1 +1,1 @@
-"""The loss, the optimizers, the step, and its spread over devices."""
+"""The losses, the optimizers, LoRA, the step, and what they cost."""

@@ -1,27 +1,92 @@
-"""LoRA: train W + (alpha / rank) · A B with W frozen, where A and B are thin. The model never knows."""
+"""LoRA: train W + (alpha / rank) · A B with W frozen, where A and B are thin."""
 
+import fnmatch
 import math
+import re
+from typing import Annotated
 
-from flaxformer_lite.layers.parameters import Param, Params, Specs, flatten, unflatten
-from flaxformer_lite.training.optimizers import is_linear_map
+import jax.numpy as jnp
+import pydantic
+from pydantic import Field
+
+from flaxformer_lite.errors import UserError, suggestion
+from flaxformer_lite.layers.parameters import Param, Params, Specs, as_matrices, flatten, role_of, unflatten
+from flaxformer_lite.model.parts import Parts
+
+_BUILT_IN = re.compile(
+    r".*(?:attention\.(?:query|key|value|output)|(feed_forward)\.(?:gate|up|down))\.kernel"
+)
 
 
-def adapter_specs(specs: Specs, rank: int) -> Specs:
-    """An adapter for each matrix in the blocks. B starts at zero, so training starts from the base."""
-    adapters = {}
-    for path, spec in flatten(specs).items():
-        if is_linear_map(spec):
-            inputs, outputs = spec.shape
-            adapters[f"{path}.a"] = Param((inputs, rank), (spec.axes[0], "rank"), std=1 / math.sqrt(inputs))
-            adapters[f"{path}.b"] = Param((rank, outputs), ("rank", spec.axes[1]))
-    return unflatten(adapters)
+class Lora(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """The `lora` section of a recipe. With a rank of 0 there are no adapters, and every weight trains."""
+
+    rank: Annotated[int, Field(ge=0, le=2**16)] = 0
+    alpha: Annotated[float, Field(gt=0)] = 16.0
+    targets: Annotated[
+        tuple[str, ...],
+        pydantic.BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
+    ] = ()
+
+    @property
+    def freezes_base(self) -> bool:
+        return self.rank > 0
+
+    def trained(self, specs: Specs) -> Specs:
+        """What the optimizer updates. B starts at zero, so training starts from the base."""
+        if not self.rank:
+            return specs
+        adapters = {}
+        for path, spec in self._adapted(specs).items():
+            (*copies, inputs, outputs), axes = as_matrices(spec).shape, as_matrices(spec).axes
+            adapters[f"{path}.a"] = Param(
+                (*copies, inputs, self.rank), (*axes[:-1], "rank"), std=1 / math.sqrt(inputs)
+            )
+            adapters[f"{path}.b"] = Param((*copies, self.rank, outputs), (*axes[:-2], "rank", axes[-1]))
+        return unflatten(adapters)
+
+    def merged(self, params: Params, base: Params) -> Params:
+        """Ordinary parameters, from the trained ones and the base."""
+        return merge_adapters(base, params, self.alpha) if self.rank else params
+
+    def attached(self, params: Params, base: Params, parts: Parts) -> Params:
+        """Parameters that compute the same as `merged`, and are cheaper to differentiate.
+
+        `dense` applies an adapter to the activations, so no gradient of a whole matrix is needed. A part
+        of the user's may read its kernels directly, so those are merged.
+        """
+        if not self.rank:
+            return params
+        thin, beside = flatten(params), {}
+        for path in flatten(base):
+            found = _BUILT_IN.fullmatch(path)
+            if found and found[1] not in parts and f"{path}.a" in thin and thin[f"{path}.a"].ndim == 2:
+                layer = path.removesuffix("kernel")
+                beside[f"{layer}adapter.a"] = thin.pop(f"{path}.a") * (self.alpha / self.rank)
+                beside[f"{layer}adapter.b"] = thin.pop(f"{path}.b")
+        return unflatten(flatten(merge_adapters(base, unflatten(thin), self.alpha)) | beside)
+
+    def _adapted(self, specs: Specs) -> dict[str, Param]:
+        matrices = {path: spec for path, spec in flatten(specs).items() if role_of(spec) == "matrix"}
+        chosen: set[str] = set()
+        for name in self.targets:
+            if not (
+                found := [
+                    path for path in matrices if fnmatch.fnmatchcase(f".{path}.", f"*.{name.strip()}.*")
+                ]
+            ):
+                known = dict.fromkeys(path.removesuffix(".kernel").rpartition(".")[2] for path in matrices)
+                raise UserError(f"lora.targets names no matrix {name!r}. {suggestion(name, known)}")
+            chosen.update(found)
+        return {path: spec for path, spec in matrices.items() if path in chosen or not self.targets}
 
 
 def merge_adapters(base: Params, adapters: Params, alpha: float) -> Params:
     """Ordinary parameters that compute what the base and its adapters do together."""
     merged, thin = flatten(base), flatten(adapters)
-    for path in merged:
+    for path, weights in merged.items():
         if f"{path}.a" in thin:
             a, b = thin[f"{path}.a"], thin[f"{path}.b"]
-            merged[path] = merged[path] + (a * (alpha / len(b))) @ b
+            change = jnp.matmul(a * (alpha / a.shape[-1]), b, precision="highest")
+            merged[path] = (weights + change.reshape(weights.shape)).astype(weights.dtype)
     return unflatten(merged)

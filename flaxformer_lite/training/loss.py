@@ -1,22 +1,27 @@
 """Cross-entropy, summed over real tokens, without ever holding all the logits of a large vocabulary."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from flaxformer_lite.layers.mesh import rows_per_device
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.hardware.layout import constrain, rows_per_device
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
+from flaxformer_lite.model.taps import Taps
 from flaxformer_lite.model.transformer import final_states, to_logits
 
 Batch = Mapping[str, Any]
 """Arrays with a leading axis of rows: `tokens`, their `targets`, `weights` that are 1 where a target
 counts, and each row's number in the whole batch, `rows`. Packed rows add `segments`, where 0 is padding,
 and pairs add `source` and `source_segments`."""
+
+TokenLoss = Callable[[Array, Array], Array]
+"""From logits and targets to a loss for each position."""
 
 LOGITS_AT_ONCE = 2**26
 """How many logits a device holds, unless the chunk is given: 256 MB in float32."""
@@ -29,18 +34,30 @@ def token_losses(
     *,
     parts: Parts | None = None,
     dropout_keys: Key[Array, " rows"] | None = None,
+    taps: Taps | None = None,
     label_smoothing: float = 0.0,
+    loss: TokenLoss | None = None,
     chunk: int | None = None,
 ) -> tuple[Float[Array, "rows time"], Float[Array, "rows time"]]:
-    """For each target, the loss to descend (label-smoothed) and the plain loss in nats; 0 where unweighted.
+    """For each target, the loss to descend and the plain loss in nats; 0 where it has no weight.
 
     Logits are made for `chunk` positions of each row at a time, and made again in the backward pass.
     """
     packing = {name: batch[name] for name in ("segments", "source", "source_segments") if name in batch}
-    hidden = final_states(params, config, batch["tokens"], dropout_key=dropout_keys, parts=parts, **packing)
+    hidden = final_states(
+        params, config, batch["tokens"], dropout_key=dropout_keys, parts=parts, taps=taps, **packing
+    )
 
     def losses(piece: tuple[Array, Array]) -> tuple[Array, Array]:
-        return cross_entropy(to_logits(params, config, piece[0]), piece[1], label_smoothing)
+        logits, targets = to_logits(params, config, constrain(piece[0], "batch")), piece[1]
+        smoothed, plain = cross_entropy(logits, targets, label_smoothing)
+        own = smoothed if loss is None else loss(logits, targets)
+        if jnp.shape(own) != targets.shape:
+            raise UserError(
+                f"The loss function must return a loss for each position, of shape {targets.shape}, and it "
+                f"returned {jnp.shape(own)}. Leave out the mean: training takes it over the real tokens."
+            )
+        return own, plain
 
     rows, time, _ = hidden.shape
     chunk = chunk or default_chunk(config, rows_per_device(rows))
@@ -50,7 +67,7 @@ def token_losses(
 
         def in_chunks(x: Array) -> Array:
             x = jnp.pad(x, [(0, 0), (0, -time % chunk)] + [(0, 0)] * (x.ndim - 2))
-            return x.reshape(rows, -1, chunk, *x.shape[2:]).swapaxes(0, 1)
+            return constrain(x.reshape(rows, -1, chunk, *x.shape[2:]).swapaxes(0, 1), None, "batch")
 
         pieces = jax.lax.map(jax.checkpoint(losses), (in_chunks(hidden), in_chunks(batch["targets"])))
         smoothed, plain = (x.swapaxes(0, 1).reshape(rows, -1)[:, :time] for x in pieces)

@@ -1,5 +1,6 @@
 """Optimizers and learning-rate schedules."""
 
+import inspect
 from typing import Any, Literal
 
 import jax
@@ -8,7 +9,8 @@ import optax
 import pydantic
 from jaxtyping import Array, Float
 
-from flaxformer_lite.layers.parameters import Param, Specs
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.layers.parameters import Specs, role_of
 from flaxformer_lite.training.muon import scale_by_orthogonalizing
 
 
@@ -16,6 +18,7 @@ class OptimizerConfig(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf
     """The `optimizer` section of a recipe."""
 
     kind: Literal["muon", "adamw"] = "muon"
+    function: str | None = None
     learning_rate: float = pydantic.Field(default=0.01, gt=0)
     adam_learning_rate: float | None = pydantic.Field(default=None, gt=0)
     momentum: float = pydantic.Field(default=0.9, ge=0, lt=1)
@@ -25,7 +28,7 @@ class OptimizerConfig(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf
     weight_decay: float = pydantic.Field(default=0.0, ge=0)
     clip: float = pydantic.Field(default=1.0, ge=0)
     schedule: Literal["linear", "cosine", "inverse_sqrt"] = "linear"
-    warmup_steps: int = pydantic.Field(default=0, ge=0)
+    warmup_steps: int = pydantic.Field(default=0, ge=0, lt=2**31)
     decay_fraction: float = pydantic.Field(default=0.7, ge=0, le=1)
     final_fraction: float = pydantic.Field(default=0.0, ge=0, le=1)
 
@@ -56,15 +59,16 @@ def make_optimizer(
     Vectors (norms and biases) never decay. Clipping is left to the step, which has the norm already.
     """
 
+    roles = jax.tree.map(role_of, specs)
+    declared = dict(jax.tree.leaves_with_path(roles))
+
+    def decays(params: Any) -> Any:
+        return jax.tree.map_with_path(lambda path, _: declared[path] != "vector", params)
+
     def descend(direction: optax.GradientTransformation, peak: float) -> optax.GradientTransformation:
         return optax.named_chain(
             ("direction", direction),
-            (
-                "decay",
-                optax.add_decayed_weights(
-                    config.weight_decay, lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
-                ),
-            ),
+            ("decay", optax.add_decayed_weights(config.weight_decay, decays)),
             ("rate", optax.scale_by_learning_rate(lambda step: peak * rate_factor(config, steps, step))),
         )
 
@@ -72,17 +76,43 @@ def make_optimizer(
     if config.kind == "adamw":
         return descend(adam, config.learning_rate)
     muon = optax.chain(
-        optax.trace(config.momentum, nesterov=True), scale_by_orthogonalizing(dtype, axis_name)
+        optax.trace(config.momentum, nesterov=True), scale_by_orthogonalizing(specs, dtype, axis_name)
     )
     return optax.partition(
         {
             "muon": descend(muon, config.learning_rate),
             "adam": descend(adam, config.adam_learning_rate or config.learning_rate),
         },
-        jax.tree.map(lambda spec: "muon" if is_linear_map(spec) else "adam", specs),
+        jax.tree.map(lambda role: "muon" if role == "matrix" else "adam", roles),
     )
 
 
-def is_linear_map(spec: Param) -> bool:
-    """A matrix that multiplies activations, as opposed to a table whose rows are looked up."""
-    return len(spec.shape) == 2 and spec.axes[0] not in ("vocab", "position")
+def own_optimizer(given: Any, config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
+    """The user's transformation, or the one that their function makes from the recipe's schedule."""
+    if callable(given):
+        schedule = [lambda step: config.learning_rate * rate_factor(config, steps, step)]
+        given = given(*schedule[: len(inspect.signature(given).parameters)])
+    if not (hasattr(given, "init") and hasattr(given, "update")):
+        raise UserError(
+            "The optimizer must be an Optax transformation, such as optax.lion(3e-4), or a function that "
+            f"makes one from a learning rate. This is a {type(given).__name__}."
+        )
+    return _with_plain_keys(optax.with_extra_args_support(given))
+
+
+def _with_plain_keys(inner: optax.GradientTransformationExtraArgs) -> optax.GradientTransformation:
+    """Keep any random keys in an optimizer's state as plain numbers, which can be copied and saved."""
+
+    def is_key(x: Any) -> bool:
+        return jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key)
+
+    def plain(state: Any) -> Any:
+        return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, state)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        typed = jax.eval_shape(inner.init, params)
+        state = jax.tree.map(lambda x, like: jax.random.wrap_key_data(x) if is_key(like) else x, state, typed)
+        updates, state = inner.update(updates, state, params, **extra)
+        return updates, plain(state)
+
+    return optax.GradientTransformationExtraArgs(lambda params: plain(inner.init(params)), update)

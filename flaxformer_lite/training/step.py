@@ -1,6 +1,5 @@
 """The one training step, written for a single device, with an optional axis to sum over."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -8,30 +7,15 @@ import jax.numpy as jnp
 import optax
 from flax.training.train_state import TrainState
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
+from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.dropout import row_keys
 from flaxformer_lite.layers.parameters import Params
-from flaxformer_lite.model.config import ModelConfig
-from flaxformer_lite.model.parts import Parts
-from flaxformer_lite.training.lora import merge_adapters
-from flaxformer_lite.training.loss import Batch, token_losses
-
-
-@dataclasses.dataclass(frozen=True)
-class Objective:
-    """What is being minimized, and how. With LoRA, `params` are the adapters and `base` is the model."""
-
-    config: ModelConfig
-    parts: Parts | None = None
-    seed: int = 0
-    label_smoothing: float = 0.0
-    loss_chunk: int | None = None
-    clip: float = 0.0
-    lora_alpha: float = 0.0
-
-    def weights(self, params: Params, base: Params) -> Params:
-        return merge_adapters(base, params, self.lora_alpha) if base else params
+from flaxformer_lite.model.scope import matmul_precision
+from flaxformer_lite.model.taps import Taps, no_reports
+from flaxformer_lite.training.loss import Batch
+from flaxformer_lite.training.objective import Objective, Sums
 
 
 def create_state(params: Params, optimizer: optax.GradientTransformation) -> TrainState:
@@ -40,76 +24,78 @@ def create_state(params: Params, optimizer: optax.GradientTransformation) -> Tra
 
 def gradients(
     objective: Objective, params: Params, base: Params, batch: Batch, step: Any, axis_name: str | None = None
-) -> tuple[Params, Float[Array, ""], Float[Array, ""]]:
-    """The gradient of the mean loss per real token, the summed plain loss, and the count of those tokens.
+) -> tuple[Params, Sums]:
+    """The gradient of the mean loss, and the sums to log, among them the `count` of what was summed over.
 
     `batch` has a leading axis of microbatches. Sums are divided once, by the global count, so every way
     of splitting a batch gives the same gradient.
     """
     key = jax.random.fold_in(jax.random.key(objective.seed), step)
 
-    def summed_loss(params: Params, rows: Batch) -> tuple[Array, Array]:
-        smoothed, plain = token_losses(
-            objective.weights(params, base),
-            objective.config,
-            rows,
-            parts=objective.parts,
-            dropout_keys=row_keys(key, rows["rows"]),
-            label_smoothing=objective.label_smoothing,
-            chunk=objective.loss_chunk,
+    def summed_loss(params: Params, rows: Batch) -> tuple[Array, Sums]:
+        reports = no_reports()
+        keys = row_keys(key, rows["rows"])
+        loss, sums = objective.sums(params, base, rows, dropout_keys=keys, taps=Taps(reports=reports))
+        # What a part reports for a row counts once for each of the row's targets.
+        counts = rows["weights"].sum(axis=1)
+        losses, metrics = jax.tree.map(
+            lambda value: jnp.tensordot(counts, value, 1, precision="highest"),
+            (reports["losses"], reports["metrics"]),
         )
-        return smoothed.sum(), plain.sum()
+        return loss + sum(losses.values()), sums | losses | metrics | {"count": counts.sum()}
 
-    def add(totals: Any, rows: Batch) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, totals, jax.grad(summed_loss, has_aux=True)(params, rows)), None
-
-    zeros = (jax.tree.map(jnp.zeros_like, params), jnp.zeros(()))
-    if len(batch["tokens"]) == 1:
-        totals, _ = add(zeros, jax.tree.map(lambda x: x[0], batch))
+    gradient = jax.grad(summed_loss, has_aux=True)
+    first = jax.tree.map(lambda x: x[0], batch)
+    if len(batch["weights"]) == 1:
+        totals = gradient(params, first)
     else:
-        totals, _ = jax.lax.scan(add, zeros, batch)
-    grads, loss, count = _over_devices((*totals, batch["weights"].sum()), axis_name)
-    return jax.tree.map(lambda grad: grad / jnp.maximum(count, 1), grads), loss, count
+
+        def add(total: Params, rows: Batch) -> tuple[Params, Sums]:
+            grads, sums = gradient(params, rows)
+            return jax.tree.map(jnp.add, total, grads), sums
+
+        grads, each = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), batch)
+        totals = grads, _summed(each)
+    grads, sums = _over_devices(totals, axis_name)
+    return jax.tree.map(lambda grad: grad / jnp.where(sums["count"] > 0, sums["count"], 1), grads), sums
 
 
 def train_step(
     objective: Objective, state: TrainState, base: Params, batch: Batch, *, axis_name: str | None = None
-) -> tuple[TrainState, Float[Array, "3"]]:
-    """One update. Also returns [summed loss, tokens, gradient norm before clipping].
+) -> tuple[TrainState, Sums]:
+    """One update. The sums also hold `grad_norm`, from before clipping.
 
     If the loss or the gradient is not finite, only the step count moves.
     """
-    grads, loss, count = gradients(objective, dict(state.params), base, batch, state.step, axis_name)
+    grads, sums = gradients(objective, dict(state.params), base, batch, state.step, axis_name)
     norm = optax.tree.norm(grads)
     if objective.clip:
         grads = optax.tree.scale(objective.clip / jnp.maximum(norm, objective.clip), grads)
+    optimizer, loss = optax.with_extra_args_support(state.tx), sums["loss"] / jnp.maximum(sums["count"], 1)
+    with matmul_precision(objective.config):
+        updates, opt_state = optimizer.update(grads, state.opt_state, state.params, value=loss)
+    updated = state.replace(params=optax.apply_updates(state.params, updates), opt_state=opt_state)
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-    updated = jax.tree.map(
-        lambda new, old: jnp.where(finite, new, old), state.apply_gradients(grads=grads), state
-    )
-    return updated.replace(step=state.step + 1), jnp.stack([loss, count, norm])
+    updated = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, state)
+    return updated.replace(step=state.step + 1), sums | {"grad_norm": norm}
 
 
 def eval_step(
     objective: Objective, params: Params, base: Params, batch: Batch, *, axis_name: str | None = None
-) -> Float[Array, "2"]:
-    """[summed loss, tokens] without dropout or smoothing."""
-    weights = objective.weights(params, base)
+) -> Sums:
+    """The sums without dropout."""
+    sums = _summed(jax.lax.map(lambda rows: objective.sums(params, base, rows)[1], batch))
+    return _over_devices(sums | {"count": batch["weights"].sum()}, axis_name)
 
-    def summed_loss(rows: Batch) -> Array:
-        return token_losses(
-            weights, objective.config, rows, parts=objective.parts, chunk=objective.loss_chunk
-        )[1].sum()
 
-    return _over_devices(
-        jnp.stack([jax.lax.map(summed_loss, batch).sum(), batch["weights"].sum()]), axis_name
-    )
+def _summed(each: Sums) -> Sums:
+    return jax.tree.map(lambda x: x.sum(axis=0), each)
 
 
 def _over_devices(totals: Any, axis_name: str | None) -> Any:
     if axis_name is None:
         return totals
-    if jax.default_backend() != "cpu":
+    if not current_target().is_cpu:
         return jax.lax.psum(totals, axis_name)
     joined, split = ravel_pytree(totals)  # CPU devices wait for each other once for every array.
     return split(jax.lax.psum(joined, axis_name))

@@ -16,11 +16,12 @@ from jaxtyping import Array, Float
 
 from flaxformer_lite.decoding.selection import top_k
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.inference.model import Model, prompt_ids
 from flaxformer_lite.layers.parameters import Params
-from flaxformer_lite.model.block import normalize
+from flaxformer_lite.model.scope import normalize
+from flaxformer_lite.model.taps import Taps
 from flaxformer_lite.model.transformer import probe, to_logits
-from flaxformer_lite.runs.model import Model
-from flaxformer_lite.text.storage import write_atomically
+from flaxformer_lite.storage.files import write_atomically
 
 MAX_TOKENS = 256
 GUESSES = 5
@@ -36,14 +37,9 @@ class Page:
         return f'<iframe sandbox="allow-scripts" style="{size}" srcdoc="{html.escape(self.html)}"></iframe>'
 
 
-def inspect(model: Model, prompt: str, *, out: str | os.PathLike | None = None) -> Page:
-    """A page of every head's attention and each layer's likeliest next tokens, also written to `out`.
-
-    It displays in a notebook, and its text is `.html`. A translator's prompt is the source, and the page
-    adds the alignment with its translation.
-    """
+def inspection_page(model: Model, prompt: str, out: str | os.PathLike | None) -> Page:
     config, tokenizer = model.config, model.tokenizer
-    tokens, source = model._prompt_ids(prompt, chat=False), None
+    tokens, source = prompt_ids(model, [prompt])[0], None
     limit = min(MAX_TOKENS, config.context)
     if len(tokens) > limit:
         raise UserError(f"The prompt has {len(tokens)} tokens; a page for this model shows at most {limit}.")
@@ -108,7 +104,7 @@ def _look(model: Model, params: Params, tokens: Array, source: Array | None) -> 
     for layer in range(config.layers):
         x = seen[f"decoder.{layer}.residual"]
         if config.norm_position == "pre":
-            x = normalize(params["decoder"].get("norm", {}), x, config=config, parts=model.parts)
+            x = normalize(params["decoder"], "norm", x, config, model.parts, Taps())
         guesses.append(top_k(jax.nn.softmax(to_logits(params, config, x)[0]), GUESSES))
     return seen, guesses
 

@@ -83,8 +83,13 @@ class ProgressView:
                 self._shown = now
                 self._display.show(event.step, event.steps, self._status(event, now, *self._first))
         elif event.kind == "validation":
-            bleu = f", BLEU {event.metrics['valid_bleu']:.1f}" if "valid_bleu" in event.metrics else ""
-            say(f"step {event.step:,}: validation loss {event.metrics['valid_loss']:.4f}{bleu}")
+            more = f", BLEU {event.metrics['valid_bleu']:.1f}" if "valid_bleu" in event.metrics else ""
+            more += (
+                f", accuracy {event.metrics['valid_accuracy']:.1%}"
+                if "valid_accuracy" in event.metrics
+                else ""
+            )
+            say(f"step {event.step:,}: validation loss {event.metrics['valid_loss']:.4f}{more}")
             for source, output in event.samples:
                 say(f"    {source}\n    → {output}")
         elif event.kind == "finish":

@@ -18,8 +18,13 @@ class TensorBoardLog:
         if event.kind == "start":  # Purging hides what an interrupted run logged after its last checkpoint.
             self._writer = self._library.SummaryWriter(str(self._folder), purge_step=event.step + 1)
         elif event.kind in ("log", "validation"):
-            for name in event.metrics.keys() - {"step"}:
-                self._writer.add_scalar(name, event.metrics[name], event.step)
+            self._add(event.metrics, event.step)
+        elif event.kind == "finish" and self._writer is not None:
+            self._add(event.replies.metrics, event.step)
+
+    def _add(self, metrics: Any, step: int) -> None:
+        for name in metrics.keys() - {"step"}:
+            self._writer.add_scalar(name, metrics[name], step)
 
     def close(self) -> None:
         if self._writer is not None:

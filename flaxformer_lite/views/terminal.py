@@ -1,9 +1,11 @@
 """Text for a terminal. Users' and models' text is shown, never obeyed."""
 
 import contextlib
+import datetime
 import logging
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -54,6 +56,24 @@ def tracker(label: str) -> Callable[[Sequence[Any]], Iterable[Any]]:
         return progress.track(items, label, console=console.Console(stderr=True), transient=True)
 
     return track
+
+
+def in_blocks(items: Sequence[Any], unit: str) -> Iterator[tuple[int, Sequence[Any]]]:
+    """Each block with the index of its first item, and progress on standard error.
+
+    Results can then be written as they come, and an interruption loses at most one block.
+    """
+    first, size, start = 0, 32, time.monotonic()
+    shown = start
+    while first < len(items):
+        began = time.monotonic()
+        yield first, items[first : first + size]
+        first, now = first + size, time.monotonic()
+        size = min(2 * size, 1024) if now - began < 5 else size  # Larger blocks make fuller batches.
+        if first < len(items) and (now - shown > 5 or first == 32):
+            left = datetime.timedelta(seconds=round((now - start) / first * (len(items) - first)))
+            say(f"{first:,}/{len(items):,} {unit}" + f", {left} left" * (first > 32))
+            shown = now
 
 
 class DownloadBar:

@@ -6,26 +6,11 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
 import flaxformer_lite as fl
-from flaxformer_lite.cli.main import app
 from tests.helpers import TINY, cli, command, sets
 
 ASCII_LOCALE = {"LANG": "C", "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-
-
-@pytest.fixture
-def invoke(monkeypatch):
-    """Runs a command in this process, which is quicker, and returns its standard output."""
-    monkeypatch.setattr("flaxformer_lite.runs.process.setup", lambda: None)
-
-    def run(*arguments, **options):
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
-        assert result.exit_code == 0, result.output
-        return result.stdout
-
-    return run
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import time
 import pytest
 
 import flaxformer_lite as fl
-from flaxformer_lite.runs.directory import RunDirectory
+from flaxformer_lite.storage.directory import RunDirectory
 from tests.helpers import TINY, assert_close, assert_identical, cli, command, contents, metrics, sets, story
 
 
@@ -45,8 +45,8 @@ def test_killed_again_and_again_it_ends_as_an_unbroken_run(text, run, model, tmp
     moments = {
         "tokenizing": lambda: (out / ".lock").exists(),
         "writing metrics": lambda: size(out / "metrics.jsonl") > 0,
-        "the first save": lambda: any(out.glob("checkpoints/.saving-20/*")),
-        "a later save": lambda: any(out.glob("checkpoints/.saving-40/*")),
+        "the first save": lambda: any(out.glob("checkpoints/20/*")),
+        "a later save": lambda: any(out.glob("checkpoints/40/*")),
     }
     for moment, reached in moments.items():
         with start(training(text, out)) as process:
@@ -66,7 +66,7 @@ def test_a_live_run_can_be_read_but_not_trained_twice_and_saves_on_sigterm(text,
     out = tmp_path / "run"
     with start(training(text, out, **{"train.steps": 10**6})) as process:
         try:
-            wait_until(lambda: any(out.glob("checkpoints/[0-9]*")), process)
+            wait_until(lambda: RunDirectory(out).has_trained, process)
             with pytest.raises(fl.UserError, match="Another process is training"):
                 fl.train(data=text, out=out, overrides=TINY)
             assert all(
@@ -128,7 +128,7 @@ def test_wrong_weights_and_tokenizers_never_load(run, translator_run, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "newer"),
+        ('"format": 2', '"format": 3', "newer"),
         ('"width": 32', '"width": 16', "do not fit"),
         ('"layers": 1', '"layers": 2', "do not fit"),
         ("}", "", "damaged"),
@@ -242,7 +242,7 @@ def test_two_hosts_match_one_and_resume_after_a_kill(text, run, tmp_path):
 
     processes = launch("pmap")
     try:
-        wait_until(lambda: (out / "checkpoints/20").exists(), processes[0])
+        wait_until(lambda: RunDirectory(out).has_trained, processes[0])
         for process in processes:
             process.kill()
             process.communicate()

@@ -7,7 +7,7 @@ import pytest
 
 import flaxformer_lite as fl
 from flaxformer_lite.decoding.sampling import make_sampler, sample
-from flaxformer_lite.text.tokenizers import ByteTokenizer
+from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from tests import reference
 from tests.helpers import assert_close, random_params
 
@@ -106,9 +106,19 @@ def test_new_lengths_and_temperatures_compile_nothing(babbler, caplog):
         ([[-1]], {}, "out of range"),
         ("text", {}, "takes a list"),
         (["a"], dict(temperature=-1), "temperature"),
-        (["a"], dict(top_p=0), "top-p"),
-        (["a"], dict(top_k=0), "top-k"),
-        (["a"], dict(max_tokens=-1), "max-tokens"),
+        (["a"], dict(top_p=0), "top_p="),
+        (["a"], dict(top_k=0), "top_k="),
+        (["a"], dict(max_tokens=-1), "max_tokens="),
+        (["a"], dict(top_p=1e-50), "top_p="),
+        (["a"], dict(temperature=1e39), "temperature="),
+        (["a"], dict(temperature=float("nan")), "temperature="),
+        (["a"], dict(repetition_penalty=1e39), "repetition_penalty="),
+        (["a"], dict(top_k=2.5), "top_k= must be a whole"),
+        (["a"], dict(max_tokens=2.5), "max_tokens= must be a whole"),
+        (["a"], dict(seed=0.5), "seed="),
+        (["a"], dict(stop=[""]), "stop="),
+        ([None], {}, "text or a list of token ids, not None"),
+        ([float("nan")], {}, "text or a list of token ids, not nan"),
         (["a"], dict(chat=True), "chat template"),
     ],
 )

@@ -10,10 +10,11 @@ import pytest
 import flaxformer_lite as fl
 from flaxformer_lite.layers import Mask, causal_mask, dot_product_attention, padding_mask, segment_mask
 from flaxformer_lite.layers.kernels.blockwise import blockwise_attention
-from flaxformer_lite.layers.kernels.choice import best_kernel, kernel_attention
+from flaxformer_lite.layers.kernels.choice import choose_kernel, kernel_attention
 from flaxformer_lite.layers.kernels.cudnn import cudnn_attention
+from flaxformer_lite.layers.kernels.grouped import grouped_matmul
 from flaxformer_lite.layers.kernels.splash import splash_attention
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, assert_matches_reference, normal, pretending
 
 PLACES = np.arange(256)
 PADDING = padding_mask(jnp.array([PLACES >= 40, PLACES < 0]))  # Some queries see nothing.
@@ -82,10 +83,12 @@ def shaped(length, dtype=jnp.bfloat16):
         ("cpu", 256, "plain"),
         ("cpu", 2048, "blockwise"),
         ("gpu", 33, "plain"),
+        ("gpu", 32, "cudnn"),
     ],
 )
 def test_auto_passes_over_kernels_that_cannot_serve(platform, length, expected):
-    assert best_kernel(platform, shaped(length), shaped(length), Mask()) == expected
+    with pretending(platform, 9.0 * (platform == "gpu")):
+        assert choose_kernel("auto", shaped(length), shaped(length), Mask()) == expected
 
 
 @pytest.mark.parametrize(
@@ -104,7 +107,21 @@ def test_a_named_kernel_says_why_it_cannot(kernel, x, options, reason):
     assert kernel_attention(x, x, x, kernel="auto", **options).shape == x.shape
 
 
-def test_auto_builds_no_long_dense_mask_for_cudnn(monkeypatch):
-    monkeypatch.setattr("flaxformer_lite.layers.kernels.choice.obstacle", lambda *_: None)
+def test_auto_builds_no_long_dense_mask_for_cudnn():
     masks = Mask(causal=True, window=256), Mask(window=256)
-    assert [best_kernel("gpu", shaped(2048), shaped(2048), mask) for mask in masks] == ["cudnn", "blockwise"]
+    with pretending("gpu", 9.0):
+        assert [choose_kernel("auto", shaped(2048), shaped(2048), mask) for mask in masks] == [
+            "cudnn",
+            "blockwise",
+        ]
+
+
+@pytest.mark.parametrize("sizes", [[0, 300, 1, 0, 130], [431, 0, 0, 0, 0], [1, 0, 0, 0, 1]])
+def test_a_grouped_product_gives_each_row_its_groups_matrix(sizes):
+    groups = np.repeat(np.arange(5), sizes)
+    assert_matches_reference(
+        lambda x, kernels: grouped_matmul(x, kernels, jnp.array(sizes)),
+        lambda x, kernels: np.einsum("ri,rio->ro", x, kernels[groups]),
+        normal(len(groups), 6),
+        normal(5, 6, 3, seed=1),
+    )

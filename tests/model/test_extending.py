@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import flaxformer_lite as fl
 from tests import reference
@@ -99,6 +98,12 @@ def test_linen_module_equals_the_functions_and_trains():
 
 
 def test_nnx_module_equals_the_functions_and_trains():
+    try:
+        from flax import nnx
+    except ImportError:  # As on Colab, whose Flax is older than its JAX.
+        with pytest.raises(fl.UserError, match=r"cannot import beside JAX.*pip install -U flax"):
+            fl.NNXTransformer(PLAIN)
+        return
     module = fl.NNXTransformer(PLAIN, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(module, optax.sgd(0.1), wrt=nnx.Param)
     expected = function_loss_and_gradient(module.params)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import shutil
 import sys
 
 import huggingface_hub
@@ -13,7 +14,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import flaxformer_lite as fl
-from flaxformer_lite.text.tokenizers import ByteTokenizer, train_sentencepiece
+from flaxformer_lite.inference.model import prompt_ids
+from flaxformer_lite.tokenizing.plain import ByteTokenizer
+from flaxformer_lite.tokenizing.sentencepiece import train_sentencepiece
 from tests.helpers import (
     FAMILY_SHAPES,
     assert_identical,
@@ -93,6 +96,11 @@ def test_sharded_half_precision_files(tmp_path, dtype):
         (dict(num_hidden_layers=3), r"lacks model\.layers\.2"),
         (dict(num_hidden_layers=1), r"no place for model\.layers\.1"),
         (dict(intermediate_size=8), "has shape"),
+        (dict(hidden_size="16"), "whole number"),
+        (dict(num_hidden_layers=2.5), "whole number"),
+        (dict(rms_norm_eps=None), "must be a number"),
+        (dict(rope_scaling="big"), "Cannot load"),
+        (dict(rope_theta="x"), "Cannot load"),
     ],
 )
 def test_what_is_not_implemented_is_refused(tmp_path, changes, message):
@@ -144,6 +152,10 @@ def test_a_model_loads_from_a_mirror_with_plain_404s_and_then_offline(tmp_path, 
         shard = (folder / "model.safetensors").rename(folder / "model-1-of-1.safetensors")
         index = {"weight_map": dict.fromkeys(load_file(shard), shard.name)}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    # The branch moves on after config.json is fetched: the rest exists only under its commit.
+    folder.rename(folder.with_name("a" * 40))
+    folder.mkdir()
+    shutil.copy(folder.with_name("a" * 40) / "config.json", folder)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     with serving(tmp_path / "mirror") as address:
@@ -163,7 +175,7 @@ def test_chat_templates_run_in_a_sandbox(tmp_path):
         "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
         "{% if tools is none %}{% generation %}>{% endgeneration %}{% endif %}"
     )
-    assert fl.load(tmp_path).tokenizer.chat_ids("{{ 1 }}") == model.tokenizer.encode("[user]{{ 1 }}>")
+    assert prompt_ids(fl.load(tmp_path), ["{{ 1 }}"], chat=True) == [model.tokenizer.encode("[user]{{ 1 }}>")]
     (tmp_path / "chat_template.jinja").unlink()
     edit(
         tmp_path / "tokenizer_config.json",
@@ -178,6 +190,7 @@ def test_export_names_what_does_not_fit_and_overwrites_nothing(tmp_path):
         exported(tmp_path, dataclasses.replace(FAMILY_SHAPES["llama"], qk_norm=True, norm_position="post"))
     exported(tmp_path)
     before = contents(tmp_path)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     with pytest.raises(fl.UserError, match="not empty"):
         exported(tmp_path, FAMILY_SHAPES["gpt2"])
     assert contents(tmp_path) == before

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 import flaxformer_lite as fl
+from flaxformer_lite.inference.loading import inference_layout, read_base
 from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.specs import model_specs
-from flaxformer_lite.runs.loading import read_base
-from flaxformer_lite.runs.placement import inference_layout
 from tests.helpers import assert_close, assert_identical, contents, metrics
 
 FEW = {"train.steps": 20, "train.batch_size": 4, "train.checkpoint_every": 10, "parallel.strategy": "single"}
@@ -31,7 +30,9 @@ def test_lora_trains_adapters_alone_and_stores_the_base_once(run, model, new_tex
         [losses[0], losses[-1]],
     )
 
-    assert_identical(read_base(out / "base", model_specs(model.config), inference_layout(1)), model.params)
+    assert_identical(
+        read_base(out / "base", model_specs(model.config), inference_layout(model.config, 1)), model.params
+    )
     for path, array in flatten(tuned.params).items():
         change = np.atleast_2d(np.asarray(array) - np.asarray(flatten(model.params)[path]))
         assert np.linalg.matrix_rank(change, tol=1e-5) == (2 if path.endswith("kernel") else 0)
@@ -73,5 +74,5 @@ def test_only_completions_count(run, model, tmp_path):
 
 
 def test_the_shape_cannot_change(run, new_text, tmp_path):
-    with pytest.raises(fl.UserError, match=r"model\.width cannot be set with --init"):
+    with pytest.raises(fl.UserError, match=r"model\.width cannot be set with init="):
         fl.train(init=run, data=new_text, out=tmp_path / "run", overrides={"model.width": 64})

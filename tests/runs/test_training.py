@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import flaxformer_lite as fl
-from flaxformer_lite.runs.loop import DivergedError
+from flaxformer_lite.runs.progress import DivergedError
 from flaxformer_lite.runs.trainer import Trainer
 from tests import reference
 from tests.helpers import TINY, assert_close, assert_identical, contents, metrics, story
@@ -103,7 +103,7 @@ def test_more_steps_continue_a_finished_run(text, run, tmp_path, caplog):
 
 def test_the_best_checkpoint_is_kept_and_loaded(text, tmp_path, monkeypatch):
     losses = iter([3.0, 1.0, 2.0, 4.0, 5.0, 6.0])
-    monkeypatch.setattr(Trainer, "valid_loss", lambda self: next(losses))
+    monkeypatch.setattr(Trainer, "validate", lambda *_: {"loss": next(losses)})
     out, changes = tmp_path / "run", {"train.checkpoint_every": 10}
     with pytest.raises(KeyboardInterrupt):
         train(text, out, changes, callbacks=interrupt_at(33))
@@ -142,7 +142,11 @@ def test_a_different_run_is_refused_and_nothing_changes(text, run, tmp_path, cha
         (story(), {"model.heads": 5}, "does not divide"),
         (story(), {"model.vocab_size": 100, "tokenizer.kind": "bytes"}, "tokenizer has 258"),
         (story(), {"model.encoder_layers": 1}, "trains on pairs"),
-        (story(), {"lora.rank": 2}, "--init"),
+        (story(), {"lora.rank": 2}, "init="),
+        (story(), {"train.batch_size": 2**24}, "train.batch_size is 16,777,216 rows"),
+        (story(), {"train.steps": None, "train.epochs": 2**31}, "train.epochs"),
+        (story(), {"model.rotary_scaling": [0, 0, 0, 0]}, "rotary_scaling"),
+        (story(), {"parallel.strategy": "auto", "parallel.tensor": 3}, "does not divide the 8"),
         (story(), {"model.width": 65536, "model.layers": 99}, "memory.*model.remat"),
         (story(), {"tokenizer.path": "nowhere.model"}, "no file"),
     ],
@@ -178,7 +182,7 @@ def test_a_run_saved_on_eight_devices_resumes_under_other_strategies(text, run, 
 
 
 def test_utilization_is_logged_on_known_accelerators(text, tmp_path, monkeypatch):
-    monkeypatch.setattr("flaxformer_lite.runs.loop.peak_flops", lambda kind: 1e12)
+    monkeypatch.setattr("flaxformer_lite.hardware.target.Target.peak_flops", 1e12)
     events = []
     train(text, tmp_path / "run", callbacks=[events.append])
     step = [event for event in events if event.kind == "step"][-1].metrics

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from flaxformer_lite.layers import Param
-from flaxformer_lite.training.lora import adapter_specs, merge_adapters
+from flaxformer_lite.training.lora import Lora, merge_adapters
 from flaxformer_lite.training.optimizers import OptimizerConfig, make_optimizer, rate_factor
 from tests.helpers import assert_close, random_params
 
@@ -67,7 +67,7 @@ def test_schedules(options, expected):
 
 
 def test_adapters_add_their_scaled_product_to_linear_maps_only():
-    base, adapters = random_params(SPECS), random_params(adapter_specs(SPECS, 2))
+    base, adapters = random_params(SPECS), random_params(Lora(rank=2).trained(SPECS))
     expected = base | {
         n: base[n] + 3 * np.asarray(adapters[n]["a"]) @ np.asarray(adapters[n]["b"]) for n in ("wide", "tall")
     }

@@ -10,13 +10,14 @@ import optax
 import pytest
 
 import flaxformer_lite as fl
+from flaxformer_lite.hardware.strategies import Pmap, Sharded, Single
 from flaxformer_lite.model.specs import model_specs
-from flaxformer_lite.training.devices import Fsdp, Pmap, Single
 from flaxformer_lite.training.loss import token_losses
+from flaxformer_lite.training.objective import Objective
 from flaxformer_lite.training.optimizers import OptimizerConfig, make_optimizer
-from flaxformer_lite.training.step import Objective, create_state, gradients, train_step
+from flaxformer_lite.training.step import create_state, gradients, train_step
 from tests import reference
-from tests.helpers import assert_close, assert_identical, ids, random_params
+from tests.helpers import assert_close, assert_identical, ids, random_params, spread
 
 DECODER = fl.ModelConfig(
     vocab_size=24, width=16, heads=2, layers=1, context=104, dropout=0.2, attention_dropout=0.1
@@ -42,17 +43,19 @@ def batch_for(config, rows):
 
 @functools.cache
 def raw_gradients(config, kind, microbatches):
-    strategy = kind(jax.devices()[:1] if kind is Single else jax.devices())
+    strategy = kind(jax.devices())
     objective = Objective(config, seed=1, label_smoothing=0.1)
     run = strategy.compile(
         lambda params, base, batch, axis_name=None: gradients(objective, params, base, batch, 3, axis_name)
     )
     batch = strategy.place(batch_for(config, strategy.local_rows(11, microbatches)))
-    return jax.device_get(strategy.gather(run(strategy.spread(random_params(config)), {}, batch)))
+    return jax.device_get(strategy.gather(run(spread(strategy, random_params(config), config), {}, batch)))
 
 
 @pytest.mark.parametrize("config", [DECODER, TRANSLATOR], ids=["decoder", "translator"])
-@pytest.mark.parametrize(("kind", "microbatches"), [(Single, 3), (Pmap, 1), (Pmap, 2), (Fsdp, 1), (Fsdp, 2)])
+@pytest.mark.parametrize(
+    ("kind", "microbatches"), [(Single, 3), (Pmap, 1), (Pmap, 2), (Sharded, 1), (Sharded, 2)]
+)
 def test_raw_gradients_equal_one_device(config, kind, microbatches):
     assert_close(raw_gradients(config, kind, microbatches), raw_gradients(config, Single, 1), 2e-5)
 
@@ -68,8 +71,8 @@ def test_one_device_gives_the_gradient_of_the_mean_over_real_tokens():
             weights=batch["weights"],
         )
 
-    grads, _, count = raw_gradients(config, Single, 1)
-    assert count == LENGTHS.sum()
+    grads, sums = raw_gradients(config, Single, 1)
+    assert sums["count"] == LENGTHS.sum()
     assert_close(grads, jax.jit(jax.grad(mean_loss))(random_params(config)), 2e-5)
 
 
@@ -90,18 +93,20 @@ def test_the_chunked_loss_equals_the_whole_and_never_holds_all_logits():
 
 def test_on_a_mesh_the_chunk_is_sized_for_one_devices_rows(monkeypatch):
     monkeypatch.setattr("flaxformer_lite.training.loss.LOGITS_AT_ONCE", 2 * 32 * 24)
-    strategy = Fsdp(jax.devices())
+    strategy = Sharded(jax.devices())
     run = strategy.compile(lambda params, base, batch: gradients(Objective(DECODER), params, base, batch, 0))
     batch = strategy.place(batch_for(DECODER, strategy.local_rows(11, 1)))
-    assert "<16x32x24x" in run.lower(strategy.spread(random_params(DECODER)), {}, batch).as_text()
+    assert "<16x32x24x" in run.lower(spread(strategy, random_params(DECODER), DECODER), {}, batch).as_text()
 
 
 def one_step(kind, params):
-    strategy = kind(jax.devices()[:1] if kind is Single else jax.devices())
+    strategy = kind(jax.devices())
     optimizer = make_optimizer(
         OptimizerConfig(epsilon=1e-3), 10, model_specs(DECODER), axis_name=strategy.axis_name
     )
-    state = strategy.spread(jax.device_get(create_state(params, optimizer)))
+    state = jax.device_get(create_state(params, optimizer))
+    shardings = jax.tree.map(lambda x: x.sharding, strategy.layout.abstract_like(state, model_specs(DECODER)))
+    state = strategy.spread(jax.device_put(state, shardings))
     step = strategy.compile(functools.partial(train_step, Objective(DECODER, clip=0.01)), state=state)
     new, result = step(state, {}, strategy.place(batch_for(DECODER, strategy.local_rows(11, 1))))
     assert state.params["embedding"].is_deleted()
@@ -109,7 +114,7 @@ def one_step(kind, params):
 
 
 def test_a_whole_muon_step_is_the_same_everywhere_and_fsdp_holds_an_eighth():
-    single, pmapped, sharded = (one_step(kind, random_params(DECODER))[0] for kind in (Single, Pmap, Fsdp))
+    single, pmapped, sharded = (one_step(kind, random_params(DECODER))[0] for kind in (Single, Pmap, Sharded))
     assert_close(pmapped.params, single.params)
     assert_close(sharded.params, single.params)
     leaves = jax.tree.leaves(sharded)
@@ -121,6 +126,6 @@ def test_a_step_that_is_not_finite_changes_nothing_but_the_count():
     params["embedding"][3] = 3e38
     params["output"][0] = 3e38
     state, result = one_step(Single, params)
-    assert not np.isfinite(result[0]) and state.step == 1
+    assert not np.isfinite(result["loss"]) and state.step == 1
     assert_identical(state.params, params)
     assert not any(np.any(x) for x in jax.tree.leaves(state.opt_state))

@@ -7,7 +7,9 @@ import torch
 import transformers as hf
 
 import flaxformer_lite as fl
-from flaxformer_lite.text.tokenizers import ByteTokenizer, train_sentencepiece
+from flaxformer_lite.inference.model import prompt_ids
+from flaxformer_lite.tokenizing.plain import ByteTokenizer
+from flaxformer_lite.tokenizing.sentencepiece import train_sentencepiece
 from tests.helpers import FAMILY_SHAPES, ids, random_params, story
 
 GPT2 = dict(vocab_size=50, n_embd=16, n_head=4, n_layer=2, n_positions=48, bos_token_id=0, eos_token_id=0)
@@ -135,7 +137,7 @@ def test_tiny_exports_load_in_transformers(shape, tmp_path):
     fl.export(ours, out=tmp_path)
     assert_same_numbers(ours, their_model(tmp_path), ids(2, 30), 1e-4)
     text, theirs = "The cat:\n\n  </s> naïve 日本\t", hf.AutoTokenizer.from_pretrained(tmp_path)
-    assert theirs(text).input_ids == ours._prompt_ids(text, chat=False)
+    assert theirs(text).input_ids == prompt_ids(ours, [text])[0]
     assert theirs.decode(theirs(text).input_ids, skip_special_tokens=True) == text
 
 
@@ -176,7 +178,7 @@ def test_real_chat_template():
     ours, question = fl.load(name), "What is the capital of France?"
     messages = [{"role": "user", "content": question}]
     assert (
-        ours.tokenizer.chat_ids(question)
+        prompt_ids(ours, [question], chat=True)[0]
         == hf.AutoTokenizer.from_pretrained(name).apply_chat_template(messages, add_generation_prompt=True)[
             "input_ids"
         ]

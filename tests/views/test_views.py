@@ -38,7 +38,9 @@ def test_a_plot_draws_the_metrics_under_the_runs_own_name(run, tmp_path, monkeyp
     assert figure.axes[0].lines[0].get_ydata().tolist() == [
         row["train_loss"] for row in metrics(run) if "train_loss" in row
     ]
-    assert [text.get_text() for text in figure.legends[0].get_texts()] == [name]
+    (axes,) = figure.axes
+    assert axes.lines[1].get_xdata().tolist() == [20, 40, 60] and axes.get_title() == name
+    assert fl.plot([name, run]).legends[0].get_texts()[0].get_text() == name
     for arguments, out, message in (([tmp_path], "a.png", "not a run"), ([name], "a.txt", "must end in")):
         with pytest.raises(fl.UserError, match=message):
             fl.plot(arguments, out=out)

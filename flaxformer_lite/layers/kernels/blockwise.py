@@ -73,18 +73,18 @@ def _forward(
     kv_heads, columns = keys.shape[1], keys.shape[2] // block
 
     def query_block(row: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
-        asking = _cut(queries, row, block)
+        q = _cut(queries, row, block)
 
         def key_block(column: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
             mixed, total, largest = running
-            scores = _scores(asking, _cut(keys, column, block), mask, scale, row, column)
+            scores = _scores(q, _cut(keys, column, block), mask, scale, row, column)
             new_largest = jnp.maximum(largest, scores.max(-1, keepdims=True))
             weights, shrink = jnp.exp(scores - new_largest), jnp.exp(largest - new_largest)
             added = _product("bhqk,bhkd->bhqd", weights, _cut(values, column, block), kv_heads)
             total = total * shrink + weights.sum(-1, keepdims=True)
             return mixed * shrink + added.reshape(mixed.shape), total, new_largest
 
-        zeros = jnp.zeros_like(asking, jnp.float32)
+        zeros = jnp.zeros_like(q, jnp.float32)
         start = (zeros, zeros[..., :1], zeros[..., :1] + HIDDEN_SCORE / 2)
         mixed, total, largest = jax.lax.fori_loop(
             *_key_blocks(mask, row, block, offset, columns), key_block, start
@@ -102,23 +102,23 @@ def _backward(scale: float, block: int, offset: int | None, saved: tuple, d_out:
     kv_heads, columns = keys.shape[1], keys.shape[2] // block
 
     def query_block(row: Array, grads: tuple[Array, ...]) -> tuple[Array, ...]:
-        asking, d_mixed = _cut(queries, row, block), _cut(d_out, row, block)
+        q, d_mixed = _cut(queries, row, block), _cut(d_out, row, block)
         mean_change = (d_mixed * _cut(out, row, block)).sum(-1, keepdims=True, dtype=jnp.float32)
 
         def key_block(column: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
-            d_asking, d_keys, d_values = running
-            asked = _cut(keys, column, block)
-            weights = jnp.exp(_scores(asking, asked, mask, scale, row, column) - _cut(log_total, row, block))
+            d_q, d_keys, d_values = running
+            k = _cut(keys, column, block)
+            weights = jnp.exp(_scores(q, k, mask, scale, row, column) - _cut(log_total, row, block))
             d_weights = scaled_scores(d_mixed, _cut(values, column, block), 1.0)
             d_scores = weights * (d_weights - mean_change) * scale
-            d_asked = _cut(d_keys, column, block) + _product("bhqk,bhqd->bhkd", d_scores, asking, kv_heads)
-            d_given = _cut(d_values, column, block) + _product("bhqk,bhqd->bhkd", weights, d_mixed, kv_heads)
-            d_asking += _product("bhqk,bhkd->bhqd", d_scores, asked, kv_heads).reshape(asking.shape)
-            return d_asking, _put(d_keys, d_asked, column), _put(d_values, d_given, column)
+            d_k = _cut(d_keys, column, block) + _product("bhqk,bhqd->bhkd", d_scores, q, kv_heads)
+            d_v = _cut(d_values, column, block) + _product("bhqk,bhqd->bhkd", weights, d_mixed, kv_heads)
+            d_q += _product("bhqk,bhkd->bhqd", d_scores, k, kv_heads).reshape(q.shape)
+            return d_q, _put(d_keys, d_k, column), _put(d_values, d_v, column)
 
-        start = (jnp.zeros_like(asking, jnp.float32), *grads[1:])
-        d_asking, *rest = jax.lax.fori_loop(*_key_blocks(mask, row, block, offset, columns), key_block, start)
-        return _put(grads[0], d_asking, row), *rest
+        start = (jnp.zeros_like(q, jnp.float32), *grads[1:])
+        d_q, *rest = jax.lax.fori_loop(*_key_blocks(mask, row, block, offset, columns), key_block, start)
+        return _put(grads[0], d_q, row), *rest
 
     empty = tuple(jnp.zeros_like(x, jnp.float32) for x in (queries, keys, values))
     grads = jax.lax.fori_loop(0, queries.shape[2] // block, query_block, empty)

@@ -1,18 +1,27 @@
 """Which kernel computes a given attention."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.hardware.layout import on_shards
+from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.attention import Keys, Queries, dot_product_attention
 from flaxformer_lite.layers.hooks import Tap, Transform, no_tap, unchanged
 from flaxformer_lite.layers.kernels.blockwise import blockwise_attention
 from flaxformer_lite.layers.kernels.cudnn import cudnn_attention, needs_dense_mask
+from flaxformer_lite.layers.kernels.derivatives import in_precision
 from flaxformer_lite.layers.masks import Mask
 
 LONG = 1024
 """Above this many tokens, the plain kernel's matrix of scores costs more than looping over blocks."""
+
+Shape = jax.Array | jax.ShapeDtypeStruct
 
 
 def kernel_attention(
@@ -29,50 +38,50 @@ def kernel_attention(
     tap: Tap = no_tap,
 ) -> Queries:
     """`dot_product_attention` by the named kernel or, for "auto", by the best one that can serve."""
-    rules = mask or Mask()
     needs = {"attention dropout": dropout is not unchanged, "a tap on the weights": weights_wanted}
     needs["relative positions"] = bias is not None
     need = next((name for name, needed in needs.items() if needed), None)
-    platform = jax.default_backend()
-    if kernel == "auto":
-        kernel = "plain" if need else best_kernel(platform, queries, keys, rules)
+    kernel = choose_kernel(kernel, queries, keys, mask or Mask(), need)
     if kernel == "plain":
         return dot_product_attention(
             queries, keys, values, mask=mask, bias=bias, scale=scale, dropout=dropout, tap=tap
         )
-
-    reason = f"it does not support {need}" if need else obstacle(kernel, platform, queries, keys, rules)
-    if reason:
-        raise UserError(f"The {kernel} kernel cannot serve here: {reason}. Set model.kernel=auto.")
-    scale = queries.shape[-1] ** -0.5 if scale is None else scale
-    if kernel == "blockwise":
-        block = 128 if platform == "cpu" else 512
-        return blockwise_attention(queries, keys, values, mask=rules, scale=scale, block=block)
-    if kernel == "cudnn":
-        return cudnn_attention(queries, keys, values, mask=rules, scale=scale)
-    from flaxformer_lite.layers.kernels.splash import splash_attention  # Pallas is slow to import.
-
-    return splash_attention(queries, keys, values, mask=rules, scale=scale)
+    run = _bound(kernel, queries.shape[-1] ** -0.5 if scale is None else scale, _precision(queries))
+    rules = jax.tree.map(lambda rule: jnp.broadcast_to(rule, (len(keys), rule.shape[1])), mask or Mask())
+    return on_shards(run, *((x, ("batch", "heads")) for x in (queries, keys, values)), (rules, ("batch",)))
 
 
-def best_kernel(platform: str, queries: Queries, keys: Keys, mask: Mask) -> str:
-    native = {"tpu": "splash", "gpu": "cudnn"}.get(platform)
-    long = queries.shape[2] * keys.shape[2] > LONG**2
-    quadratic = native == "cudnn" and needs_dense_mask(mask)
-    if native and not (long and quadratic) and not obstacle(native, platform, queries, keys, mask):
-        return native
+def choose_kernel(asked: str, queries: Shape, keys: Shape, mask: Mask, need: str | None = None) -> str:
+    """The kernel that will run. `need` names something that only the plain kernel can do."""
+    target = current_target()
+    if asked == "plain" or (asked == "auto" and need):
+        return "plain"
+    if asked != "auto":
+        reason = f"it does not support {need}" if need else _obstacle(asked, queries, keys, mask)
+        if not reason and asked == target.fused_kernel and (failure := _failure(asked, queries, keys, mask)):
+            reason = target.explain(asked, failure)
+        if reason:
+            raise UserError(f"The {asked} kernel cannot serve here: {reason}. Or set model.kernel=auto.")
+        return asked
+
+    fused, long = target.fused_kernel, queries.shape[2] * keys.shape[2] > LONG**2
+    quadratic = fused == "cudnn" and needs_dense_mask(mask)
+    if fused and not (long and quadratic) and not _obstacle(fused, queries, keys, mask):
+        if not (failure := _failure(fused, queries, keys, mask)):
+            return fused
+        target.warn_once(fused, failure)
     return "blockwise" if long else "plain"
 
 
-def obstacle(kernel: str, platform: str, queries: Queries, keys: Keys, mask: Mask) -> str | None:
-    """Why a kernel cannot take these shapes on this platform, or None if it can."""
+def _obstacle(kernel: str, queries: Shape, keys: Shape, mask: Mask) -> str | None:
+    """Why a kernel cannot take these shapes on this device, or None if it can."""
     if kernel == "blockwise":
         return None
-    length, head_dim = queries.shape[2:]
+    target, (length, head_dim) = current_target(), queries.shape[2:]
     if length != keys.shape[2] or mask.key_positions is not None:
         return "it needs as many queries as keys, and no cache"
     if kernel == "splash":
-        if platform == "gpu":
+        if target.platform == "gpu":
             return "it needs a TPU"
         return f"the length, {length}, is not a multiple of 128" if length % 128 else None
     if queries.dtype not in (jnp.bfloat16, jnp.float16):
@@ -81,6 +90,50 @@ def obstacle(kernel: str, platform: str, queries: Queries, keys: Keys, mask: Mas
         return f"the head size, {head_dim}, is not a multiple of 8 up to 128"
     if length % 2:
         return f"the length, {length}, is odd"
-    if platform != "gpu" or float(getattr(jax.local_devices()[0], "compute_capability", 0)) < 8:
+    if target.fused_kernel != "cudnn":
         return "it needs an NVIDIA GPU of compute capability 8.0 or later"
     return None
+
+
+def _failure(kernel: str, queries: Shape, keys: Shape, mask: Mask) -> str | None:
+    """Compile both passes for one row. Whether that works depends on the versions of several libraries."""
+    row = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), (queries, keys, keys, mask)
+    )
+    precision = _precision(queries)
+    run = _bound(kernel, 1.0, precision)
+    both_passes = jax.value_and_grad(lambda *inputs: run(*inputs).sum(), argnums=(0, 1, 2))
+    key = (kernel, precision, jax.tree.structure(row), *jax.tree.leaves(row))
+    return current_target().compile_failure(key, both_passes, *row)
+
+
+def _precision(queries: Shape) -> str | None:
+    """Only float32 has a precision to choose; splash does not compile if bfloat16 is given one."""
+    return jax.config.values["jax_default_matmul_precision"] if queries.dtype == jnp.float32 else None
+
+
+def _bound(kernel: str, scale: float, precision: str | None) -> Callable[..., Array]:
+    function: Callable[..., Array] = cudnn_attention
+    if kernel == "blockwise":
+        function = functools.partial(blockwise_attention, block=128 if current_target().is_cpu else 512)
+    elif kernel == "splash":
+        from flaxformer_lite.layers.kernels.splash import splash_attention  # Pallas is slow to import.
+
+        function = splash_attention
+    return in_precision(lambda q, k, v, mask: function(q, k, v, mask=mask, scale=scale), precision)
+
+
+def sharing_keys(kernel: Callable[..., Array]) -> Callable[..., Array]:
+    """In beam search several rows share a source. They ask as one row, so that its keys are never copied."""
+
+    def attend(queries: Array, keys: Array, values: Array, **options: Any) -> Array:
+        if (sources := len(keys)) == len(queries):
+            return kernel(queries, keys, values, **options)
+        rows, heads, time, size = queries.shape
+        joined = queries.swapaxes(1, 2).reshape(sources, -1, heads, size).swapaxes(1, 2)
+        if "x" in options:
+            options["x"] = options["x"].reshape(sources, joined.shape[2], -1)
+        out = kernel(joined, keys, values, **options)
+        return out.swapaxes(1, 2).reshape(rows, time, heads, size).swapaxes(1, 2)
+
+    return attend

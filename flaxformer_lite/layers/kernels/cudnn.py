@@ -8,7 +8,6 @@ from jaxtyping import Array
 
 from flaxformer_lite.layers.attention import Keys, Queries
 from flaxformer_lite.layers.masks import Mask
-from flaxformer_lite.layers.mesh import on_local_rows
 
 
 def needs_dense_mask(mask: Mask) -> bool:
@@ -30,7 +29,6 @@ def cudnn_attention(
     batch, _, length, _ = queries.shape
     window = None if mask.window is None else (mask.window - 1, 0)
 
-    @on_local_rows
     def attend(queries: Array, keys: Array, values: Array, allowed: Array | None = None) -> Array:
         return jax.nn.dot_product_attention(
             queries.swapaxes(1, 2),

@@ -1,15 +1,26 @@
 """Matrix products, arranged as XLA's CPU kernels like them. Elsewhere they are the plain products."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from flaxformer_lite.hardware.target import current_target
 
-def times_kernel(
+
+def matmul(x: Float[Array, "*batch inputs"], kernel: Any) -> Float[Array, "*batch outputs"]:
+    """x @ kernel, in the precision of `x`."""
+    # As one matrix of tokens: on a CPU, the gradient of a product with batch axes is far slower.
+    return _rows_times(x.reshape(-1, x.shape[-1]), jnp.asarray(kernel)).reshape(
+        *x.shape[:-1], kernel.shape[1]
+    )
+
+
+def _rows_times(
     x: Float[Array, "tokens inputs"], kernel: Float[Array, "inputs outputs"]
 ) -> Float[Array, "tokens outputs"]:
-    """x W, in the precision of `x`."""
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu = current_target().is_cpu
     if on_cpu and x.dtype == jnp.bfloat16:
         return _bfloat16_product(x, kernel)
     if on_cpu and len(x) == 1 and kernel.size > 2**18 and len(kernel) % 4 == 0:
@@ -23,7 +34,7 @@ def times_table(
     x: Float[Array, "tokens width"], table: Float[Array, "vocab width"]
 ) -> Float[Array, "tokens vocab"]:
     """x Eᵀ, in float32."""
-    if 1 < len(x) <= 64 and jax.default_backend() == "cpu":
+    if 1 < len(x) <= 64 and current_target().is_cpu:
         # The right side is repacked on every call, so while decoding the table must stand on the left.
         barrier = jax.lax.optimization_barrier
         return barrier(_product("vw,wt->vt", table.astype(x.dtype), barrier(x.T))).T

@@ -11,7 +11,6 @@ from jaxtyping import Array
 
 from flaxformer_lite.layers.attention import Keys, Queries
 from flaxformer_lite.layers.masks import Mask
-from flaxformer_lite.layers.mesh import on_local_rows
 
 
 def splash_attention(queries: Queries, keys: Keys, values: Keys, *, mask: Mask, scale: float) -> Queries:
@@ -23,7 +22,6 @@ def splash_attention(queries: Queries, keys: Keys, values: Keys, *, mask: Mask, 
             return jax.vmap(kernel)(*arrays)
         return jax.vmap(kernel)(*arrays[:3], splash.SegmentIds(*arrays[3:]))
 
-    @on_local_rows
     def attend(*arrays: Array) -> Array:
         compiled, interpreted = functools.partial(run, False), functools.partial(run, True)
         return jax.lax.platform_dependent(*arrays, tpu=compiled, default=interpreted)
@@ -31,13 +29,13 @@ def splash_attention(queries: Queries, keys: Keys, values: Keys, *, mask: Mask, 
     if mask.key_real is None and mask.key_segments is None:
         return attend(queries * scale, keys, values)
     # Splash knows segments only, so padding becomes a segment that no query belongs to.
-    asking, asked = (
+    query_ids, key_ids = (
         jnp.broadcast_to(0 if ids is None else ids, (batch, length)).astype(jnp.int32)
         for ids in (mask.query_segments, mask.key_segments)
     )
     if mask.key_real is not None:
-        asked = jnp.where(mask.key_real, asked, jnp.iinfo(jnp.int32).min)
-    out = attend(queries * scale, keys, values, asking, asked)
+        key_ids = jnp.where(mask.key_real, key_ids, jnp.iinfo(jnp.int32).min)
+    out = attend(queries * scale, keys, values, query_ids, key_ids)
     # Splash gives the mean of the values to a query that sees nothing.
     return jnp.where(mask.dense(length, length).any(-1)[:, None, :, None], out, 0)
 

@@ -1,0 +1,81 @@
+"""Talking to a model in a terminal."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+from typer import Option
+
+from flaxformer_lite.cli.options import (
+    Checkpoint,
+    Dtype,
+    ModelName,
+    PartNames,
+    Tensor,
+    load,
+    show,
+    typed_text,
+)
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.views.terminal import say
+
+_FROM_THE_MODEL = "By default the model's own."
+
+
+def chat(
+    model: ModelName,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None,
+    max_tokens: Annotated[int | None, Option(help="The longest reply.")] = None,
+    temperature: Annotated[float | None, Option(help=f"0 is greedy. {_FROM_THE_MODEL}")] = None,
+    top_k: Annotated[int | None, Option(help=_FROM_THE_MODEL)] = None,
+    top_p: Annotated[float | None, Option(help=_FROM_THE_MODEL)] = None,
+    repetition_penalty: Annotated[float | None, Option(help=_FROM_THE_MODEL)] = None,
+    seed: Annotated[int | None, Option(help="The same seed gives the same replies.")] = None,
+    checkpoint: Checkpoint = "best",
+    dtype: Dtype = None,
+    tensor: Tensor = None,
+    parts: PartNames = None,
+) -> None:
+    """Talk to a model, a line for each turn. Ctrl-C stops a reply, and Ctrl-D ends the conversation."""
+    from flaxformer_lite.inference.model import chat_of
+
+    session = chat_of(load(model, checkpoint, dtype, parts, tensor))
+    options = dict(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+    )
+    session.options(**options)  # A wrong one is refused before anything is typed.
+    messages = [] if system is None else [{"role": "system", "content": typed_text(system)}]
+    for line in _turns():
+        turn, pieces = [*messages, {"role": "user", "content": line}], []
+        try:
+            with (
+                contextlib.closing(session.reply(turn, **options)) as reply,
+                contextlib.suppress(KeyboardInterrupt),
+            ):
+                for piece in reply:
+                    pieces.append(piece)
+                    show(piece, end="")
+        except UserError as error:
+            if not sys.stdin.isatty():
+                raise
+            say(f"Error: {error.for_command()}")
+            continue
+        show("")
+        messages = [*turn, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _turns() -> Iterator[str]:
+    if is_typed := sys.stdin.isatty():
+        say("Type a message. Ctrl-C stops a reply, and Ctrl-D ends the conversation.")
+    while True:
+        print("> " * is_typed, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline()):
+            return
+        if text := line.decode("utf-8-sig", errors="surrogateescape").strip():
+            yield text

@@ -1,0 +1,122 @@
+"""Batches of running text. A batch is a function of the seed and the step, so resuming needs no state."""
+
+import abc
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+from jaxtyping import Int, Integer
+
+Arrays = dict[str, np.ndarray]
+Indices = Int[np.ndarray, " rows"]
+
+
+class Rows(abc.ABC):
+    """A dataset as numbered rows of one shape."""
+
+    count: int
+    length: int
+    """Target positions in a row."""
+    tokens: int
+    """Real targets in all rows."""
+    packed: bool = False
+    """Whether its rows have `segments`."""
+    bytes: int | None = None
+    """Of the text that those targets spell, where that is known."""
+    left_out: int = 0
+    """Examples that were too long for a row."""
+    batch_size: int | None = None
+    """Set if the rows come in batches of their own."""
+    is_real = True
+
+    @abc.abstractmethod
+    def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
+        """The rows, as the loss takes them. In training, `draws` holds a random number for each."""
+
+    def draw(self, seed: int, places: Indices) -> Arrays:
+        """The rows at these places in an endless stream, in which every epoch visits each row once."""
+        epochs, places = np.divmod(places, self.count)
+        indices, draws = np.empty_like(places), np.empty_like(places)
+        for epoch in np.unique(epochs).tolist():
+            (order, draw), chosen = _shuffle(seed, epoch, self.count), epochs == epoch
+            indices[chosen], draws[chosen] = order[places[chosen]], draw
+        return self.take(indices, draws)
+
+    def training_batch(
+        self, seed: int, step: int, batch_size: int, rows: np.ndarray, seen: int | None = None
+    ) -> Arrays:
+        """The given rows, in any shape, of one step's batch. It follows the `seen` rows of earlier steps."""
+        first = step * batch_size if seen is None else seen
+        return shaped(self.draw(seed, first + rows.ravel().astype(np.int64)), rows, rows < batch_size)
+
+    def all_batches(self, batch_size: int, rows: np.ndarray) -> Iterator[Arrays]:
+        """Every target once, in order."""
+        for start in range(0, self.count, batch_size):
+            real = (rows < batch_size) & (start + rows < self.count)
+            yield shaped(self.take(np.where(real, start + rows, 0).ravel()), rows, real)
+
+
+@functools.lru_cache(maxsize=32)
+def _shuffle(seed: int, epoch: int, count: int) -> tuple[Indices, int]:
+    # RandomState, unlike Generator, promises the same numbers in every version of NumPy.
+    random = np.random.RandomState([seed, epoch])
+    return random.permutation(count), int(random.randint(2**31))
+
+
+def shaped(arrays: Arrays, rows: np.ndarray, real: np.ndarray) -> Arrays:
+    arrays["weights"] *= real.reshape(-1, 1)
+    return {name: array.reshape(*rows.shape, -1) for name, array in arrays.items()} | {"rows": rows}
+
+
+class Windows(Rows):
+    """A run of tokens cut into windows. The start token stands before the first or, if asked, before each.
+
+    With a `stride`, windows overlap, and each counts only the targets that no earlier one did.
+    """
+
+    def __init__(
+        self,
+        store: Integer[np.ndarray, " tokens"],
+        length: int,
+        start_id: int,
+        *,
+        always_start: bool = False,
+        stride: int | None = None,
+    ) -> None:
+        self.store, self.length, self.start_id = store, length, start_id
+        self.always_start, self.stride = always_start, stride or length
+        self.tokens = len(store)
+        self.count = min(len(store), 1) + -(-max(len(store) - length, 0) // self.stride)
+
+    @functools.cached_property
+    def _rarely_starts(self) -> bool:
+        return int(np.count_nonzero(self.store[:10_000_000] == self.start_id)) < 100
+
+    def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
+        starts = indices.astype(np.int64) * self.stride
+        if draws is not None:  # Each epoch cuts at other places, and every window is full.
+            starts = (starts + draws) % max(self.tokens - self.length + 1, 1)
+        places = starts[:, None] + np.arange(-1, self.length)
+        ids = np.asarray(self.store[np.clip(places, 0, self.tokens - 1)], np.int32)
+        fresh = (starts == 0) | self.always_start
+        if draws is not None and self._rarely_starts:
+            # Every prompt follows the start token, which one long document would show only once.
+            fresh |= (indices + draws) % 8 == 0
+        ids[fresh, 0] = self.start_id
+        new = (indices[:, None] == 0) | (np.arange(self.length) >= self.length - self.stride)
+        weights = (new & (places[:, 1:] < self.tokens)).astype(np.float32)
+        return {"tokens": ids[:, :-1], "targets": ids[:, 1:], "weights": weights}
+
+
+class Blank(Rows):
+    """As many rows of zeros as anyone could ask for."""
+
+    is_real = False
+
+    def __init__(self, length: int, *, source: bool = False) -> None:
+        self.count, self.length, self.tokens, self.packed = 2**26, length, 2**26 * length, source
+
+    def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
+        names = ("tokens", "targets", *(("segments", "source", "source_segments") if self.packed else ()))
+        shape = (len(indices), self.length)
+        return {name: np.zeros(shape, np.int32) for name in names} | {"weights": np.ones(shape, np.float32)}

@@ -1,0 +1,83 @@
+"""Batches that come from the user's own function of the step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from flaxformer_lite.data.batches import Arrays, Indices, Rows, shaped
+from flaxformer_lite.errors import UserError
+
+BatchFunction = Callable[[int], Any]
+
+VALIDATION_STEPS = 8
+UNSEEN_STEP = 2**30
+"""Without a function for validation, the training function is asked for steps from here on."""
+
+_NAMES = ("tokens", "targets", "weights", "segments", "source", "source_segments")
+_FORM = "an array of ids, [rows, length + 1], or a dict with tokens and targets, each [rows, length]"
+
+
+class Generated(Rows):
+    """For validation, `first_step` is where its few batches begin."""
+
+    def __init__(self, function: BatchFunction, vocab_size: int, first_step: int = 0) -> None:
+        self.function, self.vocab_size, self.first_step = function, vocab_size, first_step
+        self._shapes: dict[str, tuple] = {}
+        first = self._batch(first_step)
+        self._shapes = {name: array.shape for name, array in first.items()}
+        self.batch_size, self.length = first["tokens"].shape
+        self.count, self.tokens = VALIDATION_STEPS * self.batch_size, VALIDATION_STEPS * first["tokens"].size
+        self.packed = "segments" in first
+
+    def training_batch(
+        self, seed: int, step: int, batch_size: int, rows: np.ndarray, seen: int | None = None
+    ) -> Arrays:
+        batch = {name: array[rows.ravel() % batch_size] for name, array in self._batch(step).items()}
+        return shaped(batch, rows, rows < batch_size)
+
+    def all_batches(self, batch_size: int, rows: np.ndarray) -> Iterator[Arrays]:
+        steps = [self._batch(self.first_step + step) for step in range(VALIDATION_STEPS)]
+        self._all = {name: np.concatenate([batch[name] for batch in steps]) for name in steps[0]}
+        return super().all_batches(batch_size, rows)
+
+    def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
+        return {name: array[indices] for name, array in self._all.items()}
+
+    def _batch(self, step: int) -> Arrays:
+        try:
+            given = self.function(step)
+        except LookupError as error:
+            if step < UNSEEN_STEP:
+                raise
+            raise UserError(
+                f"The batch function failed for step {step:,}, which stands for unseen data in validation "
+                f"({error!r}). Pass a function for validation too, as valid_data or data.valid_function."
+            ) from error
+        if not isinstance(given, Mapping) and np.ndim(given) == 2:
+            given = {"tokens": np.asarray(given)[:, :-1], "targets": np.asarray(given)[:, 1:]}
+        if not isinstance(given, Mapping) or not {"tokens", "targets"} <= given.keys() <= set(_NAMES):
+            raise UserError(f"The batch function must return {_FORM}. It may add {', '.join(_NAMES[2:])}.")
+        batch = {name: np.asarray(array) for name, array in given.items()}
+        shape = batch["tokens"].shape
+        batch["weights"] = np.array(batch.get("weights", np.ones(shape)), np.float32)
+        for name, array in batch.items():
+            expected = self._shapes.get(
+                name,
+                shape[:1] + batch["source"].shape[1:2]
+                if name.startswith("source") and "source" in batch
+                else shape,
+            )
+            if array.ndim != 2 or not array.size or array.shape != expected:
+                raise UserError(
+                    f"In the batch of step {step}, {name} has shape {array.shape}. It must be {_FORM}, of one shape at every step."
+                )
+            limit = self.vocab_size if name in ("tokens", "targets", "source") else np.inf
+            if (
+                name != "weights" and array.dtype.kind not in "iub"
+            ) or not 0 <= array.min() <= array.max() < limit:
+                raise UserError(
+                    f"In the batch of step {step}, {name} has {array.dtype} values from {array.min()} to "
+                    f"{array.max()}. Ids are whole numbers below model.vocab_size ({self.vocab_size}), and nothing is negative."
+                )
+        return {name: array if name == "weights" else array.astype(np.int32) for name, array in batch.items()}

@@ -1,0 +1,49 @@
+"""Several sources in one stream of rows, each with its share."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from flaxformer_lite.data.batches import Arrays, Indices, Rows
+from flaxformer_lite.errors import UserError
+
+PERIOD = 10_000
+"""The sources take turns in a pattern of this many rows."""
+
+
+class Mixture(Rows):
+    """Each source goes through its own rows in its own epochs, however small its share."""
+
+    def __init__(self, sources: Sequence[Rows], weights: Sequence[float]) -> None:
+        self.sources, self.shares = sources, np.array(weights) / sum(weights)
+        self.turns = np.round(PERIOD * self.shares).astype(np.int64)
+        if not self.turns.all():
+            raise UserError(f"Each of data.weights must be at least 1/{PERIOD:,} of their sum.")
+        # A source's turns are spaced evenly, so that every batch has nearly the right shares.
+        order = np.argsort(np.concatenate([(np.arange(n) + 0.5) / n for n in self.turns]), kind="stable")
+        self.source_of = np.repeat(np.arange(len(sources)), self.turns)[order]
+        self.turn_of = np.concatenate([np.arange(n) for n in self.turns])[order]
+        self.count, self.tokens = sum(rows.count for rows in sources), sum(rows.tokens for rows in sources)
+        self.length = max(rows.length for rows in sources)
+        self._blanks = [rows.take(np.zeros(1, np.int64)) for rows in sources]
+        self.packed = any(rows.packed for rows in sources)
+
+    def draw(self, seed: int, places: Indices) -> Arrays:
+        periods, slots = np.divmod(places, len(self.source_of))
+        out: Arrays = {}
+        for name in {name for blank in self._blanks for name in blank}:
+            widest = max((blank[name] for blank in self._blanks if name in blank), key=np.size)
+            out[name] = np.zeros(
+                (len(places), self.length if name == "segments" else widest.size), widest.dtype
+            )
+        for index, rows in enumerate(self.sources):
+            if (mine := self.source_of[slots] == index).any():
+                arrays = rows.draw(seed, periods[mine] * self.turns[index] + self.turn_of[slots[mine]])
+                if self.packed and not rows.packed:
+                    arrays["segments"] = np.ones_like(arrays["tokens"])
+                for name, array in arrays.items():
+                    out[name][mine, : array.shape[1]] = array
+        return out
+
+    def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
+        return self.draw(0, indices)

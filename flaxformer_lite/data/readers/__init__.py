@@ -1,0 +1,38 @@
+"""One reader for each format. All give records, and `format_of` alone decides which one reads a source."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from flaxformer_lite.data.files import TextFile
+from flaxformer_lite.data.readers import json_records, parquet, plain, tables
+from flaxformer_lite.data.readers.in_memory import InMemory
+from flaxformer_lite.data.readers.record import Record
+from flaxformer_lite.data.settings import Data
+
+Source = TextFile | InMemory
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    read: Callable[[Any, Data], Iterator[Record]]
+    ordered: bool = False
+    """Whether its first two fields are a source and a target, whatever their names."""
+
+
+PLAIN, _JSON, _TABLE = Format(plain.read), Format(json_records.read), Format(tables.read, ordered=True)
+_BY_SUFFIX = {
+    ".jsonl": _JSON,
+    ".ndjson": _JSON,
+    ".json": _JSON,
+    ".csv": _TABLE,
+    ".tsv": _TABLE,
+    ".tab": _TABLE,
+    ".parquet": Format(parquet.read),
+}
+
+
+def format_of(source: Source, data: Data) -> Format:
+    if isinstance(source, InMemory):
+        return Format(InMemory.read)
+    return _BY_SUFFIX.get(source.suffix, _TABLE if len(data.columns or ()) == 2 else PLAIN)

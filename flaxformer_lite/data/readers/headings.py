@@ -1,0 +1,51 @@
+"""The names that people give to columns and fields."""
+
+import itertools
+from collections.abc import Collection
+
+ROLES = (
+    ("source", "target"),
+    ("prompt", "completion"),
+    ("src", "tgt"),
+    ("src", "trg"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("input", "output"),
+    ("question", "answer"),
+)
+"""Names that say which side is which."""
+CONVERSATIONS = ("messages", "conversations")
+PREFERENCES = ("chosen", "rejected")
+LABELS = ("label", "labels", "class", "category", "sentiment")
+
+_LANGUAGES = (
+    "ar arabic, bg, cs czech, da, de deu german deutsch, el, en eng english anglais englisch, es spa spanish "
+    "español, et, fa, fi, fr fra french français francais, he, hi hindi, hu, it italian, ja japanese, "
+    "ko korean, nl dutch, no, pl polish, pt portuguese, ro, ru russian, sv swedish, tr turkish, uk ukrainian, "
+    "vi, zh chinese"
+)
+_CODES = {name: names.split()[0] for names in _LANGUAGES.split(", ") for name in names.split()}
+ALSO_WORDS = {"da", "de", "el", "es", "et", "he", "hi", "it", "ja", "no"}
+"""Language codes that a list of words may well hold."""
+HEADINGS = {*_CODES, *itertools.chain(*ROLES), "text", "translation"}
+
+
+def normalized(name: object) -> str:
+    return str(name).strip(" \t\ufeff\xa0").lower()
+
+
+def meaning(name: str) -> str:
+    """The same for `fr`, `french` and `translation.fr`."""
+    last = name.rpartition(".")[2]
+    return _CODES.get(last, last)
+
+
+def roles_in(names: Collection[str]) -> tuple[str, str] | None:
+    return next((pair for pair in ROLES if all(name in names for name in pair)), None)
+
+
+def says_what_it_holds(names: Collection[str]) -> bool:
+    """Whether these names alone settle what kind of data this is."""
+    labelled = any(name in names for name in LABELS) and any(name in names for name in ("text", "sentence"))
+    talks = any(name in names for name in CONVERSATIONS) or all(name in names for name in PREFERENCES)
+    return bool(roles_in(names)) or talks or labelled

@@ -1,0 +1,55 @@
+"""What every reader gives."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from flaxformer_lite.errors import UserError
+
+MAX_NESTING = 100
+COLUMNS_HINT = "Choose with the option columns (--columns A,B, or data.columns in a recipe)."
+
+
+class Record(NamedTuple):
+    unit: str
+    number: int
+    origin: str
+    fields: dict[str, Any]
+    """By name in lower case, in the order of the file. A nested field is named by its path: `translation.en`."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.unit} {self.number} of {self.origin}"
+
+    def get(self, name: str) -> Any:
+        if name not in self.fields:
+            known = ", ".join(self.fields)[:200] or "none"
+            raise UserError(f"{self.place} has no field {name!r}; it has {known}. {COLUMNS_HINT}")
+        return self.fields[name]
+
+    def text(self, name: str) -> str:
+        return self.checked(self.get(name), f"the field {name!r}")
+
+    def checked(self, value: Any, what: str) -> str:
+        if not isinstance(value, str | None):
+            raise UserError(f"{self.place}: {what} is not a string.")
+        if value and not value.isascii() and re.search("[\ud800-\udfff]", value):
+            raise UserError(f"{self.place}: {what} holds half of a character (a lone \\u surrogate).")
+        return (value or "").replace("\r\n", "\n")
+
+
+def make_record(unit: str, number: int, origin: str, value: Any) -> Record:
+    """From a mapping, which may be nested."""
+    record = Record(unit, number, origin, {})
+
+    def add(nested: Mapping[Any, Any], prefix: str, depth: int) -> None:
+        if depth > MAX_NESTING:
+            raise UserError(f"{record.place} is nested more than {MAX_NESTING} deep.")
+        for name, item in nested.items():
+            path = prefix + str(name).strip().lower()
+            add(item, f"{path}.", depth + 1) if isinstance(item, dict) else record.fields.update({path: item})
+
+    if not isinstance(value, Mapping):
+        raise UserError(f'{record.place} is not an object. Each record must be one, as in {{"text": "..."}}.')
+    add(value, "", 1)
+    return record

@@ -1,0 +1,1 @@
+"""What a device can do, where arrays live, and how a step is spread over devices."""

@@ -1,0 +1,1 @@
+"""A model with its tokenizer, and what it does with text."""

@@ -1,0 +1,121 @@
+"""Continuing prompts, as text."""
+
+import dataclasses
+import logging
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from flaxformer_lite.decoding.decoder import Decoder, bucket, pad_rows
+from flaxformer_lite.decoding.generate import BURST, PrefixCache, generate_tokens
+from flaxformer_lite.decoding.sampling import Sampler, make_sampler
+from flaxformer_lite.errors import UserError, argument, check_whole
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer, stream_text
+
+logger = logging.getLogger(__name__)
+
+ROWS_AT_ONCE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    sampler: Sampler
+    max_tokens: int
+    seed: int
+    stop: tuple[str, ...]
+
+
+def make_options(max_tokens: Any, seed: Any, stop: Any, **sampling: Any) -> Options:
+    stops = tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+    if not all(isinstance(text, str) and text for text in stops):
+        raise UserError(f"{argument('stop')} takes text, or a list of texts, and none may be empty.")
+    seed = random.getrandbits(32) if seed is None else check_whole("seed", seed, -(2**64), 2**64)
+    return Options(make_sampler(**sampling), check_whole("max_tokens", max_tokens, 0), seed, stops)
+
+
+def continue_all(
+    decoder: Decoder, tokenizer: Tokenizer, prompts: list[list[int]], options: Options
+) -> list[str]:
+    texts = [""] * len(prompts)
+    for numbers in _similar_lengths(prompts):
+        burst = 8 if options.stop else BURST
+        starts, bursts = _continue(decoder, tokenizer, [prompts[n] for n in numbers], numbers, options, burst)
+        written: list[list[int]] = [[] for _ in numbers]
+        for new in bursts:
+            written = [row + tokens for row, tokens in zip(written, new, strict=True)]
+            going = (_text(tokenizer, starts[i], written[i]) for i, tokens in enumerate(new) if tokens)
+            if options.stop and all(any(stop in text for stop in options.stop) for text in going):
+                break
+        for number, start, tokens in zip(numbers, starts, written, strict=True):
+            texts[number] = "".join(_until(options.stop, [_text(tokenizer, start, tokens)]))
+    return texts
+
+
+def stream_one(
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    options: Options,
+    prefix: PrefixCache | None = None,
+) -> Iterator[str]:
+    starts, bursts = _continue(decoder, tokenizer, [prompt], [0], options, 4, prefix)
+    return _until(options.stop, stream_text(tokenizer, starts[0], (new[0] for new in bursts)))
+
+
+def _text(tokenizer: Tokenizer, prompt: list[int], tokens: list[int]) -> str:
+    return "".join(stream_text(tokenizer, prompt, [tokens]))
+
+
+def _similar_lengths(prompts: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Batches of the prompts' numbers. Every row of a batch costs what its longest does."""
+    batches: list[list[int]] = []
+    for number in sorted(range(len(prompts)), key=lambda n: len(prompts[n])):
+        fits = batches and len(prompts[number]) <= max(64, 3 * len(prompts[batches[-1][0]]))
+        if fits and len(batches[-1]) < ROWS_AT_ONCE:
+            batches[-1].append(number)
+        else:
+            batches.append([number])
+    return batches
+
+
+def _until(stops: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:
+    """The text before the first stop. What might be the beginning of one is held back."""
+    held = ""
+    for piece in pieces:
+        held += piece
+        if found := [(held.index(stop) + len(stop), held.index(stop)) for stop in stops if stop in held]:
+            held = held[: min(found)[1]]
+            break
+        keep = max((n for stop in stops for n in range(1, len(stop)) if held.endswith(stop[:n])), default=0)
+        if ready := held[: len(held) - keep]:
+            yield ready
+            held = held[len(ready) :]
+    if held:
+        yield held
+
+
+def _continue(
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    ids: list[list[int]],
+    numbers: Sequence[int],
+    options: Options,
+    burst: int,
+    prefix: PrefixCache | None = None,
+) -> tuple[list[list[int]], Iterator[list[list[int]]]]:
+    """What each row's decoder starts from, and the new tokens as they come."""
+    context, longest, source = decoder.config.context, max(map(len, ids)), None
+    if longest > context:
+        logger.warning(f"A prompt has {longest} tokens; the model sees only the last {context}, its context.")
+    if decoder.config.encoder_layers:
+        source = pad_rows([row[-context:] for row in ids], bucket(longest, context))
+        ids, longest = [[tokenizer.start_id] for _ in ids], 1
+    if longest <= context < longest + options.max_tokens - 1:
+        logger.warning(
+            f"Past its context of {context} tokens, the window slides: the model forgets the start."
+        )
+    bursts = generate_tokens(
+        decoder, ids, options.sampler, max_tokens=options.max_tokens, seed=options.seed, row_numbers=numbers,
+        source=source, burst=burst, prefix=prefix,
+    )  # fmt: skip
+    return [[token for token in row if token < tokenizer.size] for row in ids], bursts

@@ -1,0 +1,194 @@
+"""Opening a model, wherever it is kept: a run directory, a Hugging Face folder, the hub, or memory."""
+
+import dataclasses
+import hashlib
+import logging
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pydantic
+
+from flaxformer_lite.errors import UserError, argument, check_whole, first_problem
+from flaxformer_lite.hardware.layout import Layout
+from flaxformer_lite.hardware.target import current_target
+from flaxformer_lite.inference.model import Model
+from flaxformer_lite.layers.parameters import Params, Specs, flatten, unflatten
+from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.parts import Parts, checked_parts
+from flaxformer_lite.model.scope import compute_dtype
+from flaxformer_lite.model.specs import check_shapes, count_parameters, model_specs
+from flaxformer_lite.pretrained.reading import Track, open_pretrained
+from flaxformer_lite.storage.checkpoints import read_checkpoint
+from flaxformer_lite.storage.directory import RunConfig, RunDirectory
+from flaxformer_lite.storage.functions import code_fingerprint, names_of
+from flaxformer_lite.storage.migrations import specs_as_begun
+from flaxformer_lite.storage.snapshot import DamagedError, read_arrays, verify
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer
+from flaxformer_lite.training.costs import check_tensor, readable_bytes
+from flaxformer_lite.training.lora import Lora
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredModel:
+    """A model whose config is known, and whose tokenizer and weights are read on request."""
+
+    config: ModelConfig
+    read_tokenizer: Callable[[], Tokenizer]
+    read_params: Callable[[Layout, Any], Params]
+    """Takes the layout and the dtype."""
+
+
+class StoredRecipe(pydantic.BaseModel):
+    """As much of a run's recipe as using its model takes."""
+
+    model: ModelConfig
+    init: str | None = None
+    lora: Lora = Lora()
+    parts: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, run: RunDirectory, stored: RunConfig) -> "StoredRecipe":
+        try:
+            return cls.model_validate(stored.recipe)
+        except pydantic.ValidationError as error:
+            raise UserError(f"config.json in {run.name} is damaged: {first_problem(error)}") from error
+
+
+def open_model(
+    name: str | os.PathLike | Model,
+    *,
+    checkpoint: str | int = "best",
+    parts: Parts | None = None,
+    track: Track = iter,
+) -> StoredModel:
+    if isinstance(name, Model):
+        return _in_memory(name)
+    run, parts = RunDirectory(name), checked_parts(parts)
+    if not run.is_run:
+        if checkpoint != "best":
+            raise UserError(f"{name} is not a run directory, so it has no checkpoints to choose from.")
+        source = open_pretrained(os.fspath(name))
+        return StoredModel(
+            source.config,
+            source.read_tokenizer,
+            lambda layout, dtype: source.read_params(layout, dtype, track),
+        )
+
+    stored = run.read_config()
+    recipe = StoredRecipe.of(run, stored)
+    _compare_parts(run.name, recipe.parts, stored.code, parts)
+    specs = specs_as_begun(model_specs(recipe.model, parts), stored.began_in_format)
+
+    def read_params(layout: Layout, dtype: Any) -> Params:
+        params = read_trained(run, checkpoint, recipe.lora.trained(specs), layout, dtype)
+        base = read_base(run.path / "base", specs, layout, dtype) if recipe.lora.freezes_base else {}
+        return recipe.lora.merged(params, base)
+
+    return StoredModel(recipe.model, lambda: run.read_tokenizer(stored), read_params)
+
+
+def _compare_parts(run: str, recorded: dict[str, str], code: dict[str, str], parts: Parts) -> None:
+    for part, name in recorded.items():
+        if part not in parts:
+            raise UserError(
+                f"{run} was trained with its own {part} ({name}), and loading never imports code. "
+                f"Pass it as parts={{{part!r}: {name.partition(':')[2]}}}, or --part {part}={name}."
+            )
+    for part, function in parts.items():
+        if part not in recorded:
+            logger.warning(f"{run} was trained with the built-in {part}, and is loaded with another.")
+        elif recorded[part].partition(":")[2] not in [name.partition(":")[2] for name in names_of(function)]:
+            logger.warning(
+                f"{run} was trained with {recorded[part]} as its {part}, not {names_of(function)[0]}."
+            )
+        elif code.get(f"parts.{part}", fingerprint := code_fingerprint(function)) != fingerprint:
+            logger.warning(f"The code of {run}'s {part}, {recorded[part]}, is not what it was trained with.")
+
+
+def _in_memory(model: Model) -> StoredModel:
+    specs = model_specs(model.config, model.parts)
+    check_shapes(model.params, specs, "this model")
+
+    def read_params(layout: Layout, dtype: Any) -> Params:
+        arrays = flatten(model.params)  # They are copied, because training overwrites its own.
+        return unflatten(
+            {path: layout.put(np.array(arrays[path], dtype), s) for path, s in flatten(specs).items()}
+        )
+
+    return StoredModel(model.config, lambda: model.tokenizer, read_params)
+
+
+def name_in_memory(model: Model) -> str:
+    """What a recipe calls a model that has no folder."""
+    digest = hashlib.sha256()
+    for array in jax.tree.leaves(model.params):
+        digest.update(np.asarray(array).tobytes())
+    return f"<Model {digest.hexdigest()[:12]}>"
+
+
+def load_model(
+    name: str | os.PathLike,
+    *,
+    checkpoint: str | int = "best",
+    dtype: Any = None,
+    parts: Parts | None = None,
+    tensor: int | None = None,
+    track: Track = iter,
+) -> Model:
+    wanted: Any = "auto" if dtype is None else getattr(dtype, "__name__", str(dtype))
+    if wanted not in ("auto", "float32", "bfloat16"):
+        raise UserError(f"{argument('dtype')} must be auto, float32 or bfloat16, not {wanted!r}.")
+    stored = open_model(name, checkpoint=checkpoint, parts=parts, track=track)
+    # The kernel and precision that a run trained with belong to the machine it trained on.
+    config = dataclasses.replace(stored.config, dtype=wanted, kernel="auto")
+    storage = jnp.dtype(jnp.float32 if dtype is None else compute_dtype(config))
+    layout = inference_layout(config, count_parameters(model_specs(config, parts)) * storage.itemsize, tensor)
+    tokenizer = stored.read_tokenizer()
+    return Model(stored.read_params(layout, storage), config, tokenizer, checked_parts(parts))
+
+
+def inference_layout(config: ModelConfig, weight_bytes: int, tensor: int | None = None) -> Layout:
+    """One device if the weights fit on it. Otherwise as many as possible share each layer."""
+    target = current_target()
+    devices = target.devices
+    if tensor is not None:
+        check_tensor(check_whole("tensor", tensor, 1), config, len(devices), argument("tensor"))
+    if (tensor or 1) == 1 and weight_bytes < 0.9 * target.memory:
+        return Layout.single(devices)
+    if tensor and weight_bytes < 0.9 * tensor * target.memory_each(tensor) and jax.process_count() == 1:
+        return Layout.over(devices[:tensor], tensor=tensor)
+    if weight_bytes < 0.9 * len(devices) * target.memory_each(len(devices)):
+        return Layout.over(devices, tensor=tensor or math.gcd(len(devices), config.key_heads), fsdp=True)
+    raise UserError(
+        f"This model's weights take {readable_bytes(weight_bytes)}, more memory than the devices here have. "
+        f"With {argument('dtype')} bfloat16 they take half of what float32 does."
+    )
+
+
+def read_trained(
+    run: RunDirectory, checkpoint: str | int, specs: Specs, layout: Layout, dtype: Any
+) -> Params:
+    return read_checkpoint(run, checkpoint, lambda folder: _read_params(folder, specs, layout, dtype))
+
+
+def read_base(folder: Path, specs: Specs, layout: Layout, dtype: Any = jnp.float32) -> Params:
+    """A run's frozen weights, which are stored once."""
+    try:
+        verify(folder)
+    except DamagedError as error:
+        raise UserError(
+            f"The base weights in {folder} are damaged ({error}). Restore them from a copy."
+        ) from error
+    return _read_params(folder, specs, layout, dtype)
+
+
+def _read_params(folder: Path, specs: Specs, layout: Layout, dtype: Any) -> Params:
+    return read_arrays(folder, {"params": layout.abstract(specs, dtype)})["params"]

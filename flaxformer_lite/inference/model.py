@@ -1,0 +1,225 @@
+"""A trained model with its tokenizer: text in, text out."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from flaxformer_lite.decoding.decoder import Decoder, make_decoder
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.inference.chat import Chat
+from flaxformer_lite.inference.generation import continue_all, make_options, stream_one
+from flaxformer_lite.inference.saving import save_model
+from flaxformer_lite.inference.scoring import pair_log_probs, text_log_probs
+from flaxformer_lite.inference.translation import Translator
+from flaxformer_lite.layers.parameters import Params
+from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.parts import Parts
+from flaxformer_lite.tokenizing.chat import Message, render
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer, checked_ids, warn_of_loss
+
+Prompt = str | Sequence[int]
+"""Text, or token ids that are used as they stand."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """`params` and `config` are what `forward` takes; `tokenizer` has `encode` and `decode`."""
+
+    params: Params
+    config: ModelConfig
+    tokenizer: Tokenizer
+    parts: Parts = dataclasses.field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        count = sum(array.size for array in jax.tree.leaves(self.params))
+        return f"<Model: {count:,} parameters, {self.tokenizer.kind} tokenizer>"
+
+    def save(self, out: str | os.PathLike) -> None:
+        """Write a new folder that `load`, `init` and every command open."""
+        save_model(self.params, self.config, self.tokenizer, self.parts, out)
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        max_tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        repetition_penalty: float = 1.0,
+        seed: int | None = None,
+        chat: bool = False,
+        stop: str | Sequence[str] = (),
+    ) -> list[str]:
+        """Each prompt's continuation, without the prompt, up to any of the texts in `stop`.
+
+        Temperature 0 is greedy. With `chat`, a prompt is a user's message, put into the model's chat
+        template. A model with an encoder takes the prompt as its source.
+        """
+        options = make_options(
+            max_tokens,
+            seed,
+            stop,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            repetition_penalty=repetition_penalty,
+        )
+        ids = prompt_ids(self, _listed(prompts, "generate"), chat=chat)
+        return continue_all(self._decoder, self.tokenizer, ids, options)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        repetition_penalty: float = 1.0,
+        seed: int | None = None,
+        chat: bool = False,
+        stop: str | Sequence[str] = (),
+    ) -> Iterator[str]:
+        """What `generate` gives for one prompt, in pieces as it is written."""
+        options = make_options(
+            max_tokens,
+            seed,
+            stop,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            repetition_penalty=repetition_penalty,
+        )
+        return stream_one(self._decoder, self.tokenizer, prompt_ids(self, [prompt], chat=chat)[0], options)
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> str:
+        """The assistant's reply to messages like `{"role": "user", "content": "Hi"}`.
+
+        What is left as None comes from the model's `generation_config.json`. A conversation that continues
+        the last one costs only its new tokens. When the context is full, the oldest turns are left out.
+        """
+        pieces = self._chat.reply(
+            messages, tools=tools, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p,
+            repetition_penalty=repetition_penalty, seed=seed,
+        )  # fmt: skip
+        return "".join(pieces)
+
+    def translate(
+        self,
+        sentences: Sequence[str],
+        *,
+        beam: int = 4,
+        length_penalty: float = 1.0,
+        max_tokens: int | None = None,
+        prefix: str = "",
+        split_sentences: bool = False,
+    ) -> list[str]:
+        """The best translation of each line that beam search finds. A blank one stays blank.
+
+        `prefix` is put before each source, as T5 wants. With `split_sentences`, a line's sentences are
+        translated one by one, and joined again.
+        """
+        translator = Translator(
+            self._decoder, self.tokenizer, 1, beam, length_penalty, max_tokens, prefix, split_sentences
+        )
+        return [best[0][0] for best in translator(_listed(sentences, "translate"))]
+
+    def translate_n_best(
+        self,
+        sentences: Sequence[str],
+        *,
+        n: int,
+        beam: int = 4,
+        length_penalty: float = 1.0,
+        max_tokens: int | None = None,
+        prefix: str = "",
+    ) -> list[list[tuple[str, float]]]:
+        """Up to `n` (translation, score) for each sentence, best first.
+
+        The score is log-probability / length^length_penalty. Unless `max_tokens` is given, a translation
+        may have twice the tokens of its source and 16 more.
+        """
+        translator = Translator(self._decoder, self.tokenizer, n, beam, length_penalty, max_tokens, prefix)
+        return translator(_listed(sentences, "translate"))
+
+    def score(self, texts: Sequence[Prompt], *, sources: Sequence[str] | None = None) -> list[np.ndarray]:
+        """The log-probability of each token of each text; the first follows the start token.
+
+        A text longer than the context is scored in windows that do not overlap. A model with an encoder
+        needs each text's source.
+        """
+        tokenizer, texts = self.tokenizer, _listed(texts, "score")
+        ids = [
+            checked_ids(tokenizer.encode(t) if isinstance(t, str) else t, self.config.vocab_size)
+            for t in texts
+        ]
+        if bool(self.config.encoder_layers) != (sources is not None):
+            raise UserError("score takes sources= for a model with an encoder, and only then.")
+        warn_of_loss(
+            tokenizer, [*texts, *([] if sources is None else (sources := _listed(sources, "score")))]
+        )
+        if sources is None:
+            return [text_log_probs(self._decoder, tokenizer, np.array(row, np.int32)) for row in ids]
+        if len(sources) != len(ids):
+            raise UserError(f"There are {len(ids)} texts and {len(sources)} sources.")
+        pairs = zip(map(tokenizer.source_ids, sources), ids, strict=True)
+        return [pair_log_probs(self._decoder, *pair, tokenizer.start_id) for pair in pairs]
+
+    @functools.cached_property
+    def _decoder(self) -> Decoder:
+        masks = self.tokenizer.vocabulary_masks(self.config.vocab_size)
+        return make_decoder(self.params, self.config, self.parts, *masks)
+
+    @functools.cached_property
+    def _chat(self) -> Chat:
+        return Chat(self._decoder, self.tokenizer)
+
+
+def decoder_of(model: Model) -> Decoder:
+    """The model as the decoding loops take it, for the rest of the package."""
+    return model._decoder
+
+
+def chat_of(model: Model) -> Chat:
+    return model._chat
+
+
+def prompt_ids(model: Model, prompts: Sequence[Prompt], *, chat: bool = False) -> list[list[int]]:
+    """What the model reads for each prompt, special tokens included."""
+    tokenizer = model.tokenizer
+
+    def ids(prompt: Prompt) -> Iterable[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        if chat:
+            return render(tokenizer, [{"role": "user", "content": prompt}], reply=True)
+        if model.config.encoder_layers:
+            return tokenizer.source_ids(prompt)
+        return [*tokenizer.prefix, *tokenizer.encode(prompt)]
+
+    rows = [checked_ids(ids(prompt), model.config.vocab_size) or [tokenizer.start_id] for prompt in prompts]
+    warn_of_loss(tokenizer, prompts)
+    return rows
+
+
+def _listed(items: Any, method: str) -> list:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise UserError(f'{method} takes a list, as in model.{method}(["some text"]).')
+    return list(items)

@@ -1,0 +1,37 @@
+"""Saving a model as a run directory that has one checkpoint and no training."""
+
+import dataclasses
+import os
+
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.layers.parameters import Params, flatten, unflatten
+from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.parts import Parts
+from flaxformer_lite.model.specs import check_shapes, model_specs
+from flaxformer_lite.storage.checkpoints import Saver
+from flaxformer_lite.storage.directory import RunDirectory
+from flaxformer_lite.storage.files import require_empty
+from flaxformer_lite.storage.functions import code_fingerprint, names_of
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer
+
+
+def save_model(
+    params: Params, config: ModelConfig, tokenizer: Tokenizer, parts: Parts, out: str | os.PathLike
+) -> None:
+    run = RunDirectory(out)
+    if not isinstance(tokenizer, Tokenizer):
+        raise UserError(
+            "A saved model needs one of our tokenizers: another model's, or one from train_tokenizer."
+        )
+    check_shapes(params, model_specs(config, parts), "this model")
+    require_empty(run.path)
+    functions = {f"parts.{name}": part for name, part in parts.items()}
+    settings = flatten({"model": dataclasses.asdict(config)}) | {
+        key: names_of(f)[0] for key, f in functions.items()
+    }
+    with run.locked(), Saver(run) as saver:
+        saver.save(run.checkpoints / "0", {"params": unflatten(flatten(params))}, {})
+        saver.wait()
+        run.write_config(
+            settings, tokenizer, text={}, code={key: code_fingerprint(f) for key, f in functions.items()}
+        )

@@ -1,0 +1,127 @@
+"""Translating many sentences: grouped by length into a few shapes, and put back in order."""
+
+import dataclasses
+import itertools
+import logging
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from flaxformer_lite.decoding.beam import beam_search
+from flaxformer_lite.decoding.decoder import Decoder, bucket, pad_rows
+from flaxformer_lite.errors import UserError, argument, check_number, check_whole
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer, warn_of_loss
+
+logger = logging.getLogger(__name__)
+
+MAX_BEAM = 4096
+Found = list[tuple[str, float]]
+"""Translations with their scores, best first."""
+
+_SENTENCE_END = re.compile(r"""[.!?…]+(?:\s?[»”]|["'’)\]])*\s+|[。！？]+[」』”）]*\s*""")
+_ABBREVIATION = re.compile(r"(?:\b(?:[^\W\d]|Mrs?|Ms|Dr|Prof|St|Sra?|Jr|Mme|Mlle|Nr|No|vs|ca|bzw)|^\W*\d+)$")
+
+
+@dataclasses.dataclass(frozen=True)
+class Translator:
+    decoder: Decoder
+    tokenizer: Tokenizer
+    n_best: int = 1
+    beam: int = 1
+    length_penalty: float = 1.0
+    max_tokens: int | None = None
+    prefix: str = ""
+    split_sentences: bool = False
+    quiet: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.decoder.config.encoder_layers:
+            raise UserError("This model has no encoder, so it cannot translate. Use generate.")
+        check_whole("beam", self.beam, 1, MAX_BEAM)
+        if not 1 <= check_whole("n", self.n_best, -(2**31)) <= self.beam:
+            raise UserError(
+                f"A beam of {self.beam} gives from 1 to {self.beam} translations, not {self.n_best}."
+            )
+        check_number("length_penalty", self.length_penalty, lambda x: abs(x) <= 10, "from -10 to 10")
+        if self.max_tokens is not None:
+            check_whole("max_tokens", self.max_tokens, 1)
+        if self.split_sentences and self.n_best > 1:
+            raise UserError(f"{argument('split_sentences')} gives only the best translation of each line.")
+
+    def __call__(self, lines: Sequence[str], first_line: int = 1) -> list[Found]:
+        for number, line in enumerate(lines, first_line):
+            if not isinstance(line, str):
+                raise UserError(f"Sentence {number} is {line!r}, which is not text.")
+        parts = [sentences(line) for line in lines]
+        if not self.quiet:
+            warn_of_loss(self.tokenizer, [line.strip() for line in lines])
+        if not self.split_sentences:
+            if crowded := [number for number, part in enumerate(parts, first_line) if len(part) > 2]:
+                self._warn(
+                    f"{len(crowded):,} line(s) hold several sentences (the first is line {crowded[0]}), and a "
+                    "translator tends to drop some. Pass --split-sentences, or split_sentences=True."
+                )
+            parts = [[line.strip()] if line.strip() else [] for line in lines]
+        numbered = [(number, text) for number, part in enumerate(parts, first_line) for text in part]
+        found = iter(self._search(numbered))
+        return [_joined(list(itertools.islice(found, len(part)))) for part in parts]
+
+    def _search(self, numbered: list[tuple[int, str]]) -> list[Found]:
+        context, tokenizer, sources = self.decoder.config.context, self.tokenizer, []
+        gap = " " * bool(self.prefix and not self.prefix[-1].isspace())
+        for number, text in numbered:
+            if len(ids := tokenizer.source_ids(self.prefix + gap + text)) > context:
+                self._warn(f"Line {number} has {len(ids)} tokens; only the first {context} are translated.")
+                ids = ids[: context - 1] + ids[-1:]
+            sources.append(ids)
+
+        found: list[Found] = [[] for _ in sources]
+        widths = [bucket(len(ids), context, least=32) for ids in sources]
+        for width in sorted(set(widths)):
+            chosen = [index for index in range(len(sources)) if widths[index] == width]
+            rows = [sources[index] for index in chosen]
+            limits = np.array([min(context, self.max_tokens or 2 * len(row) + 16) for row in rows], np.int32)
+            result = beam_search(
+                self.decoder, pad_rows(rows, width), tokenizer.start_id, limits, self.length_penalty,
+                length=min(context, self.max_tokens or 2 * width + 16), beam=self.beam, n_best=self.n_best,
+            )  # fmt: skip
+            for index, tokens, scores in zip(chosen, result.tokens, result.scores.tolist(), strict=True):
+                outputs = [(ids[ids >= 0], s) for ids, s in zip(tokens, scores, strict=True) if s > -math.inf]
+                found[index] = [(_one_line(tokenizer.decode(ids)), s) for ids, s in outputs] or [
+                    ("", -math.inf)
+                ]
+                if outputs and (best := outputs[0][0])[-1] not in tokenizer.end_ids:
+                    self._warn(
+                        f"Line {numbered[index][0]}'s translation was cut at its limit of {len(best)} tokens."
+                    )
+        return found
+
+    def _warn(self, message: str) -> None:
+        if not self.quiet:
+            logger.warning(message)
+
+
+def sentences(line: str) -> list[str]:
+    """Cut after a full stop, unless an abbreviation precedes it or a small letter follows."""
+    found, start = [], 0
+    for end in _SENTENCE_END.finditer(line):
+        shortened = end[0][0] == "." and _ABBREVIATION.search(
+            line[max(start, end.start() - 20) : end.start()]
+        )
+        if not (shortened or line[end.end() : end.end() + 1].islower()):
+            found.append(line[start : end.end()])
+            start = end.end()
+    return [text.strip() for text in (*found, line[start:]) if text.strip()]
+
+
+def _joined(parts: list[Found]) -> Found:
+    if len(parts) < 2:
+        return parts[0] if parts else [("", 0.0)]
+    texts, scores = zip(*(part[0] for part in parts), strict=True)
+    return [(" ".join(texts), sum(scores) / len(scores))]
+
+
+def _one_line(text: str) -> str:
+    return re.sub(r"[\r\n]+", " ", text).strip()

@@ -1,0 +1,73 @@
+"""Products in which each run of rows has a matrix of its own, at the cost of the rows alone."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from flaxformer_lite.hardware.target import current_target
+from flaxformer_lite.layers.kernels.derivatives import in_precision
+
+
+def grouped_matmul(
+    x: Float[Array, "rows inputs"],
+    kernels: Float[Array, "groups inputs outputs"],
+    sizes: Int[Array, " groups"],
+) -> Float[Array, "rows outputs"]:
+    """The first `sizes[0]` rows times `kernels[0]`, the next `sizes[1]` times `kernels[1]`, and so on."""
+    kernels = kernels.astype(x.dtype)
+    if current_target().platform == "tpu":
+        return jax.lax.ragged_dot(x, kernels, sizes)
+    # Elsewhere `ragged_dot` multiplies every row by every matrix.
+    return in_precision(_tiled, jax.config.values["jax_default_matmul_precision"])(x, kernels, sizes)
+
+
+def _tiles(x: Array, sizes: Array) -> tuple[int, Array, Array, Array, Array]:
+    """Cut each group into tiles: their height, their number, and each one's group, first row and end."""
+    height = min(len(x), 128 if current_target().is_cpu else 1024)
+    counts, ends = -(-sizes // height), jnp.cumsum(sizes)
+    most = len(x) // height + len(sizes)
+    groups = jnp.repeat(jnp.arange(len(sizes)), counts, total_repeat_length=most)
+    within = jnp.arange(most) - (jnp.cumsum(counts) - counts)[groups]
+    return height, counts.sum(), groups, (ends - sizes)[groups] + within * height, ends[groups]
+
+
+def _products(x: Array, kernels: Array, sizes: Array, subscripts: str, width: int) -> Array:
+    height, count, groups, starts, _ = _tiles(x, sizes)
+    padded = jnp.pad(x, ((0, height), (0, 0)))
+
+    def tile(i: Array, out: Array) -> Array:
+        # A tile that runs past its group's end writes rows that the next group then overwrites.
+        rows = jax.lax.dynamic_slice_in_dim(padded, starts[i], height)
+        product = jnp.einsum(subscripts, rows, kernels[groups[i]])
+        return jax.lax.dynamic_update_slice_in_dim(out, product, starts[i], 0)
+
+    return jax.lax.fori_loop(0, count, tile, jnp.zeros_like(x, shape=(len(padded), width)))[: len(x)]
+
+
+@jax.custom_vjp
+def _tiled(x: Array, kernels: Array, sizes: Array) -> Array:
+    return _products(x, kernels, sizes, "ri,io->ro", kernels.shape[2])
+
+
+def _backward(saved: tuple[Array, Array, Array], d_out: Any) -> tuple[Array, Array, None]:
+    x, kernels, sizes = saved
+    height, count, groups, starts, ends = _tiles(x, sizes)
+    padded = [jnp.pad(array, ((0, height), (0, 0))) for array in (x, d_out)]
+
+    def tile(i: Array, total: Array) -> Array:
+        rows, changes = (jax.lax.dynamic_slice_in_dim(array, starts[i], height) for array in padded)
+        rows = jnp.where((starts[i] + jnp.arange(height) < ends[i])[:, None], rows, 0)
+        added = total[groups[i]] + jnp.einsum("ri,ro->io", rows, changes, preferred_element_type=jnp.float32)
+        return jax.lax.dynamic_update_index_in_dim(total, added, groups[i], 0)
+
+    d_kernels = jax.lax.fori_loop(0, count, tile, jnp.zeros_like(kernels, jnp.float32))
+    return (
+        _products(jnp.asarray(d_out), kernels, sizes, "ro,io->ri", x.shape[1]),
+        d_kernels.astype(kernels.dtype),
+        None,
+    )
+
+
+_tiled.defvjp(lambda *inputs: (_tiled(*inputs), inputs), _backward)

@@ -1,0 +1,119 @@
+"""Settings fitted to the data, for whatever the user left unsaid. docs/recipes.md lists the rules."""
+
+import logging
+import math
+
+from flaxformer_lite.data.batches import Rows
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.presets import preset
+from flaxformer_lite.recipes.schema import Train, model_settings, section
+from flaxformer_lite.tasks.task import Settings, Task
+
+logger = logging.getLogger(__name__)
+
+# Up to so many bytes of training text: width, heads, layers, context, target tokens in a batch.
+_SIZES = (
+    (2e5, 128, 4, 3, 128, 1024),
+    (5e5, 128, 4, 3, 128, 2048),
+    (5e6, 128, 4, 4, 128, 2048),
+    (1e8, 256, 4, 6, 256, 8192),
+    (math.inf, 512, 8, 8, 512, 32768),
+)
+
+_ORIGINAL_SCHEDULE = {
+    "optimizer.kind": "adamw",
+    "optimizer.schedule": "inverse_sqrt",
+    "optimizer.warmup_steps": 4000,
+    "optimizer.learning_rate": (512 * 4000) ** -0.5,
+    "optimizer.beta2": 0.98,
+    "optimizer.epsilon": 1e-9,
+    "optimizer.clip": 0.0,
+    "optimizer.weight_decay": 0.0,
+    "train.label_smoothing": 0.1,
+    "train.batch_tokens": 25_000,
+    "train.steps": 100_000,
+}
+
+
+def fitted_defaults(given: Settings, task: Task, size: int) -> Settings:
+    """For a model trained from scratch on `size` bytes."""
+    _, width, heads, layers, context, batch_tokens = next(row for row in _SIZES if size <= row[0])
+    # About a piece for every 800 bytes: a piece that is rarely seen is never learnt.
+    vocab_size = min(max(2 ** round(math.log2(max(size, 1) / 800)), 512), 64 * width)
+    settings: Settings = {
+        "tokenizer.vocab_size": max(260, given.get("model.vocab_size", vocab_size)),
+        "model.vocab_size": vocab_size,
+        "train.batch_tokens": batch_tokens,
+        "optimizer.weight_decay": 0.1 if size <= 5e6 else 0.01,
+    }
+    if name := given.get("preset"):
+        settings |= model_settings(preset(name)) | (_ORIGINAL_SCHEDULE if name == "original" else {})
+    else:
+        shape = dict(width=width, heads=heads, layers=layers, context=context, init="zero_output")
+        shape |= dict(dropout=0.1 if size <= 1e8 else 0.0)
+        settings |= {f"model.{field}": value for field, value in shape.items()}
+        settings |= task.defaults(given, settings)
+    if (given.get("optimizer.kind") == "adamw" or given.get("optimizer.function")) and name != "original":
+        settings["optimizer.learning_rate"] = 0.4 / (settings | given)["model.width"]
+    return settings
+
+
+def tuning_defaults(given: Settings, task: Task, config: ModelConfig) -> Settings:
+    """Small steps, so that what the model knows is not trained away. Adapters start at zero and can run."""
+    rate = 2e-3 if given.get("lora.rank") else 1e-4
+    usual = {"optimizer.kind": "adamw", "optimizer.learning_rate": rate, "train.batch_tokens": 1024}
+    return model_settings(config) | usual | task.tuning_defaults(given, config)
+
+
+def fitted_batch(known: Settings, rows: Rows, *, row_shards: int, is_default: bool) -> int:
+    train = section(Train, known)
+    if rows.batch_size:
+        if train.batch_size not in (None, rows.batch_size):
+            raise UserError(
+                f"train.batch_size is {train.batch_size}, but the batch function gives {rows.batch_size} rows."
+            )
+        return rows.batch_size
+    size = train.batch_size or max(1, min(round(train.batch_tokens / rows.length), rows.count // 4))
+    if size > max(1024, 16 * rows.count):
+        raise UserError(
+            f"train.batch_size is {size:,} rows, and all the training data makes only {rows.count:,}."
+        )
+    each = -(-size // row_shards)
+    if is_default and each * (row_shards - 1) >= size:  # The last device would hold only padding.
+        return each * row_shards
+    return size
+
+
+def fitted_length(
+    known: Settings, task: Task, rows: Rows, valid_rows: int, *, parameters: int, is_demo: bool = False
+) -> Settings:
+    """How long to train, and what follows from that, once the batch size is known."""
+    train, batch_size = section(Train, known), known["train.batch_size"]
+    per_epoch = rows.count / batch_size
+    if train.steps or train.epochs:
+        steps = train.steps or math.ceil((train.epochs or 0) * per_epoch)
+    elif known.get("init"):
+        steps = task.tuning_steps(per_epoch)
+    elif is_demo:
+        steps = math.ceil(4 * per_epoch)  # The demo stays under two minutes on two slow cores.
+    else:
+        steps = task.default_steps(per_epoch, rows.tokens, parameters)
+    if steps >= 2**31:
+        raise UserError(
+            f"train.epochs={train.epochs:g} would take {steps:,} steps, and a run has fewer than 2**31."
+        )
+    if not (train.steps or train.epochs) and steps < per_epoch and rows.is_real:
+        logger.warning(
+            f"The default {steps} steps see only {steps / per_epoch:.0%} of the training data. To see it all, set train.epochs=1."
+        )
+    # Validating a batch costs a third of a step, so 8 steps for each keep validation to a twenty-fifth.
+    apart = max(steps / 8, min(8 * valid_rows / batch_size, steps / 2))
+    settings = {
+        "train.steps": steps,
+        "train.checkpoint_every": train.checkpoint_every or min(max(10 * math.ceil(apart / 10), 20), 1000),
+    }
+    needs_warmup = known.get("optimizer.kind") == "adamw" or known.get("model.norm_position") == "post"
+    if needs_warmup and "optimizer.warmup_steps" not in known:
+        settings["optimizer.warmup_steps"] = min(steps // 10, 1000)
+    return settings

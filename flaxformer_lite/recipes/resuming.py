@@ -1,0 +1,78 @@
+"""What may change when a run resumes, and what makes it another run."""
+
+import logging
+from pathlib import Path
+
+from flaxformer_lite.errors import UserError, argument
+from flaxformer_lite.model.config import EXECUTION_FIELDS
+from flaxformer_lite.recipes.request import Request, override
+from flaxformer_lite.recipes.schema import FUNCTION_KEYS, make_recipe
+from flaxformer_lite.storage.directory import RunConfig, RunDirectory
+from flaxformer_lite.storage.functions import code_fingerprint, names_of
+from flaxformer_lite.tasks.task import Settings
+
+logger = logging.getLogger(__name__)
+
+EXECUTION_KEYS = tuple(f"model.{field}" for field in EXECUTION_FIELDS)
+_FIXED = (
+    "model.",
+    "tokenizer.kind",
+    "tokenizer.vocab_size",
+    "lora.",
+    "preset",
+    "train.seed",
+    "optimizer.kind",
+)
+"""With the user's functions, these make a run the run it is. Anything else may change when it resumes."""
+
+
+def resumed_settings(request: Request, stored: RunConfig, run: RunDirectory) -> Settings:
+    """A run resumes with its own settings, so that new defaults in a later release cannot change it."""
+    if not stored.text:
+        raise UserError(
+            f"{run.name} is a saved model. To train it, pass it as {argument('init')}, with a new {argument('out')}."
+        )
+    before, given = make_recipe(stored.settings).settings() | {"train.callback": None}, request.settings
+    if "init" in given and not _same_model(Path(given["init"] or ""), Path(before["init"] or "")):
+        raise another_run(run, f"init is {before['init']} there and {given['init']} here")
+    changed = [key for key, value in given.items() if value != before.get(key) and key not in FUNCTION_KEYS]
+    refused = [key for key in changed if key.startswith(_FIXED) and key not in EXECUTION_KEYS]
+    refused += [key for key in FUNCTION_KEYS if not _same_function(key, before.get(key), request, stored)]
+    if refused:
+        raise another_run(
+            run,
+            "; ".join(f"{key} is {before.get(key)} there and {given.get(key)} here" for key in refused[:4]),
+        )
+    for key in changed:
+        if key.startswith(("train.", "optimizer.", "data.weights")):
+            effect = ", and the learning rate follows the new total" * (
+                key in ("train.steps", "train.epochs")
+            )
+            logger.warning(f"{key} was {before[key]} in this run; from here on it is {given[key]}{effect}.")
+    return override(before, given)
+
+
+def _same_function(key: str, name: str | None, request: Request, stored: RunConfig) -> bool:
+    """Code is never imported from a run directory, so each function must be given again."""
+    if key == "train.callback" or (name is None and key not in request.functions):
+        return True
+    if name is None or key not in request.functions:
+        return False
+    function = request.functions[key]
+    same_code = stored.code.get(key) == code_fingerprint(function)
+    if not same_code and name not in (request.settings[key], *names_of(function)):
+        return False
+    if not same_code and key in stored.code:
+        logger.warning(f"The code of {key} ({name}) has changed since this run began.")
+    return True
+
+
+def _same_model(given: Path, stored: Path) -> bool:
+    """The same name or folder, or a folder of that name which has been moved."""
+    if given.exists() and not stored.exists():
+        return given.name == stored.name
+    return given.resolve() == stored.resolve()
+
+
+def another_run(run: RunDirectory, difference: str) -> UserError:
+    return UserError(f"{run.name} holds a different run: {difference}. Choose another {argument('out')}.")

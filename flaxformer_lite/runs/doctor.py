@@ -1,0 +1,162 @@
+"""Trying the machine in hand: its versions, each kernel against the plain one, and a short run."""
+
+import functools
+import logging
+import platform
+import tempfile
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.hardware.target import current_target
+from flaxformer_lite.inference.loading import load_model
+from flaxformer_lite.layers.kernels.choice import choose_kernel, kernel_attention
+from flaxformer_lite.layers.masks import Mask, causal_mask, padding_mask, segment_mask
+from flaxformer_lite.recipes.request import make_request
+from flaxformer_lite.runs.events import Event
+from flaxformer_lite.runs.loop import run_training
+from flaxformer_lite.storage.directory import RunDirectory
+
+logger = logging.getLogger(__name__)
+
+TOLERANCES = {"bfloat16": 0.03, "float32": 1e-4}
+"""Of the largest value. bfloat16 keeps 8 bits, so an honest kernel is off by about 0.01."""
+_PACKAGES = ("flaxformer-lite", "jax", "libtpu", "flax", "optax", "orbax-checkpoint", "numpy", "nvidia-cudnn")
+_VERSE = "one for sorrow, two for joy, three for a girl, four for a boy, five for silver, six for gold; "
+_RUN = {"tokenizer.kind": "bytes", "model.layers": 2, "train.batch_size": 16, "train.checkpoint_every": 40}
+
+
+class _FailedError(Exception):
+    """A check ran, and its result is wrong."""
+
+
+def doctor() -> dict[str, Any]:
+    """`versions`, `devices`, a list of `checks`, and whether all were `ok`. It holds no path or host name."""
+    target = current_target()
+    installed = {
+        (found.name or "").lower().replace("_", "-"): found.version for found in metadata.distributions()
+    }
+    checks = [
+        _attempt(f"{kernel} kernel", functools.partial(check_kernel, kernel))
+        for kernel in ("blockwise", target.fused_kernel)
+        if kernel
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        trial = _Trial(Path(folder))
+        for name, check in (("train", trial.train), ("resume", trial.resume), ("generate", trial.generate)):
+            checks.append(_attempt(name, check, folder))
+    return {
+        "ok": all(check["ok"] for check in checks),
+        "versions": {
+            "python": platform.python_version(),
+            "system": f"{platform.system()} {platform.machine()}",
+        }
+        | {name: installed[name] for name in sorted(installed) if name.startswith(_PACKAGES)},
+        "devices": dict(
+            platform=target.platform,
+            kind=target.kind,
+            count=len(target.devices),
+            memory=target.memory,
+            dtype=target.dtype.name,
+        ),
+        "checks": checks,
+    }
+
+
+def _attempt(name: str, check: Callable[[], dict[str, Any]], folder: str | None = None) -> dict[str, Any]:
+    logger.info(f"Checking: {name}")
+    start = time.perf_counter()
+    try:
+        result = {"ok": True} | check()
+    except Exception as error:  # Whatever goes wrong belongs in the report.
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+        result = {"ok": False, "error": cause.replace(folder or "\0", "TEMP").replace(str(Path.home()), "~")}
+    return {"name": name, **result, "seconds": round(time.perf_counter() - start, 1)}
+
+
+def check_kernel(kernel: str) -> dict[str, Any]:
+    """In the target's precision, against the plain kernel in exact float32: values and gradients."""
+    length, dtype, generator = 256, current_target().dtype, np.random.default_rng(0)
+    arrays = [jnp.asarray(generator.normal(size=(2, heads, length, 64)), dtype) for heads in (4, 4, 2, 2)]
+    places = jnp.stack([jnp.arange(length)] * 2)
+    masks = {
+        "causal": causal_mask(),
+        "window": causal_mask(window=50),
+        "padding": padding_mask(places < jnp.array([[100], [0]])),
+        "segments": causal_mask() & segment_mask(places // 70),
+    }
+    try:
+        choose_kernel(kernel, arrays[1], arrays[2], masks["causal"])
+    except UserError as error:  # Training falls back, so the machine still works.
+        return {"warning": str(error)}
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def outputs(kernel: str, dtype: Any, mask: Mask, d_out: Array, *heads: Array) -> list[Array]:
+        attend = functools.partial(kernel_attention, kernel=kernel, mask=mask)
+        out, pull_back = jax.vjp(attend, *(x.astype(dtype) for x in heads))
+        return [x.astype(jnp.float32) for x in (out, *pull_back(d_out.astype(dtype)))]
+
+    errors = {}
+    for name, mask in masks.items():
+        with jax.default_matmul_precision("highest"):
+            expected = outputs("plain", jnp.float32, mask, *arrays)
+        pairs = zip(*jax.device_get((outputs(kernel, dtype, mask, *arrays), expected)), strict=True)
+        errors[name] = float(np.max([abs(found - right).max() / abs(right).max() for found, right in pairs]))
+        if not errors[name] < TOLERANCES[dtype.name]:
+            raise _FailedError(
+                f"with the {name} mask it is off by {errors[name]:.2g}. Train with model.kernel=plain."
+            )
+    return {"largest_error": max(errors.values())}
+
+
+class _Trial:
+    """A small model learns a verse by heart."""
+
+    def __init__(self, folder: Path) -> None:
+        self.text, self.run = folder / "verse.txt", RunDirectory(folder / "run")
+        self.text.write_text(_VERSE * 300)
+
+    def _events(self, steps: int) -> dict[str, Event]:
+        """The last of each kind."""
+        events: dict[str, Event] = {}
+        request = make_request(overrides=_RUN | {"train.steps": steps}, files={"data": self.text})
+        quiet = logging.getLogger("flaxformer_lite.recipes")
+        level = quiet.level
+        quiet.setLevel(logging.ERROR)
+        try:
+            run_training(request, self.run, [lambda event: events.update({event.kind: event})])
+        finally:
+            quiet.setLevel(level)
+        if not (loss := events["finish"].metrics["valid_loss"]) < 1:
+            raise _FailedError(f"the loss is {loss:.3f} after {steps} steps, and should be below 1.")
+        return events
+
+    def train(self) -> dict[str, Any]:
+        events = self._events(40)
+        return {
+            "loss": events["finish"].metrics["valid_loss"],
+            "tokens_per_second": events["step"].metrics["tokens_per_second"],
+        }
+
+    def resume(self) -> dict[str, Any]:
+        events = self._events(80)
+        if events["start"].step != 40:
+            raise _FailedError(f"it went on from step {events['start'].step}, not 40.")
+        return {"loss": events["finish"].metrics["valid_loss"]}
+
+    def generate(self) -> dict[str, Any]:
+        model = load_model(self.run.path, dtype="auto")
+        write = functools.partial(model.generate, [_VERSE[:28]], max_tokens=64, temperature=0)
+        if (text := write()[0]) != _VERSE[28:92]:
+            raise _FailedError(f"it wrote {text!r} for {_VERSE[28:92]!r}.")
+        start = time.perf_counter()
+        write()
+        return {"tokens_per_second": 64 / (time.perf_counter() - start)}

@@ -1,0 +1,1 @@
+"""Atomic files, the cache, the run directory and its checkpoints."""

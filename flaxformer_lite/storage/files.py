@@ -1,0 +1,66 @@
+"""Writing files so that a crash leaves the old one or the new one."""
+
+import contextlib
+import errno
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from flaxformer_lite.errors import UserError, argument
+
+ABANDONED_SECONDS = 24 * 3600
+"""Age is the only safe sign that a half-written file is dead: its writer may be on another host."""
+UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+"""How a file system says that it has no locks, or cannot sync a folder."""
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+    """A file that appears under `path` only once it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for leftover in path.parent.glob(".partial-*-*"):
+        with contextlib.suppress(OSError):
+            if (
+                leftover.name.endswith(path.name)
+                and time.time() - leftover.stat().st_mtime > ABANDONED_SECONDS
+            ):
+                leftover.unlink()
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:12]}-{path.name}")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with atomic_file(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on disk."""
+    is_folder = path.is_dir()
+    try:
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)  # Windows syncs only a writer.
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if not (is_folder and error.errno in (*UNSUPPORTED, errno.EACCES, errno.EBADF)):
+            raise
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists and is not empty. Choose a new folder with {argument('out')}.")

@@ -1,0 +1,169 @@
+"""One folder of arrays: written by Orbax, and sealed with checksums.
+
+Orbax alone restores a flipped byte without complaint, so nothing is read before its checksum is.
+A mounted bucket cannot rename a folder, so a snapshot is written and deleted in place. For as long as
+that takes, a marker beside it tells readers and later trainers that it does not count.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.hardware.process import wait_for_all
+from flaxformer_lite.layers.parameters import flatten
+from flaxformer_lite.model.specs import check_shapes
+from flaxformer_lite.storage.files import sync
+
+CHECKSUMS = "checksums.json"
+_MARKER = ".saving-"
+
+
+class DamagedError(Exception):
+    """A snapshot is incomplete, or is not what was written."""
+
+
+class SnapshotWriter:
+    """`begin` returns once the arrays are copied. `finish` may run in another thread."""
+
+    def __init__(self) -> None:
+        import orbax.checkpoint as ocp  # Slow to import, and not needed to read a Hugging Face model.
+        from orbax.checkpoint._src.path.atomicity import CommitFileTemporaryPath
+
+        # One file for each array: the default, a merged store, cannot be written under a name like `run[1]`.
+        self._checkpointer = ocp.AsyncCheckpointer(
+            ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False),
+            temporary_path_class=CommitFileTemporaryPath,
+        )
+
+    def begin(self, folder: Path, arrays: dict[str, Any]) -> None:
+        if jax.process_index() == 0:
+            _mark(folder)
+        wait_for_all("marked")
+        with _quiet_orbax():
+            self._checkpointer.save(folder / "arrays", arrays)
+
+    def finish(self, folder: Path, progress: dict[str, Any]) -> None:
+        with _quiet_orbax():
+            self._checkpointer.wait_until_finished()
+        if jax.process_index():
+            return
+        (folder / "progress.json").write_text(json.dumps(progress, indent=2) + "\n")
+        for marker in folder.glob("arrays/commit_success.txt"):
+            marker.write_text("")  # Orbax puts this machine's path in it, and runs get shared.
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        sums = {path.relative_to(folder).as_posix(): _checksum(path) for path in files}
+        (folder / CHECKSUMS).write_text(json.dumps(sums, indent=0))
+        for path in (*files, folder / CHECKSUMS, folder / "arrays", folder):
+            sync(path)
+        _marker(folder).unlink()
+        sync(folder.parent)
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception), _quiet_orbax():  # A failed save was reported by `finish`.
+            self._checkpointer.close()
+
+
+def _marker(folder: Path) -> Path:
+    return folder.with_name(_MARKER + folder.name)
+
+
+def _mark(folder: Path) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    _marker(folder).touch()
+    sync(folder.parent)
+
+
+def is_present(folder: Path) -> bool:
+    """Whether it exists, and is neither being written nor being deleted."""
+    return folder.exists() and not _marker(folder).is_file() and folder.exists()
+
+
+def discard(folder: Path) -> None:
+    if folder.exists():
+        _mark(folder)
+        # Google Drive keeps deleted files in its bin, where they count against the quota. Empty ones do not.
+        for path in folder.rglob("*"):
+            if (
+                path.is_file()
+                and not (path.is_symlink() or folder.is_symlink())
+                and path.stat().st_nlink == 1
+            ):
+                with contextlib.suppress(OSError):
+                    os.truncate(path, 0)
+        folder.unlink() if folder.is_symlink() else shutil.rmtree(folder)
+    _marker(folder).unlink(missing_ok=True)
+
+
+def discard_unfinished(parent: Path) -> None:
+    """For the trainer that holds the lock. Format 1 left folders under these names."""
+    for leftover in (*parent.glob(f"{_MARKER}*"), *parent.glob(".deleting-*")):
+        if leftover.is_dir():
+            shutil.rmtree(leftover, ignore_errors=True)
+        elif (name := leftover.name.removeprefix(_MARKER)).isalnum():
+            discard(parent / name)
+
+
+def verify(folder: Path) -> None:
+    try:
+        sums = json.loads((folder / CHECKSUMS).read_bytes())
+        wrong = [name for name, expected in sums.items() if _checksum(folder / name) != expected]
+    except (OSError, ValueError, AttributeError) as error:
+        raise DamagedError("a file is missing or unreadable") from error
+    if wrong or not sums:
+        raise DamagedError(f"{wrong[0] if wrong else CHECKSUMS} does not match its checksum")
+
+
+def read_progress(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "progress.json").read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise DamagedError("a file is missing or unreadable") from error
+
+
+def read_arrays(folder: Path, wanted: dict[str, Any]) -> dict[str, Any]:
+    """Restore the branches in `wanted`, whose leaves give each array's shape, dtype and sharding."""
+    import orbax.checkpoint as ocp
+
+    def how(leaf: jax.ShapeDtypeStruct) -> Any:
+        return ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype)
+
+    def shapes(tree: Any) -> dict[str, tuple]:
+        return {name: tuple(leaf.shape) for name, leaf in flatten(dict(tree or {})).items()}
+
+    request = ocp.args.PyTreeRestore(wanted, restore_args=jax.tree.map(how, wanted), partial_restore=True)
+    with _quiet_orbax(), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        stored = checkpointer.metadata(folder / "arrays").item_metadata.tree
+        check_shapes(stored["params"], wanted["params"], str(folder))
+        if "optimizer" in wanted and shapes(stored.get("optimizer")) != shapes(wanted["optimizer"]):
+            raise UserError(
+                f"{folder} holds the state of another optimizer. Resume with the one it began with."
+            )
+        return checkpointer.restore(folder / "arrays", args=request)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextlib.contextmanager
+def _quiet_orbax() -> Iterator[None]:
+    """Orbax logs a traceback for each failure that it also raises."""
+
+    def reject(_: logging.LogRecord) -> bool:
+        return False
+
+    logging.getLogger("absl").addFilter(reject)
+    try:
+        yield
+    finally:
+        logging.getLogger("absl").removeFilter(reject)

@@ -1,0 +1,74 @@
+"""Training on whatever the user's function gives for each step."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from flaxformer_lite.data.batches import Rows
+from flaxformer_lite.data.generated import UNSEEN_STEP, Generated
+from flaxformer_lite.data.text import Text
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.inference.model import Model
+from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.tasks.task import RowShape, Settings, Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Batches(Text):
+    """Stands where text would. `read` is the function from a step to a batch."""
+
+    first_step: int = 0
+
+    @property
+    def survey(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._survey()
+
+    def _survey(self) -> dict[str, Any]:
+        return dict(size=1_000_000, fingerprint="function")
+
+    def split(self) -> tuple[Self, Self]:
+        return self, dataclasses.replace(self, first_step=UNSEEN_STEP)
+
+    def pieces(self) -> Iterator[str]:
+        raise UserError(
+            "A tokenizer cannot be learnt from a function's batches. Set tokenizer.path or tokenizer.kind."
+        )
+
+
+class OwnBatches(Task):
+    name = "own batches"
+
+    def accepts(self, text: Text | None, encoder: bool | None) -> bool:
+        return isinstance(text, Batches)
+
+    def rows(self, text: Batches, shape: RowShape) -> Rows:
+        rows = Generated(text.read, shape.vocab_size, text.first_step)  # type: ignore[arg-type]
+        if rows.length > shape.length:
+            raise UserError(
+                f"The batch function's rows have {rows.length} tokens, more than {shape.setting} ({shape.length})."
+            )
+        return rows
+
+    def check(self, config: ModelConfig, text: Text) -> None:
+        if not config.layers:
+            super().check(config, text)
+
+    def defaults(self, given: Settings, fitted: Settings) -> Settings:
+        if given.get("tokenizer.path") or given.get("tokenizer.kind") == "bytes":
+            return {"model.dropout": 0.0}
+        if "model.vocab_size" not in given:
+            raise UserError(
+                "With a batch function, set model.vocab_size, or tokenizer.path or tokenizer.kind=bytes."
+            )
+        return {"model.dropout": 0.0, "tokenizer.kind": "ids"}
+
+    def tuning_defaults(self, given: Settings, config: ModelConfig) -> Settings:
+        return {}
+
+    def default_steps(self, steps_per_epoch: float, tokens: int, parameters: int) -> int:
+        return 1000
+
+    def closing_sample(self, model: Model, prompts: Sequence[tuple[str, str]]) -> str:
+        return ""
+
+    next_command = "generate {} --prompt TEXT"

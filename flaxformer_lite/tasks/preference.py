@@ -1,0 +1,124 @@
+"""Direct preference optimization (Rafailov et al. 2023): learning which of two replies is better."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from flaxformer_lite.data.batches import Arrays, Indices, Rows
+from flaxformer_lite.data.conversations import Preferences
+from flaxformer_lite.data.packing import Sequences
+from flaxformer_lite.data.text import Examples, Text
+from flaxformer_lite.inference.model import Model, decoder_of
+from flaxformer_lite.inference.scoring import batch_log_probs, batches_for_scoring
+from flaxformer_lite.layers.parameters import Params
+from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.tasks.chat import Chat
+from flaxformer_lite.tasks.task import RowShape, Scoring, Settings
+from flaxformer_lite.tokenizing.chat import render_with_mask, with_template
+from flaxformer_lite.training.loss import Batch, token_losses
+from flaxformer_lite.training.objective import BatchLoss, Objective, Sums
+
+_SIDES = ("chosen", "rejected")
+
+
+def preference_loss(
+    beta: float, objective: Objective, params: Params, base: Params, batch: Batch, **training: Any
+) -> tuple[Float[Array, ""], Sums]:
+    """-log σ(β · (r(chosen) - r(rejected))), where r = log π(reply) - log π_reference(reply)."""
+
+    def log_prob(weights: Params, side: str, **options: Any) -> Float[Array, " rows"]:
+        losses = token_losses(
+            weights,
+            objective.config,
+            _side(batch, side),
+            parts=objective.parts,
+            chunk=objective.loss_chunk,
+            **options,
+        )
+        return -losses[1].sum(axis=1)
+
+    chosen, rejected = (log_prob(params, side, **training) - log_prob(base, side) for side in _SIDES)
+    real = batch["weights"][:, 0]
+    loss = (-jax.nn.log_sigmoid(beta * (chosen - rejected)) * real).sum()
+    tokens = sum(batch[f"{side}_weights"].sum(axis=1) for side in _SIDES)
+    return loss, {
+        "loss": loss,
+        "accuracy": ((chosen > rejected) * real).sum(),
+        "tokens": (tokens * real).sum(),
+    }
+
+
+def _side(batch: Batch, side: str) -> Batch:
+    return {name: batch[f"{side}_{name}"] for name in ("tokens", "targets", "weights", "segments")}
+
+
+class _Comparisons(Rows):
+    """One comparison to a row, and one weight for it."""
+
+    packed = True
+
+    def __init__(self, sequences: Sequences, context: int) -> None:
+        self.sequences, self.count, self.tokens = sequences, len(sequences.kept), sequences.counted
+        self.length = min(context, -(-int(sequences.sizes[sequences.kept].max()) // 8) * 8)
+        self.left_out = len(sequences.left_out)
+
+    def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
+        out: Arrays = {"weights": np.ones((len(indices), 1), np.float32)}
+        for number, side in enumerate(_SIDES):
+            arrays = np.zeros((4, len(indices), self.length), np.int32)
+            for row, example in enumerate(self.sequences.kept[indices]):
+                ids, counted = self.sequences.read(example, number)
+                arrays[:, row, : len(ids) - 1] = ids[:-1], ids[1:], counted[1:], np.ones(len(ids) - 1)
+            out |= {
+                f"{side}_{name}": x
+                for name, x in zip(("tokens", "targets", "weights", "segments"), arrays, strict=True)
+            }
+        return out
+
+
+class Preference(Chat):
+    name = "preference"
+    needs_reference, predicts_tokens = True, False
+
+    def accepts(self, text: Text | None, encoder: bool | None) -> bool:
+        return isinstance(text, Preferences)
+
+    def rows(self, text: Examples, shape: RowShape) -> Rows:
+        tokenizer = with_template(shape.tokenizer)
+
+        def encode(example: dict[str, Any]) -> list[tuple[list[int], list[bool]]]:
+            prompt, tools = example["prompt"], example["tools"]
+            return [
+                render_with_mask(tokenizer, prompt + example[side], tools=tools, first=len(prompt))
+                for side in _SIDES
+            ]
+
+        return _Comparisons(shape.sequences(text, "comparisons", encode, 2), shape.length)
+
+    def _conversation(self, example: Any) -> dict[str, Any]:
+        return {"messages": example["prompt"] + example["chosen"]}
+
+    def tuning_defaults(self, given: Settings, config: ModelConfig) -> Settings:
+        # Dropout would make the model differ from its reference before it has learnt anything.
+        rate = 2e-4 if given.get("lora.rank") else 1e-5
+        quiet = {"model.dropout": 0.0, "model.attention_dropout": 0.0, "optimizer.learning_rate": rate}
+        return super().tuning_defaults(given, config) | quiet
+
+    def batch_loss(self, settings: Settings) -> BatchLoss:
+        return functools.partial(preference_loss, settings["train.dpo_beta"])
+
+    def evaluate(self, model: Model, text: Examples, scoring: Scoring) -> dict[str, Any]:
+        """There is no reference here, so this is how often the chosen reply is simply the likelier one."""
+        rows = self.rows(
+            text, RowShape(model.tokenizer, model.config.vocab_size, scoring.window or model.config.context)
+        )
+        wins = 0.0
+        for batch in batches_for_scoring(rows):
+            chosen, rejected = (
+                batch_log_probs(decoder_of(model), _side(batch, side)).sum(axis=1) for side in _SIDES
+            )
+            wins += float(((chosen > rejected) * batch["weights"][:, 0]).sum())
+        return {"accuracy": wins / rows.count, "comparisons": rows.count, "left_out": rows.left_out}

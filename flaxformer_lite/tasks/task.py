@@ -1,0 +1,160 @@
+"""What is being learnt. A task overrides whatever differs from predicting a decoder's next token."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flaxformer_lite.data.batches import Blank, Rows
+from flaxformer_lite.data.packing import Sequences
+from flaxformer_lite.data.settings import Data
+from flaxformer_lite.data.text import Examples, Text
+from flaxformer_lite.data.tokens import Encode, example_store
+from flaxformer_lite.errors import UserError, argument
+from flaxformer_lite.inference.model import Model, decoder_of
+from flaxformer_lite.inference.scoring import row_log_probs
+from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer
+from flaxformer_lite.training.objective import BatchLoss, next_token_loss
+
+Settings = dict[str, Any]
+"""Values by dotted key, such as `train.steps`."""
+
+Validator = Callable[[Model], tuple[dict[str, float], list[tuple[str, str]]]]
+"""Metrics beyond the loss, and some inputs with the model's outputs."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RowShape:
+    tokenizer: Tokenizer
+    vocab_size: int
+    length: int
+    setting: str = "model.context"
+    """What to name if an example is too long."""
+
+    def sequences(
+        self, text: Examples, form: str, encode: Encode, sides: int = 1, *, source: bool = False
+    ) -> Sequences:
+        store = example_store(text, self.tokenizer, form, encode)
+        return Sequences(
+            store,
+            sides,
+            name=text.name,
+            unit=text.unit,
+            context=self.length,
+            setting=self.setting,
+            source=source,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """`evaluate`'s options."""
+
+    beam: int = 4
+    length_penalty: float = 1.0
+    prefix: str = ""
+    split_sentences: bool = False
+    tokenized: bool = False
+    bleu_tokenizer: str | None = None
+    window: int | None = None
+    stride: int | None = None
+
+
+class Task(abc.ABC):
+    name: str
+    needs_reference = False
+    """Whether its loss compares with the frozen starting model."""
+    predicts_tokens = True
+    """Whether its loss is on target tokens, so that the user's may replace it and other such tasks may be mixed in."""
+
+    @abc.abstractmethod
+    def accepts(self, text: Text | None, encoder: bool | None) -> bool: ...
+
+    @abc.abstractmethod
+    def rows(self, text: Any, shape: RowShape) -> Rows:
+        """Tokenize, once, and lay the tokens out as the loss takes them."""
+
+    def blank_rows(self, length: int) -> Rows:
+        """Rows of the right shape, for sizing up a run whose data is not here."""
+        return Blank(length)
+
+    def check(self, config: ModelConfig, text: Text) -> None:
+        """Refuse a model that cannot learn this."""
+        if not config.layers:
+            raise UserError("Training needs a decoder: model.layers must be at least 1.")
+        if config.encoder_layers:
+            raise UserError(
+                f"A model with an encoder trains on pairs and is scored on them, and {text.name} holds none. "
+                f"Use {argument('source')} and {argument('target')}."
+            )
+
+    def defaults(self, given: Settings, fitted: Settings) -> Settings:
+        """Changes to the settings `fitted` to the size of the data, for a model trained from scratch."""
+        return {}
+
+    def tuning_defaults(self, given: Settings, config: ModelConfig) -> Settings:
+        return {"train.sequence_length": min(given.get("model.context", config.context), 256)}
+
+    def prepare_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        return tokenizer
+
+    def default_steps(self, steps_per_epoch: float, tokens: int, parameters: int) -> int:
+        # Past 20 tokens for each parameter a larger model would do better, so one pass is then enough.
+        return max(math.ceil(min(8, max(1, 20 * parameters / tokens)) * steps_per_epoch), 100)
+
+    def tuning_steps(self, steps_per_epoch: float) -> int:
+        return min(max(math.ceil(3 * steps_per_epoch), 20), 200)
+
+    def batch_loss(self, settings: Settings) -> BatchLoss:
+        return next_token_loss
+
+    def validator(self, text: Any, data: Data) -> Validator | None:
+        """It holds what it needs in memory, so that the user's files are not read once training has begun."""
+        return None
+
+    def held_out_prompts(self, text: Any) -> list[tuple[str, str]]:
+        """A few prompts with the answers in the data, for the closing sample."""
+        return []
+
+    def evaluate(self, model: Model, text: Any, scoring: Scoring) -> dict[str, Any]:
+        length, setting = (
+            scoring.window or model.config.context,
+            "window" if scoring.window else "model.context",
+        )
+        return loss_scores(
+            model, self.rows(text, RowShape(model.tokenizer, model.config.vocab_size, length, setting))
+        )
+
+    def closing_sample(self, model: Model, prompts: Sequence[tuple[str, str]]) -> str:
+        """What the command shows when training ends."""
+        return model.generate([""], max_tokens=min(model.config.context, 128), seed=0)[0].strip()
+
+    next_command = 'generate {} --prompt "The"'
+
+
+def loss_scores(model: Model, rows: Rows) -> dict[str, Any]:
+    """Every figure covers exactly the targets in `rows`."""
+    nats = -sum(float(part.sum(dtype=np.float64)) for part in row_log_probs(decoder_of(model), rows))
+    loss = nats / rows.tokens
+    scores = dict(
+        loss=loss,
+        perplexity=math.exp(min(loss, 700)),
+        bits_per_byte=nats / math.log(2) / (rows.bytes or 1),
+        tokens=rows.tokens,
+    )
+    return scores | ({"left_out": rows.left_out} if rows.left_out else {})
+
+
+def target_bytes(text: Examples, sequences: Sequences, targets: Callable[[Any], Sequence[str]]) -> int:
+    """The bytes of the targets, in the examples that were kept."""
+    left_out = set(sequences.left_out.tolist())
+
+    def count() -> int:
+        kept = (example for index, example in enumerate(text) if index not in left_out)
+        return sum(len(target.encode()) for example in kept for target in targets(example))
+
+    return text.remember(f"target bytes without {sorted(left_out)}", count)

@@ -1,1 +1,0 @@
-"""Reading files, tokenizers, token stores and batches."""

@@ -1,0 +1,127 @@
+"""A Hugging Face model's own tokenizer."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flaxformer_lite.errors import UserError, import_extra
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """Without a tokenizer.json the model still loads, for use on token ids; text is then an error."""
+
+    kind = "huggingface"
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self.files, special = files, json.loads(files["special_ids.json"])
+        self._options = json.loads(files.get("tokenizer_config.json", b"{}"))
+        self._description = _parsed(files["tokenizer.json"]) if "tokenizer.json" in files else {}
+        self._compiled = compile_tokenizer(self._description) if "tokenizer.json" in files else None
+        self.size = self._compiled.get_vocab_size() if self._compiled else special["vocab_size"]
+        ends = special["eos"] if isinstance(special["eos"], list) else [special["eos"]]
+        if self._compiled and (named := self._named("eos_token")):
+            ends = [*ends, self._compiled.token_to_id(named)] if ends == [None] else ends
+        self.end_ids = tuple(token for token in ends if token is not None)
+        starts = [special["decoder_start"], special["bos"], special["pad"], *self.end_ids, 0]
+        self.start_id = next(token for token in starts if token is not None)
+        pad = special["pad"]
+        # Some models pad with an ordinary token, which they must still be able to write.
+        is_text = pad is not None and self._compiled and 0 <= pad < self.size and self._decode([pad])
+        self.unused_ids = () if is_text or pad in (None, *self.end_ids) else (pad,)
+        self.prefix = ()
+        if self._compiled and (bare := self._encode("a")):
+            marked = list(self._compiled.encode("a").ids)
+            self.prefix = tuple(marked[: marked.index(bare[0])])
+        self.starts_every_window = self.prefix == (self.start_id,)
+        if self._compiled:
+            model = self._description["model"]
+            unknown = model.get("unk_token") and self._compiled.token_to_id(model["unk_token"])
+            self.unknown_id, self.may_lose_text = model.get("unk_id", unknown), True
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._ready().encode(text, add_special_tokens=False).ids)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._ready().decode(ids, skip_special_tokens=True)
+
+    @functools.cached_property
+    def markers(self) -> Mapping[str, int]:
+        return {t["content"]: t["id"] for t in self._description.get("added_tokens", ()) if t.get("special")}
+
+    @property
+    def template_variables(self) -> Mapping[str, str]:
+        by_id = {token: name for name, token in self.markers.items()}
+        known = {"bos_token": by_id.get(self.start_id), "eos_token": by_id.get(next(iter(self.end_ids), -1))}
+        names = [f"{kind}_token" for kind in ("bos", "eos", "pad", "unk", "sep", "cls", "mask")]
+        return {
+            name: text
+            for name in names
+            if (text := self._named(name) or (name not in self._options and known.get(name)))
+        }
+
+    def chat_template(self, *, tools: bool = False) -> str | None:
+        template = super().chat_template() or self._options.get("chat_template")
+        if isinstance(template, list):
+            named = {entry["name"]: entry["template"] for entry in template}
+            return named.get("tool_use" if tools and "tool_use" in named else "default")
+        return template
+
+    def encode_marked(self, pieces: Sequence[str]) -> list[int]:
+        if not any(name in text for text in pieces[::2] for name in self.markers):
+            return self.encode(
+                "".join(pieces)
+            )  # As a whole, because a marker may absorb the spaces beside it.
+        each = (
+            [self.markers[piece]]
+            if i % 2
+            else self._without_markers.encode(piece, add_special_tokens=False).ids
+            for i, piece in enumerate(pieces)
+        )
+        return [token for ids in each for token in ids]
+
+    @functools.cached_property
+    def _without_markers(self) -> Any:
+        """The same tokenizer, but its markers have names that no text holds."""
+        hidden = {name: f"\uffff{token}\uffff" for name, token in self.markers.items()}
+        model = dict(self._description["model"])
+        if isinstance(vocab := model["vocab"], dict):
+            model["vocab"] = {hidden.get(name, name): token for name, token in vocab.items()}
+        else:
+            model["vocab"] = [[hidden.get(name, name), score] for name, score in vocab]
+        if unknown := model.get("unk_token"):
+            model["unk_token"] = hidden.get(unknown, unknown)
+        added = [
+            t | {"content": hidden.get(t["content"], t["content"])} for t in self._description["added_tokens"]
+        ]
+        return compile_tokenizer(
+            self._description | {"model": model, "added_tokens": added, "post_processor": None}
+        )
+
+    def _named(self, name: str) -> str:
+        token = self._options.get(name) or ""
+        return token["content"] if isinstance(token, dict) else token
+
+    def _ready(self) -> Any:
+        if self._compiled is None:
+            raise UserError("This model came without a tokenizer.json, so it cannot read or write text.")
+        return self._compiled
+
+
+def _parsed(content: bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(content))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"tokenizer.json cannot be read: {error}") from error
+
+
+def compile_tokenizer(description: dict[str, Any]) -> Any:
+    tokenizers = import_extra("tokenizers", "pretrained")
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(
+            json.dumps(description | {"padding": None, "truncation": None})
+        )
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From tokenizers 1.0.
+    except Exception as error:
+        raise UserError(f"tokenizer.json cannot be read: {error}") from error

@@ -1,0 +1,186 @@
+"""What every tokenizer does: text to ids and back."""
+
+import abc
+import collections
+import copy
+import functools
+import hashlib
+import json
+import logging
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+from flaxformer_lite.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+TEMPLATE_FILE, SAMPLING_FILE = "chat_template.jinja", "generation_config.json"
+
+
+class Tokenizer(abc.ABC):
+    kind: str
+    size: int
+    start_id: int
+    """What a decoder reads first."""
+    end_ids: tuple[int, ...]
+    """What ends a text. The first is the one that training writes."""
+    unused_ids: tuple[int, ...]
+    """Padding and the like, which are never generated."""
+    prefix: tuple[int, ...]
+    """What stands before a prompt."""
+    files: Mapping[str, bytes]
+    """All that is needed to make this tokenizer again."""
+    unknown_id: int | None = None
+    """What stands for text that the vocabulary cannot spell."""
+    may_lose_text = False
+    starts_every_window = False
+    """Whether its model has only ever seen rows that begin with the start token, as Llama has."""
+
+    @abc.abstractmethod
+    def _encode(self, text: str) -> list[int]: ...
+
+    @abc.abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, without start or end tokens."""
+        if not isinstance(text, str):
+            raise UserError(f"A tokenizer takes a string, not {type(text).__name__}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UserError(
+                f"The text is not valid Unicode: character {error.start} is a lone surrogate."
+            ) from error
+        return self._encode(text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`. Start, end and padding tokens have none."""
+        return self._decode(checked_ids(ids, self.size))
+
+    def source_ids(self, text: str) -> list[int]:
+        return [*self.encode(text), self.end_ids[0]]
+
+    def lost_characters(self, text: str) -> collections.Counter[str]:
+        """The characters of `text` that do not survive being encoded."""
+        if not self.may_lose_text:
+            return collections.Counter()
+        text = unicodedata.normalize("NFC", text)
+        return collections.Counter({c: text.count(c) for c in set(text) if self._loses(c)})
+
+    @functools.cached_property
+    def _loses(self) -> Any:
+        @functools.cache
+        def loses(character: str) -> bool:
+            ids = self._encode(f"a{character}a")
+            unknown, text = self.unknown_id in ids, self._decode(ids)
+            return unknown or (character not in text if character in "\n\t" else text == "aa")
+
+        return loses
+
+    @property
+    def markers(self) -> Mapping[str, int]:
+        """The special tokens, by the names that a chat template writes."""
+        return {"<s>": self.start_id} | dict(zip(["</s>"], self.end_ids, strict=False))
+
+    @property
+    def template_variables(self) -> Mapping[str, str]:
+        return {"bos_token": "</s>" if self.start_id in self.end_ids else "<s>", "eos_token": "</s>"}
+
+    def chat_template(self, *, tools: bool = False) -> str | None:
+        return self.files[TEMPLATE_FILE].decode() if TEMPLATE_FILE in self.files else None
+
+    @property
+    def sampling(self) -> Mapping[str, Any]:
+        """How its model's makers advise sampling, as `generate`'s arguments."""
+        return json.loads(self.files.get(SAMPLING_FILE, b"{}"))
+
+    def with_files(self, files: Mapping[str, bytes]) -> "Tokenizer":
+        """The same vocabulary, with a chat template or sampling settings."""
+        changed = copy.copy(self)
+        changed.files = {**self.files, **files}
+        vars(changed).pop("fingerprint", None)
+        return changed
+
+    def encode_marked(self, pieces: Sequence[str]) -> list[int]:
+        """Text and the names of markers, in turns. A marker's name within the text stays text."""
+        each = ([self.markers[piece]] if i % 2 else self.encode(piece) for i, piece in enumerate(pieces))
+        return [token for ids in each for token in ids]
+
+    def piece(self, token: int) -> str:
+        """A label for one token, in pictures and lists."""
+        if token in (self.start_id, *self.end_ids, *self.unused_ids) or token >= self.size:
+            return "⟨end⟩" if token in self.end_ids else "⟨start⟩" if token == self.start_id else f"⟨{token}⟩"
+        anchor = self.encode("a")  # Some tokenizers drop the space from the first token of a text.
+        return self.decode([*anchor, token])[1:]
+
+    def vocabulary_masks(
+        self, vocab_size: int
+    ) -> tuple[Bool[np.ndarray, " vocab"], Bool[np.ndarray, " vocab"]]:
+        """Which ids may be generated, and which end a text."""
+        ids = np.arange(vocab_size)
+        is_end = np.isin(ids, self.end_ids)
+        return is_end | ((ids < self.size) & ~np.isin(ids, self.unused_ids)), is_end
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return fingerprint_files(self.kind, self.files)
+
+
+def fingerprint_files(kind: str, files: Mapping[str, bytes]) -> str:
+    return hashlib.sha256(b"".join([kind.encode(), *(files[name] for name in sorted(files))])).hexdigest()
+
+
+def describe_loss(lost: collections.Counter[str]) -> str:
+    listed = ", ".join(f"{character!r} × {count:,}" for character, count in lost.most_common(8))
+    return f"this tokenizer cannot hold {lost.total():,} characters, which are lost: {listed}{', ...' * (len(lost) > 8)}"
+
+
+def warn_of_loss(tokenizer: Tokenizer, texts: Iterable[Any]) -> None:
+    if lost := tokenizer.lost_characters("".join(text for text in texts if isinstance(text, str))):
+        logger.warning(f"In this text, {describe_loss(lost)}")
+
+
+def checked_ids(ids: Iterable[Any], size: int) -> list[int]:
+    listed = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(listed, Iterable):
+        raise UserError(f"This must be text or a list of token ids, not {listed!r}.")
+    listed = list(listed)
+    for token in listed:
+        if not isinstance(token, int | np.integer) or not 0 <= token < size:
+            raise UserError(
+                f"Token id {token!r} is out of range: ids are whole numbers from 0 to {size - 1}."
+            )
+    return [int(token) for token in listed]
+
+
+def stream_text(
+    tokenizer: Tokenizer, prompt: Sequence[int], bursts: Iterable[Sequence[int]]
+) -> Iterator[str]:
+    """The text of tokens as they arrive, in pieces that add up to the text of all of them.
+
+    A token's text can depend on the one before (a space) or after (half a character), so a few are
+    decoded again each time, and an unfinished character is held back.
+    """
+
+    def tail(ids: Sequence[int]) -> list[int]:
+        tails = [list(ids[-length:]) for length in range(8, 12)]
+        return next((ids for ids in tails if not tokenizer.decode(ids).startswith("\ufffd")), tails[0])
+
+    window = tail(prompt)
+    shown, text = len(tokenizer.decode(window)), ""
+    for burst in bursts:
+        window += burst
+        text = tokenizer.decode(window)
+        if len(whole := text.rstrip("\ufffd")) > shown:
+            yield whole[shown:]
+            shown = len(whole)
+        if shown == len(text) and len(window) > 64:
+            window = tail(window)
+            shown, text = len(tokenizer.decode(window)), ""
+    if text[shown:]:
+        yield text[shown:]

@@ -1,0 +1,159 @@
+"""The vendors' own compilers, without the hardware. Each test runs where its compiler is installed."""
+
+import dataclasses
+import logging
+import re
+from importlib import metadata
+
+import jax
+import numpy as np
+import pytest
+
+import flaxformer_lite as fl
+from flaxformer_lite.decoding import beam, generate
+from flaxformer_lite.decoding.decoder import Decoder, pad_rows
+from flaxformer_lite.decoding.sampling import make_sampler
+from flaxformer_lite.hardware.compilers import described_target
+from flaxformer_lite.hardware.layout import mesh_of
+from flaxformer_lite.hardware.target import targeting
+from flaxformer_lite.inference.loading import inference_layout
+from flaxformer_lite.model.specs import count_parameters, model_specs
+from flaxformer_lite.runs.description import compiled_bytes
+from tests.helpers import plan_for
+
+INSTALLED = {found.name.replace("_", "-"): found.version for found in metadata.distributions()}
+OLD_LIBTPU = INSTALLED.get("libtpu") in ("0.0.17", "0.0.21.1")
+tpu = pytest.mark.skipif("libtpu" not in INSTALLED or OLD_LIBTPU, reason="needs a present libtpu")
+old_tpu = pytest.mark.skipif(not OLD_LIBTPU, reason="needs the libtpu of Kaggle, or of Colab in August 2026")
+gpu = pytest.mark.skipif("jax-cuda13-pjrt" not in INSTALLED, reason="needs jax[cuda13]")
+
+SMALL = dict(vocab_size=256, width=128, heads=2, layers=1, context=128, ff_width=128)
+
+
+def settings(**changes):
+    return {"model": SMALL, "optimizer.kind": "adamw", "train.batch_size": 8} | changes
+
+
+def step_text(device, recipe):
+    with targeting(described_target(device)):
+        return plan_for(recipe).lower().compile().as_text()
+
+
+def decoder_on(config, tensor=None):
+    layout = inference_layout(config, 2 * count_parameters(specs := model_specs(config)), tensor)
+    params = layout.abstract(specs, jax.numpy.bfloat16)
+    mask = jax.ShapeDtypeStruct((config.vocab_size,), bool, sharding=layout.whole)
+    return Decoder(params, mask, mask, config, (), mesh_of(params["embedding"]))
+
+
+def lowered_sampling(decoder, prompt, size):
+    """Reading a prompt, and the loop that writes."""
+    one, source = np.ones(1, np.int32), pad_rows([[1]], 128) if decoder.config.encoder_layers else None
+    rows = generate._Rows(one, one, np.zeros((1, decoder.config.vocab_size), bool), one, one)
+
+    def run(decoder, ids):
+        cache = generate._read.__wrapped__(decoder, ids, source, size)
+        return generate._write.__wrapped__(
+            decoder, cache, rows, make_sampler(0.8, 5, 0.9, 1.1), np.uint32(0), 4
+        )
+
+    return jax.jit(run).lower(decoder, pad_rows([[1]], prompt))
+
+
+@tpu
+@pytest.mark.parametrize("encoder_layers", [0, 1], ids=["language model", "translator"])
+@pytest.mark.parametrize(("device", "strategy"), [("v5e-1", "single"), ("v5e-8", "pmap"), ("v6e-4", "fsdp")])
+def test_train_steps_compile_with_splash(device, strategy, encoder_layers):
+    program = step_text(
+        device, settings(**{"model.encoder_layers": encoder_layers, "parallel.strategy": strategy})
+    )
+    assert "tpu_custom_call" in program and "bf16" in program
+    assert bool(re.search("all-(reduce|gather)", program)) == (strategy != "single")
+
+
+@tpu
+def test_muon_experts_exact_float32_and_tensor_parallelism_compile():
+    changes = {"optimizer.kind": "muon", "model.experts": 4, "model.dtype": "float32", "parallel.tensor": 2}
+    assert "tpu_custom_call" in step_text("v5e-4", settings(**changes, **{"parallel.strategy": "fsdp"}))
+
+
+@pytest.mark.parametrize("device", [pytest.param("v5e-1", marks=tpu), pytest.param("h100", marks=gpu)])
+def test_the_decoding_loops_compile_without_a_second_copy_of_the_weights(device):
+    config = fl.ModelConfig(**SMALL | dict(encoder_layers=1, ff_width=8192))
+    with targeting(described_target(device)):
+        decoder = decoder_on(config)
+        memory = lowered_sampling(decoder, 128, 128).compile().memory_analysis()
+
+        def search(decoder):
+            start = beam._begin.__wrapped__(
+                decoder, pad_rows([[1], [2]], 32), 0, np.ones(2, np.int32), 16, 2, 1
+            )
+            return beam._advance.__wrapped__(decoder, start, 1.0, 0).finished
+
+        assert "while" in jax.jit(search).lower(decoder).compile().as_text()
+    assert (
+        memory.temp_size_in_bytes
+        < 0.8 * memory.argument_size_in_bytes
+        < 2 * count_parameters(model_specs(config))
+    )
+
+
+@tpu
+def test_describe_reports_the_compilers_count_and_what_does_not_fit(text, tmp_path):
+    (recipe := tmp_path / "a.toml").write_text(
+        f"data.train = '{text}'\noptimizer.kind = 'adamw'\nmodel.layers = 1"
+    )
+    facts = fl.describe(recipe, on="v5e-8")
+    expected = dict(kernel="splash", dtype="bfloat16", strategy="pmap", microbatches=1, fits=True)
+    assert expected.items() <= facts["compiled"].items() and facts["devices"] == 8
+    assert 12 * facts["parameters"] < facts["compiled"]["bytes_per_device"] < 10**8
+    huge = fl.describe(recipe, on="v5e-1", overrides={"model.vocab_size": 2**23, "train.batch_size": 1})
+    assert not huge["compiled"]["fits"] and huge["compiled"]["bytes_per_device"] > 12 * huge["parameters"]
+
+
+@old_tpu
+def test_with_an_old_libtpu_training_and_decoding_fall_back_with_one_warning(caplog):
+    assert "tpu_custom_call" not in step_text("v5e-1", settings())
+    with targeting(described_target("v5e-1")):
+        assert (
+            "tpu_custom_call"
+            not in lowered_sampling(decoder_on(fl.ModelConfig(**SMALL)), 128, 128).compile().as_text()
+        )
+    (warning,) = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    assert re.search(r"replaces splash.*(Unsupported version|libtpu).*pip install -U 'jax\[tpu\]'", warning)
+    assert "all-reduce" in step_text("v5e-8", settings())
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("device", "changes", "fused"),
+    [
+        ("h100", {"model.encoder_layers": 1}, True),
+        ("a100", {"model.experts": 4, "optimizer.kind": "muon"}, True),
+        ("h100x4", {"parallel.tensor": 2, "parallel.strategy": "fsdp"}, True),
+        ("h100x2", {}, True),
+        ("t4", {}, False),
+    ],
+)
+def test_train_steps_compile_for_gpus(device, changes, fused):
+    program = step_text(device, settings(**changes))
+    assert ("__cudnn$fmha" in program) == ("bf16" in program) == fused
+
+
+@tpu
+@pytest.mark.large
+def test_an_8b_llama_generates_and_tunes_with_lora_on_a_v5e_8():
+    tuning = {
+        "lora.rank": 16,
+        "optimizer.kind": "adamw",
+        "parallel.tensor": 8,
+        "model.remat": True,
+        "model.scan": True,
+    }
+    tuning |= {"train.sequence_length": 1024, "train.batch_size": 4}
+    compiled = fl.describe("llama3-8b", on="v5e-8", overrides=tuning)["compiled"]
+    with targeting(described_target("v5e-8")):
+        config = dataclasses.replace(fl.preset("llama3-8b"), dtype="bfloat16")
+        needed, fits = compiled_bytes(lowered_sampling(decoder_on(config, 8), 1024, 8192))
+    print(f"LoRA: {compiled}; generating: {needed:,} bytes on each chip")
+    assert compiled["fits"] and compiled["kernel"] == "splash" and fits and needed < 4e9
