@@ -16,8 +16,12 @@ from flaxformer_lite.data.text import Text
 from flaxformer_lite.errors import UserError, argument, check_whole
 from flaxformer_lite.hardware.process import keep_freed_memory, use_every_core
 from flaxformer_lite.inference.loading import load_model
-from flaxformer_lite.inference.model import Model
+from flaxformer_lite.inference.model import Model, adapter_of
+from flaxformer_lite.inference.translation import BEAM, LENGTH_PENALTY
+from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
+from flaxformer_lite.pretrained.gguf import write_gguf
+from flaxformer_lite.pretrained.peft import write_adapter
 from flaxformer_lite.pretrained.writing import write_pretrained
 from flaxformer_lite.recipes.request import (
     Location,
@@ -31,6 +35,7 @@ from flaxformer_lite.recipes.resolving import learn_tokenizer
 from flaxformer_lite.recipes.schema import section
 from flaxformer_lite.runs.evaluation import evaluate_on
 from flaxformer_lite.runs.events import Callback
+from flaxformer_lite.runs.harness import run_tasks
 from flaxformer_lite.runs.loop import run_training
 from flaxformer_lite.runs.sweeps import Sweep
 from flaxformer_lite.storage.cache import keep_compiled_programs
@@ -127,8 +132,8 @@ def evaluate(
     data: DataArgument = None,
     source: Location | None = None,
     target: Location | None = None,
-    beam: int = 4,
-    length_penalty: float = 1.0,
+    beam: int = BEAM,
+    length_penalty: float = LENGTH_PENALTY,
     tokenized: bool = False,
     columns: str | Sequence[str | int] | None = None,
     encoding: str | None = None,
@@ -138,14 +143,22 @@ def evaluate(
     prefix: str = "",
     split_sentences: bool = False,
     bleu_tokenizer: str | None = None,
+    tasks: Locations | None = None,
+    limit: int | None = None,
+    fewshot: int | None = None,
 ) -> dict[str, Any]:
     """`loss` (nats per token), `perplexity`, `bits_per_byte` and `tokens`; for a translator `bleu`, `chrf`
-    and `signature`.
+    and `signature`; for a classifier `accuracy`. With `tasks`, lm-evaluation-harness's metrics for each.
 
     Every token is scored exactly once, in windows of `window` tokens (by default the context) that begin
     `stride` apart (by default without overlap). Of prompts and conversations only the replies count, and
     `left_out` counts those that were too long. `tokenized` text is scored as it stands, as papers do.
     """
+    if tasks is not None:
+        if any(files is not None for files in (data, source, target)):
+            raise UserError(f"{argument('tasks')} bring their own data. Score files in a call of their own.")
+        names = os.fspath(tasks).split(",") if isinstance(tasks, Location) else tasks
+        return run_tasks(_loaded(model, "auto"), names, limit=limit, fewshot=fewshot)
     reading = {
         f"data.{name}": value for name, value in dict(columns=columns, encoding=encoding).items() if value
     }
@@ -156,12 +169,24 @@ def evaluate(
     return evaluate_on(_loaded(model, "auto"), request, scoring)
 
 
-def export(model: Model | Location, *, out: Location) -> None:
-    """Write a folder that transformers loads with `from_pretrained`."""
-    model = _loaded(model, None)
+def export(model: Model | Location, *, out: Location, format: str = "transformers", bits: int = 16) -> None:
+    """Write a folder for transformers; for "peft", a LoRA run's adapter alone; for "gguf", a file for
+    llama.cpp with weights of 16 or 8 `bits`."""
+    if format not in ("transformers", "peft", "gguf"):
+        raise UserError(f"{argument('format')} must be transformers, peft or gguf, not {format!r}.")
+    if bits not in ((8, 16) if format == "gguf" else (16,)):
+        raise UserError(f"{argument('bits')} is for the format gguf, and must be 16 or 8.")
+    model, path = _loaded(model, None), Path(out).expanduser()
     if model.parts:
-        raise UserError(f"This model has its own {', '.join(model.parts)}, which transformers does not have.")
-    write_pretrained(model.params, model.config, model.tokenizer, Path(out).expanduser())
+        raise UserError(
+            f"This model has its own {', '.join(model.parts)}, which other libraries do not have."
+        )
+    if format == "peft":
+        write_adapter(adapter_of(model), model.config, model.tokenizer, path)
+    elif format == "gguf":
+        write_gguf(model.params, model.config, model.tokenizer, path, bits)
+    else:
+        write_pretrained(model.params, model.config, model.tokenizer, path)
 
 
 def inspect(model: Model | Location, prompt: str, *, out: Location | None = None) -> Page:
@@ -217,8 +242,10 @@ def batches(
     takes them.
     """
     text, numbers = _text(data, overrides), np.arange(check_whole("batch_size", batch_size, 1, 2**24))
-    shape = RowShape(tokenizer, tokenizer.size, check_whole("length", length, 1, 2**26), "length")
-    rows, seed = task_for(text, encoder=None).rows(text, shape), check_whole("seed", seed, 0)
+    shape = RowShape(
+        tokenizer, ModelConfig(vocab_size=tokenizer.size), check_whole("length", length, 1, 2**26), "length"
+    )
+    rows, seed = task_for(text, {"model.layers": 1}).rows(text, shape), check_whole("seed", seed, 0)
 
     def batch(step: int) -> dict[str, np.ndarray]:
         return rows.draw(seed, step * batch_size + numbers)

@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from flaxformer_lite.cli import chat, hardware, training, using
+from flaxformer_lite.cli import chat, encoders, hardware, training, using
 from flaxformer_lite.errors import UserError, is_out_of_memory
 from flaxformer_lite.views.terminal import say, showing_notices
 
@@ -25,6 +25,10 @@ for command in (
     using.generate,
     chat.chat,
     using.translate,
+    encoders.embed,
+    encoders.classify,
+    encoders.unmask,
+    encoders.transcribe,
     using.evaluate,
     using.inspect,
     training.sweep,

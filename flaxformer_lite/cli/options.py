@@ -3,10 +3,10 @@
 import sys
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import flaxformer_lite as fl
-from flaxformer_lite.views.terminal import printable
+from flaxformer_lite.views.terminal import printable, say
 
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A run directory, a Hugging Face folder or a hub name.")
@@ -58,6 +58,31 @@ def load(
     return fl.load(
         model, checkpoint=checkpoint, dtype=dtype or "auto", parts=imported_parts(parts), tensor=tensor
     )
+
+
+def input_lines(name: str, encoding: str | None) -> list[str]:
+    """A file's lines or, for -, those of standard input."""
+    from flaxformer_lite.data.files import TextFile, open_file
+
+    if name == "-" and sys.stdin.isatty():
+        say("Type one input to a line, then press Ctrl-D.")
+    file = (
+        TextFile(sys.stdin.buffer.read(), encoding, name="standard input")
+        if name == "-"
+        else open_file(name, encoding)
+    )
+    return list(file.lines())
+
+
+def search_options(context: Context, beam: int, length_penalty: float) -> tuple[int, float]:
+    """Where the user said nothing, the defaults that give way to the model's own."""
+    from flaxformer_lite.inference.translation import BEAM, LENGTH_PENALTY
+
+    said = [
+        getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
+        for name in ("beam", "length_penalty")
+    ]
+    return beam if said[0] else BEAM, length_penalty if said[1] else LENGTH_PENALTY
 
 
 def show(text: str, end: str = "\n") -> None:

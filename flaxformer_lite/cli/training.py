@@ -61,7 +61,7 @@ def train(
     if jax.process_index():
         return
     stored, best = RunDirectory(out).read_config(), events["finish"].metrics
-    task = TASKS.get(stored.task or "") or task_for(None, encoder=model.config.encoder_layers > 0)
+    task = TASKS.get(stored.task or "") or task_for(None, stored.settings)
     unit = f" nats per token ({best['bits_per_byte']:.3f} bits per byte)" if "bits_per_byte" in best else ""
     show(
         f"Validation loss {best['valid_loss']:.4f}{unit} at step {best['step']:,}. Curves: {os.path.join(out, 'loss.png')}"

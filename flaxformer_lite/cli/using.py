@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import flaxformer_lite as fl
 from flaxformer_lite.cli.options import (
@@ -24,11 +24,13 @@ from flaxformer_lite.cli.options import (
     SplitSentences,
     Target,
     Tensor,
+    input_lines,
     load,
+    search_options,
     show,
     typed_text,
 )
-from flaxformer_lite.views.terminal import in_blocks, say
+from flaxformer_lite.views.terminal import in_blocks
 
 
 def generate(
@@ -63,6 +65,7 @@ def generate(
 
 
 def translate(
+    context: Context,
     model: ModelName,
     input_file: Annotated[
         str, Option("--input", metavar="FILE", help="One sentence to a line; - is standard input.")
@@ -77,6 +80,7 @@ def translate(
     ] = None,
     prefix: Prefix = "",
     split_sentences: SplitSentences = False,
+    exact: Annotated[bool, Option("--exact", help="Search while any hypothesis can still win.")] = False,
     encoding: Encoding = None,
     checkpoint: Checkpoint = "best",
     dtype: Dtype = None,
@@ -84,26 +88,23 @@ def translate(
     parts: PartNames = None,
 ) -> None:
     """Translate, one line out for each line in."""
-    from flaxformer_lite.data.files import TextFile, open_file
     from flaxformer_lite.inference.model import decoder_of
     from flaxformer_lite.inference.translation import Translator
 
-    file = None if input_file == "-" else open_file(input_file, encoding)
+    beam, length_penalty = search_options(context, beam, length_penalty)
     loaded = load(model, checkpoint, dtype, parts, tensor)
     translator = Translator(
         decoder_of(loaded), loaded.tokenizer, 1 if n_best is None else n_best, beam, length_penalty, max_tokens,
-        typed_text(prefix), split_sentences,
+        typed_text(prefix), split_sentences, exact,
     )  # fmt: skip
-    if file is None and sys.stdin.isatty():
-        say("Type sentences, one to a line, then press Ctrl-D.")
-    lines = list((file or TextFile(sys.stdin.buffer.read(), encoding, name="standard input")).lines())
-    for first, block in in_blocks(lines, "lines"):
+    for first, block in in_blocks(input_lines(input_file, encoding), "lines"):
         for number, found in enumerate(translator(block, first + 1), first + 1):
             for text, score in found:
                 show(text if n_best is None else f"{number}\t{score:.4f}\t{text}")
 
 
 def evaluate(
+    context: Context,
     model: ModelName,
     data: Data = None,
     source: Source = None,
@@ -121,6 +122,12 @@ def evaluate(
     split_sentences: SplitSentences = False,
     window: Annotated[int | None, Option(help="Tokens seen at once; by default the context.")] = None,
     stride: Annotated[int | None, Option(help="Tokens from one window to the next; by default all.")] = None,
+    tasks: Annotated[
+        list[str] | None,
+        Option("--tasks", metavar="NAME,...", help="lm-evaluation-harness's tasks, or their YAML files."),
+    ] = None,
+    limit: Annotated[int | None, Option(help="Only this many of each task's examples.")] = None,
+    fewshot: Annotated[int | None, Option(help="Solved examples before each of a task's questions.")] = None,
     sets: Sets = None,
     columns: Columns = None,
     encoding: Encoding = None,
@@ -129,16 +136,21 @@ def evaluate(
     tensor: Tensor = None,
     parts: PartNames = None,
 ) -> None:
-    """Score a language model's loss, or a translator's BLEU and chrF."""
+    """Score a language model's loss, a translator's BLEU or a classifier's accuracy, or run benchmark tasks."""
+    beam, length_penalty = search_options(context, beam, length_penalty)
     scores = fl.evaluate(
         load(model, checkpoint, dtype, parts, tensor), data=data, source=source, target=target, beam=beam,
         length_penalty=length_penalty, tokenized=tokenized, columns=columns, encoding=encoding,
         overrides=sets, window=window, stride=stride, prefix=typed_text(prefix), split_sentences=split_sentences,
-        bleu_tokenizer=bleu_tokenizer,
+        bleu_tokenizer=bleu_tokenizer, tasks=",".join(tasks) if tasks else None, limit=limit, fewshot=fewshot,
     )  # fmt: skip
+    flat = (
+        {f"{task} {name}": x for task, found in scores.items() for name, x in found.items()}
+        if tasks
+        else scores
+    )
     lines = (
-        f"{name:<15}{round(value, 4) if isinstance(value, float) else value}"
-        for name, value in scores.items()
+        f"{name:<14} {round(value, 4) if isinstance(value, float) else value}" for name, value in flat.items()
     )
     show(json.dumps(scores) if as_json else "\n".join(lines))
 
@@ -158,10 +170,12 @@ def inspect(
 
 def export(
     model: ModelName,
-    out: Annotated[str, Option(metavar="DIR", help="A new or empty folder.")],
+    out: Annotated[str, Option(metavar="PATH", help="A new or empty folder; for gguf, a new file.")],
+    format: Annotated[str, Option(metavar="NAME", help="transformers, peft or gguf.")] = "transformers",
+    bits: Annotated[int, Option(help="For gguf: 16 or 8.")] = 16,
     checkpoint: Checkpoint = "best",
     dtype: Dtype = None,
 ) -> None:
-    """Write a folder that Hugging Face transformers loads."""
-    fl.export(load(model, checkpoint, dtype or "float32", None), out=out)
+    """Write a model for transformers or llama.cpp, or its adapter for PEFT."""
+    fl.export(load(model, checkpoint, dtype or "float32", None), out=out, format=format, bits=bits)
     show(out)

@@ -113,10 +113,14 @@ class Blank(Rows):
 
     is_real = False
 
-    def __init__(self, length: int, *, source: bool = False) -> None:
-        self.count, self.length, self.tokens, self.packed = 2**26, length, 2**26 * length, source
+    def __init__(self, length: int, sizes: dict[str, int]) -> None:
+        """`sizes` has the size of a row of each of the batch's arrays."""
+        self.count, self.length, self.tokens, self.sizes = 2**26, length, 2**26 * length, sizes
+        self.packed = "segments" in sizes
 
     def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
-        names = ("tokens", "targets", *(("segments", "source", "source_segments") if self.packed else ()))
-        shape = (len(indices), self.length)
-        return {name: np.zeros(shape, np.int32) for name in names} | {"weights": np.ones(shape, np.float32)}
+        dtypes = {name: np.float32 if name in ("weights", "pixels") else np.int32 for name in self.sizes}
+        return {
+            name: np.full((len(indices), size), name == "weights", dtypes[name])
+            for name, size in self.sizes.items()
+        }

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from flaxformer_lite.data.downloads import is_address, local_copy
@@ -11,6 +12,7 @@ from flaxformer_lite.data.fields import read_sources
 from flaxformer_lite.data.files import TextFile, open_file
 from flaxformer_lite.data.folders import find_files
 from flaxformer_lite.data.pairs import parallel_files
+from flaxformer_lite.data.pictures import picture_folders
 from flaxformer_lite.data.readers import Source
 from flaxformer_lite.data.readers.in_memory import InMemory
 from flaxformer_lite.data.settings import Data
@@ -36,7 +38,10 @@ class Dataset:
 
     def text(self) -> Text | None:
         """All that was named for training, or None if nothing was."""
-        return self._read(self._sources(self.data.train, ""), self.data.source, self.data.target, "")
+        data = self.data
+        return _pictures(data.train) or self._read(
+            self._sources(data.train, ""), data.source, data.target, ""
+        )
 
     def splits(self) -> list[tuple[Text, Text]]:
         """Training and validation text: of each source if they have weights, and otherwise of all as one."""
@@ -52,6 +57,12 @@ class Dataset:
         return [self._split([path], data.valid[index : index + 1]) for index, path in enumerate(data.train)]
 
     def _split(self, paths: Sequence[str], valid_paths: Sequence[str]) -> tuple[Text, Text]:
+        if pictures := _pictures(paths):
+            if valid_paths and not (held_pictures := _pictures(valid_paths)):
+                raise UserError(
+                    f"{valid_paths[0]} must hold a folder of pictures for each class, as {paths[0]} does."
+                )
+            return (pictures, held_pictures) if valid_paths and held_pictures else pictures.split()
         data, held_out = self.data, self._sources(valid_paths, "valid_")
         # A validation file may lie in the training folder; it must not be trained on.
         sources, held = self._sources(paths, ""), {source.identity for source in held_out}
@@ -108,6 +119,10 @@ class Dataset:
             return local_copy(location, argument(name), self.bar(location) if self.bar else False)
         except UserError as error:
             raise UserError(f"{error.wording}{_other_downloads(self.data, location)}") from error
+
+
+def _pictures(paths: Sequence[str]) -> Text | None:
+    return picture_folders([Path(path).expanduser() for path in paths])
 
 
 def _other_downloads(data: Data, failed: str) -> str:

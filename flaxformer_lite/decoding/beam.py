@@ -10,6 +10,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from flaxformer_lite.decoding.decoder import Decoder, Padded, bucket
+from flaxformer_lite.decoding.rules import Rules, apply_rules
 from flaxformer_lite.decoding.selection import assign_rows, copy_rows, top_k
 from flaxformer_lite.model.cached import Cache
 
@@ -35,6 +36,7 @@ class _Search(struct.PyTreeNode):
     last: Int[Array, "batch beam"]
     live: Hypotheses  # In the order of the cache's rows.
     finished: Hypotheses  # Best first.
+    ended: Int[Array, " batch"]  # How many have ended, kept or not.
     cache: Cache
 
     @property
@@ -44,7 +46,7 @@ class _Search(struct.PyTreeNode):
 
 def beam_search(
     decoder: Decoder,
-    source: Padded,
+    source: Any,
     start: int,
     limits: Int[np.ndarray, " sources"],
     length_penalty: float,
@@ -52,6 +54,7 @@ def beam_search(
     length: int,
     beam: int,
     n_best: int = 1,
+    rules: Rules | None = None,
 ) -> Hypotheses:
     """The `n_best` outputs for each source. A row's hypotheses are cut off at its limit, at most `length`.
 
@@ -59,17 +62,21 @@ def beam_search(
     """
     total = len(limits)
     size = bucket(total, max(1, HYPOTHESES_AT_ONCE // beam), least=1)
-    ids, real, limits = (np.pad(x, [(0, -total % size)] + [(0, 0)] * (x.ndim - 1)) for x in (*source, limits))
+    source, limits = jax.tree.map(
+        lambda x: np.pad(x, [(0, -total % size)] + [(0, 0)] * (x.ndim - 1)), (source, limits)
+    )
     tokens = np.full((len(limits), n_best, length), -1, np.int32)
     scores = np.full((len(limits), n_best), -np.inf, np.float32)
     owners = np.arange(size)  # Which source each place in the batch belongs to.
 
     def begin(first: int) -> _Search:
         rows = slice(first, first + size)
-        return _begin(decoder, (ids[rows], real[rows]), start, limits[rows], length, beam, n_best)
+        return _begin(
+            decoder, jax.tree.map(lambda x: x[rows], source), start, limits[rows], length, beam, n_best
+        )
 
     def run(search: _Search, *, until_free: int) -> _Search:
-        search = _advance(decoder, search, float(length_penalty), size - until_free)
+        search = _advance(decoder, rules or Rules(), search, float(length_penalty), size - until_free)
         tokens[owners], scores[owners] = jax.device_get((search.finished.tokens, search.finished.scores))
         return search
 
@@ -98,7 +105,9 @@ def _begin(
     live = empty(jnp.where((limits[:, None] > 0) & (jnp.arange(beam)[None] == 0), 0.0, -jnp.inf))
     last, finished = jnp.full((batch, beam), start, jnp.int32), empty(jnp.full((batch, n_best), -jnp.inf))
     cache = decoder.start(batch * beam, length, source)
-    return _Search(jnp.zeros(batch, jnp.int32), limits, last, live, finished, cache)
+    return _Search(
+        jnp.zeros(batch, jnp.int32), limits, last, live, finished, jnp.zeros(batch, jnp.int32), cache
+    )
 
 
 @functools.partial(jax.jit, donate_argnames="search")
@@ -108,13 +117,13 @@ def _refill(search: _Search, fresh: _Search, taken: Int[Array, " batch"]) -> _Se
 
 
 @functools.partial(jax.jit, donate_argnames="search")
-def _advance(decoder: Decoder, search: _Search, length_penalty: Any, remaining: Any) -> _Search:
+def _advance(decoder: Decoder, rules: Rules, search: _Search, length_penalty: Any, remaining: Any) -> _Search:
     """Take steps until at most `remaining` searches go on."""
-    step = functools.partial(_step, decoder, length_penalty)
+    step = functools.partial(_step, decoder, rules, length_penalty)
     return jax.lax.while_loop(lambda search: search.searching.sum() > remaining, step, search)
 
 
-def _step(decoder: Decoder, length_penalty: Any, search: _Search) -> _Search:
+def _step(decoder: Decoder, rules: Rules, length_penalty: Any, search: _Search) -> _Search:
     (batch, beam), live = search.last.shape, search.live
     written, limits = search.written[:, None] + 1, search.limits[:, None]
 
@@ -125,9 +134,13 @@ def _step(decoder: Decoder, length_penalty: Any, search: _Search) -> _Search:
     logits, cache = decoder.advance(search.cache, search.last.reshape(-1, 1), busy)
 
     # Twice the beam, so that it stays full however many of the candidates end here.
-    allowed = jnp.where(decoder.allowed[None], logits, -jnp.inf)
+    so_far: Any = (
+        live.tokens.reshape(batch * beam, -1),
+        *(jnp.repeat(x, beam, axis=0) for x in (written - 1, limits)),
+    )
+    allowed, log_total = apply_rules(rules, logits, decoder.allowed, decoder.is_end, *so_far)
     gains, tokens = top_k(allowed, 2 * beam)
-    totals = live.scores.reshape(-1, 1) + gains - jax.nn.logsumexp(logits, axis=1, keepdims=True)
+    totals = live.scores.reshape(-1, 1) + gains - log_total
     scores, chosen = jax.lax.top_k(totals.reshape(batch, -1), min(2 * beam, totals.size // batch))
     parents = chosen // gains.shape[1]
     tokens = jnp.take_along_axis(tokens.reshape(batch, -1), chosen, axis=1)
@@ -147,7 +160,9 @@ def _step(decoder: Decoder, length_penalty: Any, search: _Search) -> _Search:
     upper_bound = jnp.maximum(
         normalized(live.scores[:, :1], limits), normalized(live.scores[:, :1], written + 1)
     )
-    live = live.replace(scores=jnp.where(upper_bound > finished.scores[:, -1:], live.scores, -jnp.inf))
+    count = search.ended + (ended.scores > -jnp.inf).sum(axis=1, dtype=jnp.int32)
+    goes_on = (upper_bound > finished.scores[:, -1:]) & (rules.exact | (count < beam))[:, None]
+    live = live.replace(scores=jnp.where(goes_on, live.scores, -jnp.inf))
 
     parents, tokens = (jnp.take_along_axis(x, kept, axis=1) for x in (parents, tokens))
     order = jax.vmap(assign_rows)(parents)
@@ -158,4 +173,4 @@ def _step(decoder: Decoder, length_penalty: Any, search: _Search) -> _Search:
         moves = (live.scores > -jnp.inf) & (parents != jnp.arange(beam)[None])
         origins = jnp.where(moves, jnp.arange(batch)[:, None] * beam + parents, -1)
         cache = cache.replace(layers=copy_rows(cache.layers, origins.reshape(-1)))
-    return _Search(written[:, 0], search.limits, tokens, live, finished, cache)
+    return _Search(written[:, 0], search.limits, tokens, live, finished, count, cache)

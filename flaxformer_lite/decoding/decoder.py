@@ -13,10 +13,10 @@ from flaxformer_lite.hardware.layout import mesh_of, tracing_on
 from flaxformer_lite.layers.parameters import Params, flatten, role_of, unflatten
 from flaxformer_lite.model.cached import Cache, cached_states, init_cache
 from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.heads import to_logits
 from flaxformer_lite.model.parts import Part, Parts
 from flaxformer_lite.model.scope import compute_dtype
 from flaxformer_lite.model.specs import model_specs
-from flaxformer_lite.model.transformer import to_logits
 
 Padded = tuple[Int[np.ndarray, "rows length"], Bool[np.ndarray, "rows length"]]
 """Token ids, and True where they are real."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import os
 import re
 from importlib import metadata
@@ -79,7 +80,7 @@ def _topology(name: str, platform: str, **options: Any) -> tuple[Any, ...]:
 @functools.cache
 def _tpus(chip: str, count: int) -> Target:
     _require("libtpu.*", "the TPU's compiler, libtpu", "tpu")
-    if not has_tpu_chips():
+    if not _has_tpu_chips():
         # Unless it is told these, libtpu asks a cloud's metadata server as it loads.
         offline = dict(SKIP_MDS_QUERY="1", ACCELERATOR_TYPE="v5litepod-8", WORKER_HOSTNAMES="localhost")
         for name, value in (offline | {"LOG_DIR": "disabled"}).items():
@@ -88,10 +89,26 @@ def _tpus(chip: str, count: int) -> Target:
     rows, columns = _SLICES[count]
     # Described as one host, whatever its size: every host of a slice runs the same program.
     devices = _topology(f"{chip}:{rows}x{columns}", "tpu", chips_per_host_bounds=(rows, columns, 1))
+    if jax.__version_info__ < (0, 8):
+        _skip_layout_query(devices)
     return Target("tpu", devices[0].device_kind, devices, _TPU_MEMORY[chip])
 
 
-def has_tpu_chips() -> bool:
+def _skip_layout_query(devices: tuple[Any, ...]) -> None:
+    """After compiling, JAX asks for each argument's default layout, and libtpu 0.0.21 crashes if the chip is
+    only described. The answer matters only for running the program."""
+    pxla: Any = importlib.import_module("jax._src.interpreters.pxla")
+    ask = pxla.is_default_layout
+
+    def is_default_layout(layout: Any, sharding: Any, aval: Any) -> bool:
+        return any(device in devices for device in getattr(sharding, "device_set", ())) or ask(
+            layout, sharding, aval
+        )
+
+    pxla.is_default_layout = is_default_layout
+
+
+def _has_tpu_chips() -> bool:
     from jax._src import hardware_utils
 
     return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0

@@ -12,23 +12,19 @@ from flaxformer_lite.data.readers.record import Record
 from flaxformer_lite.decoding.decoder import Decoder
 from flaxformer_lite.decoding.generate import PrefixCache
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.inference.abilities import require
 from flaxformer_lite.inference.generation import Options, make_options, stream_one
 from flaxformer_lite.tokenizing.chat import Message, render, turn_ends
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, warn_of_loss
 
 logger = logging.getLogger(__name__)
 
-_DEFAULTS = dict(
-    max_tokens=512, temperature=0.0, top_k=None, top_p=1.0, repetition_penalty=1.0, seed=None, stop=()
-)
-
 
 class Chat:
     """Keeps the cache of the last conversation, so that the next turn costs only its new tokens."""
 
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer) -> None:
-        if decoder.config.encoder_layers:
-            raise UserError("This model has an encoder, so it cannot chat. Use translate or generate.")
+        require(decoder.config, "chat")
         render(tokenizer, [{"role": "user", "content": "a"}], reply=True)  # Without a template, say so now.
         ends = sorted(token for token in turn_ends(tokenizer) if token < decoder.config.vocab_size)
         allowed, is_end = (
@@ -41,7 +37,15 @@ class Chat:
     def options(self, **asked: Any) -> Options:
         """Those that are None are taken from the model's `generation_config.json`."""
         given = {name: value for name, value in asked.items() if value is not None}
-        return make_options(**_DEFAULTS | dict(self.tokenizer.sampling) | given)
+        advice = self.tokenizer.generation
+        theirs = dict(
+            max_tokens=advice.get("max_new_tokens", 512),
+            temperature=advice.get("temperature", 1.0) if advice.get("do_sample") else 0.0,
+            top_k=advice.get("top_k") or None,
+            top_p=advice.get("top_p", 1.0),
+            repetition_penalty=advice.get("repetition_penalty", 1.0),
+        )
+        return make_options(**dict(seed=None, stop=()) | theirs | given)
 
     def reply(self, messages: Sequence[Message], *, tools: Any = None, **asked: Any) -> Generator[str]:
         options = self.options(**asked)

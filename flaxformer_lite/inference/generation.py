@@ -109,7 +109,9 @@ def _continue(
         logger.warning(f"A prompt has {longest} tokens; the model sees only the last {context}, its context.")
     if decoder.config.encoder_layers:
         source = pad_rows([row[-context:] for row in ids], bucket(longest, context))
-        ids, longest = [[tokenizer.start_id] for _ in ids], 1
+        forced = tokenizer.generation.get("forced_bos_token_id")
+        ids = [[tokenizer.start_id, *([] if forced is None else [forced])] for _ in ids]
+        longest = len(ids[0])
     if longest <= context < longest + options.max_tokens - 1:
         logger.warning(
             f"Past its context of {context} tokens, the window slides: the model forgets the start."

@@ -17,13 +17,14 @@ import pydantic
 from flaxformer_lite.errors import UserError, argument, check_whole, first_problem
 from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.hardware.target import current_target
-from flaxformer_lite.inference.model import Model
+from flaxformer_lite.inference.model import Model, with_adapter
 from flaxformer_lite.layers.parameters import Params, Specs, flatten, unflatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts, checked_parts
 from flaxformer_lite.model.scope import compute_dtype
 from flaxformer_lite.model.specs import check_shapes, count_parameters, model_specs
-from flaxformer_lite.pretrained.reading import Track, open_pretrained
+from flaxformer_lite.pretrained.peft import Adapter, open_pretrained
+from flaxformer_lite.pretrained.reading import Track
 from flaxformer_lite.storage.checkpoints import read_checkpoint
 from flaxformer_lite.storage.directory import RunConfig, RunDirectory
 from flaxformer_lite.storage.functions import code_fingerprint, names_of
@@ -44,6 +45,8 @@ class StoredModel:
     read_tokenizer: Callable[[], Tokenizer]
     read_params: Callable[[Layout, Any], Params]
     """Takes the layout and the dtype."""
+    adapters: list[Adapter] = dataclasses.field(default_factory=list)
+    """Reading a LoRA run's weights leaves its adapter here."""
 
 
 class StoredRecipe(pydantic.BaseModel):
@@ -87,12 +90,16 @@ def open_model(
     _compare_parts(run.name, recipe.parts, stored.code, parts)
     specs = specs_as_begun(model_specs(recipe.model, parts), stored.began_in_format)
 
-    def read_params(layout: Layout, dtype: Any) -> Params:
-        params = read_trained(run, checkpoint, recipe.lora.trained(specs), layout, dtype)
-        base = read_base(run.path / "base", specs, layout, dtype) if recipe.lora.freezes_base else {}
-        return recipe.lora.merged(params, base)
+    adapters: list[Adapter] = []
 
-    return StoredModel(recipe.model, lambda: run.read_tokenizer(stored), read_params)
+    def read_params(layout: Layout, dtype: Any) -> Params:
+        if not recipe.lora.freezes_base:
+            return _read_trained(run, checkpoint, specs, layout, dtype)
+        params = _read_trained(run, checkpoint, recipe.lora.trained(specs), layout, jnp.float32)
+        adapters.append(Adapter(flatten(params), recipe.lora.alpha, recipe.init or ""))
+        return recipe.lora.merged(params, read_base(run.path / "base", specs, layout, dtype))
+
+    return StoredModel(recipe.model, lambda: run.read_tokenizer(stored), read_params, adapters)
 
 
 def _compare_parts(run: str, recorded: dict[str, str], code: dict[str, str], parts: Parts) -> None:
@@ -152,7 +159,8 @@ def load_model(
     storage = jnp.dtype(jnp.float32 if dtype is None else compute_dtype(config))
     layout = inference_layout(config, count_parameters(model_specs(config, parts)) * storage.itemsize, tensor)
     tokenizer = stored.read_tokenizer()
-    return Model(stored.read_params(layout, storage), config, tokenizer, checked_parts(parts))
+    model = Model(stored.read_params(layout, storage), config, tokenizer, checked_parts(parts))
+    return with_adapter(model, next(iter(stored.adapters), None))
 
 
 def inference_layout(config: ModelConfig, weight_bytes: int, tensor: int | None = None) -> Layout:
@@ -173,7 +181,7 @@ def inference_layout(config: ModelConfig, weight_bytes: int, tensor: int | None 
     )
 
 
-def read_trained(
+def _read_trained(
     run: RunDirectory, checkpoint: str | int, specs: Specs, layout: Layout, dtype: Any
 ) -> Params:
     return read_checkpoint(run, checkpoint, lambda folder: _read_params(folder, specs, layout, dtype))

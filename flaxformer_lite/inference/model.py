@@ -11,14 +11,17 @@ import numpy as np
 
 from flaxformer_lite.decoding.decoder import Decoder, make_decoder
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.inference import encoding, transcription
+from flaxformer_lite.inference.abilities import require
 from flaxformer_lite.inference.chat import Chat
 from flaxformer_lite.inference.generation import continue_all, make_options, stream_one
 from flaxformer_lite.inference.saving import save_model
 from flaxformer_lite.inference.scoring import pair_log_probs, text_log_probs
-from flaxformer_lite.inference.translation import Translator
+from flaxformer_lite.inference.translation import BEAM, LENGTH_PENALTY, Translator
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
+from flaxformer_lite.pretrained.peft import Adapter
 from flaxformer_lite.tokenizing.chat import Message, render
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, checked_ids, warn_of_loss
 
@@ -34,6 +37,7 @@ class Model:
     config: ModelConfig
     tokenizer: Tokenizer
     parts: Parts = dataclasses.field(default_factory=dict)
+    _adapter: Adapter | None = dataclasses.field(default=None, init=False)
 
     def __repr__(self) -> str:
         count = sum(array.size for array in jax.tree.leaves(self.params))
@@ -61,6 +65,7 @@ class Model:
         Temperature 0 is greedy. With `chat`, a prompt is a user's message, put into the model's chat
         template. A model with an encoder takes the prompt as its source.
         """
+        require(self.config, "generate")
         options = make_options(
             max_tokens,
             seed,
@@ -87,6 +92,7 @@ class Model:
         stop: str | Sequence[str] = (),
     ) -> Iterator[str]:
         """What `generate` gives for one prompt, in pieces as it is written."""
+        require(self.config, "generate")
         options = make_options(
             max_tokens,
             seed,
@@ -125,19 +131,21 @@ class Model:
         self,
         sentences: Sequence[str],
         *,
-        beam: int = 4,
-        length_penalty: float = 1.0,
+        beam: int = BEAM,
+        length_penalty: float = LENGTH_PENALTY,
         max_tokens: int | None = None,
         prefix: str = "",
         split_sentences: bool = False,
+        exact: bool = False,
     ) -> list[str]:
         """The best translation of each line that beam search finds. A blank one stays blank.
 
         `prefix` is put before each source, as T5 wants. With `split_sentences`, a line's sentences are
-        translated one by one, and joined again.
+        translated one by one, and joined again. The search stops once as many hypotheses have ended as the
+        beam holds; an `exact` one goes on while any can still win. BART and Marian bring their own defaults.
         """
         translator = Translator(
-            self._decoder, self.tokenizer, 1, beam, length_penalty, max_tokens, prefix, split_sentences
+            self._decoder, self.tokenizer, 1, beam, length_penalty, max_tokens, prefix, split_sentences, exact
         )
         return [best[0][0] for best in translator(_listed(sentences, "translate"))]
 
@@ -146,17 +154,20 @@ class Model:
         sentences: Sequence[str],
         *,
         n: int,
-        beam: int = 4,
-        length_penalty: float = 1.0,
+        beam: int = BEAM,
+        length_penalty: float = LENGTH_PENALTY,
         max_tokens: int | None = None,
         prefix: str = "",
+        exact: bool = False,
     ) -> list[list[tuple[str, float]]]:
         """Up to `n` (translation, score) for each sentence, best first.
 
         The score is log-probability / length^length_penalty. Unless `max_tokens` is given, a translation
         may have twice the tokens of its source and 16 more.
         """
-        translator = Translator(self._decoder, self.tokenizer, n, beam, length_penalty, max_tokens, prefix)
+        translator = Translator(
+            self._decoder, self.tokenizer, n, beam, length_penalty, max_tokens, prefix, exact=exact
+        )
         return translator(_listed(sentences, "translate"))
 
     def score(self, texts: Sequence[Prompt], *, sources: Sequence[str] | None = None) -> list[np.ndarray]:
@@ -165,6 +176,7 @@ class Model:
         A text longer than the context is scored in windows that do not overlap. A model with an encoder
         needs each text's source.
         """
+        require(self.config, "score")
         tokenizer, texts = self.tokenizer, _listed(texts, "score")
         ids = [
             checked_ids(tokenizer.encode(t) if isinstance(t, str) else t, self.config.vocab_size)
@@ -179,8 +191,32 @@ class Model:
             return [text_log_probs(self._decoder, tokenizer, np.array(row, np.int32)) for row in ids]
         if len(sources) != len(ids):
             raise UserError(f"There are {len(ids)} texts and {len(sources)} sources.")
-        pairs = zip(map(tokenizer.source_ids, sources), ids, strict=True)
-        return [pair_log_probs(self._decoder, *pair, tokenizer.start_id) for pair in pairs]
+        lead = tokenizer.target_ids("")[:-1]  # BART writes a start token of its own.
+        pairs = zip(map(tokenizer.source_ids, sources), ([*lead, *row] for row in ids), strict=True)
+        return [pair_log_probs(self._decoder, *pair, tokenizer.start_id)[len(lead) :] for pair in pairs]
+
+    def embed(self, inputs: Sequence[str | os.PathLike]) -> np.ndarray:
+        """A vector for each text or picture file, as an array of [inputs, width]."""
+        require(self.config, "embed")
+        return encoding.pooled(self._decoder, self.tokenizer, _listed(inputs, "embed"))
+
+    def classify(self, inputs: Sequence[str | os.PathLike]) -> list[dict[str, float]]:
+        """Every label's probability, likeliest first, for each text or picture file."""
+        require(self.config, "classify")
+        return encoding.by_label(
+            self.config,
+            encoding.pooled(self._decoder, self.tokenizer, _listed(inputs, "classify"), labels=True),
+        )
+
+    def unmask(self, texts: Sequence[str], *, top_k: int = 5) -> list[list[dict[str, float]]]:
+        """For each mask in each text, such as `[MASK]`, the likeliest tokens with their probabilities."""
+        require(self.config, "unmask")
+        return encoding.unmask(self._decoder, self.tokenizer, _listed(texts, "unmask"), top_k)
+
+    def transcribe(self, paths: Sequence[str | os.PathLike], *, language: str | None = None) -> list[str]:
+        """The words in each sound file. `language` is a code such as "fr"; without it, the model finds it."""
+        require(self.config, "transcribe")
+        return transcription.transcribe(self._decoder, self.tokenizer, _listed(paths, "transcribe"), language)
 
     @functools.cached_property
     def _decoder(self) -> Decoder:
@@ -195,6 +231,20 @@ class Model:
 def decoder_of(model: Model) -> Decoder:
     """The model as the decoding loops take it, for the rest of the package."""
     return model._decoder
+
+
+def with_adapter(model: Model, adapter: Adapter | None) -> Model:
+    """Note what LoRA added to these weights. A model made from this one by `replace` forgets it."""
+    object.__setattr__(model, "_adapter", adapter)
+    return model
+
+
+def adapter_of(model: Model) -> Adapter:
+    if model._adapter is None:
+        raise UserError(
+            "This model has no adapter to write. Only a run that was trained with lora.rank has one."
+        )
+    return model._adapter
 
 
 def chat_of(model: Model) -> Chat:

@@ -11,7 +11,9 @@ import numpy as np
 
 from flaxformer_lite.decoding.beam import beam_search
 from flaxformer_lite.decoding.decoder import Decoder, bucket, pad_rows
+from flaxformer_lite.decoding.rules import Rules
 from flaxformer_lite.errors import UserError, argument, check_number, check_whole
+from flaxformer_lite.inference.abilities import require
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, warn_of_loss
 
 logger = logging.getLogger(__name__)
@@ -24,7 +26,19 @@ _SENTENCE_END = re.compile(r"""[.!?…]+(?:\s?[»”]|["'’)\]])*\s+|[。！？
 _ABBREVIATION = re.compile(r"(?:\b(?:[^\W\d]|Mrs?|Ms|Dr|Prof|St|Sra?|Jr|Mme|Mlle|Nr|No|vs|ca|bzw)|^\W*\d+)$")
 
 
-@dataclasses.dataclass(frozen=True)
+class _UnsaidInt(int):
+    pass
+
+
+class _UnsaidFloat(float):
+    pass
+
+
+BEAM, LENGTH_PENALTY = _UnsaidInt(4), _UnsaidFloat(1.0)
+"""Defaults that give way to a model's own generation settings, as the same numbers from the user do not."""
+
+
+@dataclasses.dataclass
 class Translator:
     decoder: Decoder
     tokenizer: Tokenizer
@@ -34,11 +48,16 @@ class Translator:
     max_tokens: int | None = None
     prefix: str = ""
     split_sentences: bool = False
+    exact: bool = False
     quiet: bool = False
 
     def __post_init__(self) -> None:
-        if not self.decoder.config.encoder_layers:
-            raise UserError("This model has no encoder, so it cannot translate. Use generate.")
+        require(self.decoder.config, "translate")
+        settings = self.tokenizer.generation
+        if isinstance(self.beam, _UnsaidInt):
+            self.beam = settings.get("num_beams", self.beam)
+        if isinstance(self.length_penalty, _UnsaidFloat):
+            self.length_penalty = settings.get("length_penalty", self.length_penalty)
         check_whole("beam", self.beam, 1, MAX_BEAM)
         if not 1 <= check_whole("n", self.n_best, -(2**31)) <= self.beam:
             raise UserError(
@@ -58,7 +77,8 @@ class Translator:
         if not self.quiet:
             warn_of_loss(self.tokenizer, [line.strip() for line in lines])
         if not self.split_sentences:
-            if crowded := [number for number, part in enumerate(parts, first_line) if len(part) > 2]:
+            crowded = [number for number, part in enumerate(parts, first_line) if len(part) > 2]
+            if crowded and not self.tokenizer.generation.get("min_length"):  # Unless it writes summaries.
                 self._warn(
                     f"{len(crowded):,} line(s) hold several sentences (the first is line {crowded[0]}), and a "
                     "translator tends to drop some. Pass --split-sentences, or split_sentences=True."
@@ -78,25 +98,55 @@ class Translator:
             sources.append(ids)
 
         found: list[Found] = [[] for _ in sources]
+        decoder, rules = self._steered()
         widths = [bucket(len(ids), context, least=32) for ids in sources]
         for width in sorted(set(widths)):
             chosen = [index for index in range(len(sources)) if widths[index] == width]
             rows = [sources[index] for index in chosen]
-            limits = np.array([min(context, self.max_tokens or 2 * len(row) + 16) for row in rows], np.int32)
+            limits = np.array([self._limit(len(row)) for row in rows], np.int32)
             result = beam_search(
-                self.decoder, pad_rows(rows, width), tokenizer.start_id, limits, self.length_penalty,
-                length=min(context, self.max_tokens or 2 * width + 16), beam=self.beam, n_best=self.n_best,
+                decoder, pad_rows(rows, width), tokenizer.start_id, limits, self.length_penalty,
+                length=self._limit(width), beam=int(self.beam), n_best=self.n_best, rules=rules,
             )  # fmt: skip
             for index, tokens, scores in zip(chosen, result.tokens, result.scores.tolist(), strict=True):
                 outputs = [(ids[ids >= 0], s) for ids, s in zip(tokens, scores, strict=True) if s > -math.inf]
                 found[index] = [(_one_line(tokenizer.decode(ids)), s) for ids, s in outputs] or [
                     ("", -math.inf)
                 ]
-                if outputs and (best := outputs[0][0])[-1] not in tokenizer.end_ids:
+                if outputs and (
+                    (best := outputs[0][0])[-1] not in tokenizer.end_ids
+                    or (rules.forces_end and len(best) == self._limit(len(sources[index])))
+                ):
                     self._warn(
                         f"Line {numbered[index][0]}'s translation was cut at its limit of {len(best)} tokens."
                     )
         return found
+
+    def _limit(self, source_length: int) -> int:
+        usual, theirs = 2 * source_length + 16, self.tokenizer.generation.get("max_length")
+        return min(
+            self.decoder.config.context,
+            self.max_tokens or (min(theirs - 1, max(usual, 256)) if theirs else usual),
+        )
+
+    def _steered(self) -> tuple[Decoder, Rules]:
+        """What the model's generation settings force and forbid."""
+        settings, vocabulary = self.tokenizer.generation, np.arange(self.decoder.config.vocab_size)
+        banned = [words[0] for words in settings.get("bad_words_ids", ()) if len(words) == 1] + settings.get(
+            "suppress_tokens", []
+        )
+        rules = Rules(
+            (vocabulary == settings["forced_bos_token_id"])[None]
+            if "forced_bos_token_id" in settings
+            else None,
+            min_tokens=max(settings.get("min_length", 0) - 1, 0),
+            no_repeat=settings.get("no_repeat_ngram_size", 0),
+            forces_end="forced_eos_token_id" in settings,
+            exact=self.exact,
+        )
+        return self.decoder.replace(
+            allowed=np.asarray(self.decoder.allowed) & ~np.isin(vocabulary, banned)
+        ), rules
 
     def _warn(self, message: str) -> None:
         if not self.quiet:

@@ -128,12 +128,13 @@ def keys_and_values(
     x: Float[Array, "batch keys width"],
     head_dim: int,
     *,
+    epsilon: float = 1e-5,
     rotate: Transform = unchanged,
     tap: Tap = no_tap,
 ) -> tuple[Keys, Keys]:
     """The half of attention that can be cached, because it does not depend on the queries."""
-    keys = rotate(_heads(params, "key", x, head_dim))
-    return tap("keys", keys), tap("values", _heads(params, "value", x, head_dim))
+    keys = rotate(_heads(params, "key", x, head_dim, epsilon))
+    return tap("keys", keys), tap("values", _heads(params, "value", x, head_dim, epsilon))
 
 
 def attend(
@@ -142,21 +143,22 @@ def attend(
     keys: Keys,
     values: Keys,
     *,
+    epsilon: float = 1e-5,
     rotate: Transform = unchanged,
     tap: Tap = no_tap,
     kernel: Callable[..., Array] = dot_product_attention,
     **options: object,
 ) -> Float[Array, "rows queries width"]:
     """The other half: make queries from `x`, attend, and join the heads. `options` go to the kernel."""
-    queries = tap("queries", rotate(_heads(params, "query", x, keys.shape[-1])))
+    queries = tap("queries", rotate(_heads(params, "query", x, keys.shape[-1], epsilon)))
     heads = tap("heads", kernel(queries, keys, values, tap=tap, **options))
     return dense(params["output"], heads.swapaxes(1, 2).reshape(*x.shape[:2], -1))
 
 
 def _heads(
-    params: Params, name: str, x: Float[Array, "batch time width"], head_dim: int
+    params: Params, name: str, x: Float[Array, "batch time width"], head_dim: int, epsilon: float
 ) -> Float[Array, "batch _ time {head_dim}"]:
     """Project and cut into heads. QK-norm bounds the scores, so that high learning rates stay stable."""
     heads = dense(params[name], x).reshape(*x.shape[:2], -1, head_dim).swapaxes(1, 2)
     heads = constrain(heads, "batch", "heads")
-    return rms_norm(params[f"{name}_norm"], heads) if f"{name}_norm" in params else heads
+    return rms_norm(params[f"{name}_norm"], heads, epsilon=epsilon) if f"{name}_norm" in params else heads

@@ -30,18 +30,31 @@ def sinusoidal_positions(positions: Int[Array, "*batch"], width: int) -> Float[A
 
 
 def rotary_frequencies(
-    head_dim: int, *, base: float = 10_000.0, scaling: tuple[float, float, float, int] | None = None
+    head_dim: int,
+    *,
+    base: float = 10_000.0,
+    scaling: tuple[float, float, float, int] | None = None,
+    kind: str = "llama3",
 ) -> Float[np.ndarray, " pairs"]:
     """ωᵢ = base^(-2i/head_dim), in radians per position.
 
-    `scaling` is Llama 3's (factor, low, high, original context). A wave that turns fewer than `low`
-    times over the original context slows by `factor`; one that turns more than `high` times stays.
+    `scaling` is (factor, low, high, original context), and slows waves so that a longer text looks like one
+    of the original length. A wave that turns fewer than `low` times over the original context slows by
+    `factor`, and one that turns more than `high` times stays. In between, "llama3" blends by the number of
+    turns and "yarn" by the index i. "linear" slows every wave.
     """
-    frequencies = base ** (-np.arange(0, head_dim, 2) / head_dim)
+    pairs = np.arange(0, head_dim, 2) / 2
+    frequencies = base ** (-2 * pairs / head_dim)
     if scaling is not None:
         factor, low, high, context = scaling
-        turns = context * frequencies / (2 * math.pi)
-        kept = np.clip((turns - low) / (high - low), 0, 1)
+        kept = (context * frequencies / (2 * math.pi) - low) / (high - low)
+        if kind == "yarn":
+            fast, slow = (
+                head_dim / 2 * math.log(context / (2 * math.pi * turns), base) for turns in (high, low)
+            )
+            first, last = max(math.floor(fast), 0), min(math.ceil(slow), head_dim - 1)
+            kept = 1 - (pairs - first) / (last - first or 1e-3)
+        kept = np.clip(kept, 0, 0 if kind == "linear" else 1)
         frequencies = frequencies * (kept + (1 - kept) / factor)
     return frequencies.astype(np.float32)
 
@@ -55,7 +68,12 @@ def rotary_positions(
     """Rotate each pair (x[i], x[i + half]) of a query or key by the angle p ωᵢ.
 
     The product of a rotated query and a rotated key then depends only on the distance between them.
+    With fewer `frequencies` than pairs, the remaining channels are left as they are.
     """
+    if frequencies is not None and (size := 2 * len(frequencies)) < x.shape[-1]:
+        return jnp.concatenate(
+            [rotary_positions(x[..., :size], positions, frequencies=frequencies), x[..., size:]], -1
+        )
     angles = _angles(positions, rotary_frequencies(x.shape[-1]) if frequencies is None else frequencies)
     cos, sin = jnp.cos(angles)[:, None, :, None], jnp.sin(angles)[:, None, :, None]
     pairs = in_float32(x).reshape(*x.shape[:-1], 2, -1)

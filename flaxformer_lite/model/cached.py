@@ -10,6 +10,8 @@ from flaxformer_lite.layers.masks import Mask
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.layers.positions import token_positions
 from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.front_ends import embed
+from flaxformer_lite.model.heads import to_logits
 from flaxformer_lite.model.parts import Parts, checked_parts
 from flaxformer_lite.model.scope import Scope, Stream, compute_dtype
 from flaxformer_lite.model.stack import stack
@@ -21,9 +23,7 @@ from flaxformer_lite.model.transformer import (
     SourceReal,
     Tokens,
     any_kernel,
-    embed,
     remember_source,
-    to_logits,
 )
 
 

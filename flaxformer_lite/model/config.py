@@ -1,4 +1,4 @@
-"""Everything that defines a model. GPT-2, Llama, T5 and the 2017 model differ only in these values."""
+"""Everything that defines a model. GPT-2, Llama, T5, BERT and Whisper differ only in these values."""
 
 import dataclasses
 import math
@@ -22,6 +22,11 @@ LIMITS = {
     "experts_per_token": (1, 4096),
     "window": (1, 2**26),
     "full_every": (2, 2048),
+    "position_offset": (0, 2**16),
+    "token_types": (0, 2**16),
+    "patch_size": (1, 2**10),
+    "mel_bins": (1, 2**10),
+    "source_context": (1, 2**26),
     "relative_buckets": (4, 2**16),
     "relative_max_distance": (4, 2**20),
 }
@@ -48,6 +53,8 @@ class ModelConfig:
     kv_heads: int | None = None
     head_dim: int | None = None
     qk_norm: bool = True
+    qk_norm_epsilon: float = 1e-5
+    qkv_bias: bool = False
     attention_scale: float | None = None
     window: int | None = None
     full_every: int | None = None
@@ -60,12 +67,19 @@ class ModelConfig:
     balance_weight: float = 0.01
 
     norm: Literal["rms", "layer"] = "rms"
-    norm_position: Literal["pre", "post"] = "pre"
+    norm_position: Literal["pre", "post", "both"] = "pre"
     norm_epsilon: float = 1e-5
+    embedding_norm: bool = False
+    parallel_residual: bool = False
 
-    positions: Literal["rotary", "learned", "sinusoidal", "relative", "none"] = "rotary"
+    positions: Literal["rotary", "learned", "sinusoidal", "sinusoidal_halves", "relative", "none"] = "rotary"
     rotary_base: float = 10_000.0
     rotary_scaling: tuple[float, float, float, int] | None = None
+    rotary_scaling_kind: Literal["llama3", "linear", "yarn"] = "llama3"
+    rotary_fraction: float = 1.0
+    window_rotary_base: float | None = None
+    position_offset: int = 0
+    token_types: int = 0
     relative_buckets: int = 32
     relative_max_distance: int = 128
 
@@ -77,6 +91,16 @@ class ModelConfig:
     init: Literal["fan_in", "zero_output", "gpt2"] = "fan_in"
     dropout: float = 0.0
     attention_dropout: float = 0.0
+
+    patch_size: int | None = None
+    mel_bins: int | None = None
+    source_context: int | None = None
+    output_bias: bool = False
+    masked_head: bool = False
+    labels: tuple[str, ...] = ()
+    head: Literal["linear", "tanh", "relu"] = "linear"
+    pooling: Literal["mean", "first", "max"] = "mean"
+    unit_embeddings: bool = False
 
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     kernel: Literal["auto", "plain", "blockwise", "splash", "cudnn"] = "auto"
@@ -93,9 +117,9 @@ class ModelConfig:
             )
         if self.heads % self.key_heads:
             raise UserError(f"model.kv_heads ({self.kv_heads}) does not divide model.heads ({self.heads}).")
-        if self.positions == "rotary" and self.head_size % 2:
+        if self.positions == "rotary" and (self.rotary_size % 2 or not self.rotary_size):
             raise UserError(
-                f"Rotary positions need an even head size, and this model's is {self.head_size}. "
+                f"Rotary positions need an even head size, and this model's is {self.rotary_size}. "
                 "Change model.width or model.heads."
             )
         if not self.layers and not self.encoder_layers:
@@ -105,6 +129,18 @@ class ModelConfig:
         if self.experts and self.experts_per_token > self.experts:
             raise UserError(
                 f"model.experts_per_token ({self.experts_per_token}) is more than model.experts ({self.experts})."
+            )
+        if (self.labels or self.masked_head) and (self.layers or (self.labels and self.masked_head)):
+            raise UserError(
+                "An encoder alone (model.layers = 0) may have model.labels or model.masked_head; nothing else may."
+            )
+        if self.patch_size and math.isqrt(self.context - 1) ** 2 != self.context - 1:
+            raise UserError(
+                "With model.patch_size, model.context is a square of patches and one token more, as 65 is."
+            )
+        if self.parallel_residual and self.norm_position == "post":
+            raise UserError(
+                "model.parallel_residual needs a norm before each sublayer, not model.norm_position=post."
             )
         if self.full_every and not self.window:
             raise UserError("model.full_every alternates with windowed layers, so it needs model.window.")
@@ -122,6 +158,19 @@ class ModelConfig:
     @property
     def hidden_width(self) -> int:
         return self.ff_width or 4 * self.width
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.head_size * self.rotary_fraction)
+
+    @property
+    def encoder_context(self) -> int:
+        return self.source_context or self.context
+
+    @property
+    def picture_size(self) -> int:
+        """The side of a picture, in pixels."""
+        return math.isqrt(self.context - 1) * (self.patch_size or 0)
 
     def resolved(self) -> "ModelConfig":
         """The same model, with every size written out."""
@@ -151,8 +200,13 @@ def _check_value(field: dataclasses.Field, value: typing.Any) -> None:
         )
     if name.endswith("dropout") and not 0 <= value < 1:
         raise UserError(f"model.{name} is {value}; it must be at least 0 and less than 1.")
-    if name in ("norm_epsilon", "rotary_base", "attention_scale") and not 0 < value < math.inf:
+    if (
+        name in ("norm_epsilon", "qk_norm_epsilon", "rotary_base", "window_rotary_base", "attention_scale")
+        and not 0 < value < math.inf
+    ):
         raise UserError(f"model.{name} is {value}; it must be a positive number.")
+    if name == "rotary_fraction" and not 0 < value <= 1:
+        raise UserError(f"model.{name} is {value}; it must be more than 0 and at most 1.")
     if name == "balance_weight" and not 0 <= value < math.inf:
         raise UserError(f"model.{name} is {value}; it must be 0 or more.")
     if name == "rotary_scaling" and not _is_rotary_scaling(value):

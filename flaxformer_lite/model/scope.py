@@ -53,7 +53,14 @@ class Scope:
         config = self.config
         if config.positions != "rotary":
             return unchanged
-        waves = rotary_frequencies(config.head_size, base=config.rotary_base, scaling=config.rotary_scaling)
+        waves = rotary_frequencies(
+            config.rotary_size,
+            base=config.rotary_base,
+            scaling=config.rotary_scaling,
+            kind=config.rotary_scaling_kind,
+        )
+        if config.window_rotary_base and self.mask.window:
+            waves = rotary_frequencies(config.rotary_size, base=config.window_rotary_base)
         return functools.partial(rotary_positions, positions=self.positions, frequencies=waves)
 
     def position_bias(self, key_positions: Array) -> Float[Array, "#batch heads queries keys"] | None:

@@ -11,6 +11,8 @@ from flaxformer_lite.layers.feed_forward import feed_forward_specs
 from flaxformer_lite.layers.norms import norm_specs
 from flaxformer_lite.layers.parameters import Param, Params, Specs, flatten, initialize, unflatten
 from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.front_ends import front_end_specs
+from flaxformer_lite.model.heads import head_specs
 from flaxformer_lite.model.parts import Part, Parts, checked_parts
 
 
@@ -28,19 +30,26 @@ def model_specs(config: ModelConfig, parts: Parts | None = None) -> Specs:
 
     specs: Specs = {"embedding": table} if config.vocab_size else {}
     if config.encoder_layers:
-        specs["encoder"] = _stack_specs(config, parts, config.encoder_layers, cross=False, std=std)
+        specs["encoder"] = _stack_specs(
+            config, parts, config.encoder_layers, config.encoder_context, cross=False, std=std
+        )
     if config.layers:
         specs["decoder"] = _stack_specs(
-            config, parts, config.layers, cross=config.encoder_layers > 0, std=std
+            config, parts, config.layers, config.context, cross=config.encoder_layers > 0, std=std
         )
         if config.encoder_layers and not config.share_embeddings:
             specs["source_embedding"] = table
-        if not config.tie_output:
-            specs["output"] = dataclasses.replace(table, std=config.width**-0.5)
+    if (config.layers or config.masked_head) and not config.tie_output:
+        specs["output"] = dataclasses.replace(table, std=config.width**-0.5)
+    if config.output_bias:
+        specs["output_bias"] = Param((config.vocab_size,), ("vocab",))
+    specs |= {"front_end": front_end_specs(config), "head": head_specs(config)}
     return unflatten({path: _with_init(config, path, spec) for path, spec in flatten(specs).items()})
 
 
-def _stack_specs(config: ModelConfig, parts: Parts, layers: int, *, cross: bool, std: float) -> Specs:
+def _stack_specs(
+    config: ModelConfig, parts: Parts, layers: int, context: int, *, cross: bool, std: float
+) -> Specs:
     def declared(name: str, built_in: Specs) -> Specs:
         part = parts.get(name)
         return part.specs(config.resolved()) if isinstance(part, Part) else built_in
@@ -58,6 +67,11 @@ def _stack_specs(config: ModelConfig, parts: Parts, layers: int, *, cross: bool,
         qk_norm=config.qk_norm,
         bias=bias,
     )
+    if config.qkv_bias:
+        for name in ("query", "key", "value"):
+            attention[name] = attention[name] | {
+                "bias": Param(attention[name]["kernel"].shape[1:], ("heads",))
+            }
     sublayers = {"attention": attention | {"part": declared("attention", {})}}
     sublayers["feed_forward"] = declared("feed_forward", network)
     if cross:
@@ -65,13 +79,18 @@ def _stack_specs(config: ModelConfig, parts: Parts, layers: int, *, cross: bool,
     block: Specs = {}
     for name, specs in sublayers.items():
         block |= {name: specs, f"{name}_norm": norm, f"{name}_residual": declared("residual", {})}
+        block |= {f"{name}_output_norm": norm} if config.norm_position == "both" else {}
 
     stack: Specs = {"blocks": {str(layer): block for layer in range(layers)}}
-    if config.norm_position == "pre":
+    if config.norm_position != "post":
         stack["norm"] = norm
+    if config.embedding_norm:
+        stack["embedding_norm"] = norm
+    if config.token_types:
+        stack["token_types"] = Param((config.token_types, width), ("position", "width"), std=0.02)
     if config.positions == "learned":
         size = 1.0 if config.scale_embeddings else std
-        stack["positions"] = Param((config.context, width), ("position", "width"), std=size)
+        stack["positions"] = Param((context + config.position_offset, width), ("position", "width"), std=size)
     if config.positions == "relative":
         stack["relative_bias"] = Param(
             (config.relative_buckets, config.heads), ("position", "heads"), std=0.1

@@ -28,6 +28,10 @@ def stack(
     """Add positions, run every block, and apply the last norm. Returns the layers' caches too."""
     config, layers = scope.config, len(params["blocks"])
     x = _with_positions(params, x, scope)
+    if "token_types" in params:  # BERT marks a second sentence by another type. One text is all of the first.
+        x += params["token_types"][0][None, None]
+    if config.embedding_norm:
+        x = scope.norm(params, "embedding_norm", x)
     x = scope.dropout("embeddings", config.dropout)(scope.taps("embeddings", constrain(x, "batch")))
 
     # A tapped value cannot leave `checkpoint` or `scan`, and decoding gains nothing from either.
@@ -47,20 +51,23 @@ def stack(
         for index, reported in enumerate(reports):
             gathered |= {f"{scope.taps.prefix}{index}.{name}": v for name, v in reported[kind].items()}
 
-    if config.norm_position == "pre":
+    if config.norm_position != "post":
         x = scope.norm(params, "norm", x)
     return scope.taps("output", x), tuple(kept)
 
 
 def _with_positions(params: Params, x: Stream, scope: Scope) -> Stream:
     config, mask = scope.config, scope.mask
-    if config.positions == "sinusoidal":
-        return x + sinusoidal_positions(scope.positions, config.width)
+    if config.positions.startswith("sinusoidal"):
+        waves = sinusoidal_positions(scope.positions, config.width)
+        halves = config.positions == "sinusoidal_halves"  # All the sines, then all the cosines.
+        return x + (jnp.concatenate([waves[..., ::2], waves[..., 1::2]], axis=-1) if halves else waves)
     if config.positions != "learned":
         return x
-    if x.shape[1] > config.context and mask.key_real is None and mask.key_segments is None:
-        raise UserError(f"{x.shape[1]} tokens are more than the {config.context} positions this model has.")
-    return x + jnp.take(params["positions"], scope.positions, axis=0).astype(x.dtype)
+    known = len(params["positions"]) - config.position_offset
+    if x.shape[1] > known and mask.key_real is None and mask.key_segments is None:
+        raise UserError(f"{x.shape[1]} tokens are more than the {known} positions this model has.")
+    return x + jnp.take(params["positions"], scope.positions + config.position_offset, axis=0).astype(x.dtype)
 
 
 def _layer(

@@ -7,29 +7,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from flaxformer_lite.errors import UserError, suggestion
-from flaxformer_lite.hardware.layout import constrain
 from flaxformer_lite.layers.attention import keys_and_values
 from flaxformer_lite.layers.dropout import row_keys
-from flaxformer_lite.layers.kernels.products import times_table
 from flaxformer_lite.layers.masks import Mask
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.layers.positions import token_positions
 from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.front_ends import AnyArray, embed, embed_source
+from flaxformer_lite.model.heads import label_logits, pool, to_logits
 from flaxformer_lite.model.parts import Part, Parts, checked_parts
 from flaxformer_lite.model.scope import Scope, Stream, compute_dtype, matmul_precision
 from flaxformer_lite.model.stack import stack
 from flaxformer_lite.model.taps import Taps, tap_names
 
-AnyArray = Array | np.ndarray
 Tokens = Int[AnyArray, "batch time"]
 Real = Bool[AnyArray, "batch time"] | Tokens
 """True, or 1, at real tokens; False, or 0, at padding."""
 SourceTokens = Int[AnyArray, "batch source"]
-Source = SourceTokens | Float[AnyArray, "batch source width"]
+Source = SourceTokens | Float[AnyArray, "batch _frames _features"] | Float[AnyArray, "batch _side _side 3"]
+"""Token ids, vectors, log-mel frames or pictures."""
 SourceReal = Bool[AnyArray, "batch source"] | SourceTokens
 Logits = Float[Array, "batch time vocab"]
 
@@ -37,7 +36,7 @@ Logits = Float[Array, "batch time vocab"]
 def forward(
     params: Params,
     config: ModelConfig,
-    tokens: Tokens,
+    tokens: Tokens | Source,
     *,
     source: Source | None = None,
     mask: Real | None = None,
@@ -46,22 +45,39 @@ def forward(
     source_segments: SourceTokens | None = None,
     dropout_key: PRNGKeyArray | Array | None = None,
     parts: Parts | None = None,
-) -> Logits:
+) -> Float[Array, "batch *answers"]:
     """Float32 logits for the token after each of `tokens`.
 
     `mask` and `source_mask` are True at real tokens. Texts that share a row carry different `segments`
     ids; a target sees the source with its own id. Dropout is on only if `dropout_key` is given.
+    An encoder alone gives its head's logits: for each input's labels, or for each masked token.
 
     >>> import flaxformer_lite as fl
     >>> config = fl.ModelConfig(vocab_size=50, width=16, heads=2, layers=1)
     >>> fl.forward(fl.init(jax.random.key(0), config), config, jnp.array([[3, 1, 4]])).shape
     (1, 3, 50)
     """
-    hidden = final_states(
+    if not (config.layers or config.labels or config.masked_head):
+        raise UserError("This config has no decoder (layers=0) and no head. Call `encode` instead.")
+    return _outputs(
         params, config, tokens, source=source, mask=mask, source_mask=source_mask, segments=segments,
         source_segments=source_segments, dropout_key=dropout_key, parts=parts,
     )  # fmt: skip
-    return to_logits(params, config, hidden)
+
+
+def _outputs(params: Params, config: ModelConfig, inputs: Any, **options: Any) -> Array:
+    if config.layers:
+        return to_logits(params, config, final_states(params, config, inputs, **options))
+    given = {name: value for name, value in options.items() if value is not None}
+    if "source" in given or (config.labels and "segments" in given):
+        raise UserError(
+            "An encoder alone takes its input in place of tokens, and a classifier one input to a row."
+        )
+    states = encoder_states(params, config, inputs, **given)
+    if config.labels:
+        real = jnp.asarray(given.get("mask", jnp.ones(states.shape[:2])), jnp.int32)
+        return label_logits(params, config, pool(config, states, real, 1)[:, 0])
+    return to_logits(params, config, states) if config.masked_head else states
 
 
 def encode(
@@ -72,26 +88,41 @@ def encode(
     mask: SourceReal | None = None,
     dropout_key: PRNGKeyArray | Array | None = None,
     parts: Parts | None = None,
-) -> Float[Array, "batch source _width"]:
-    """The encoder alone, in which every token sees every other. `source` is token ids, or vectors."""
-    return _encoder(params, config, source, mask, None, dropout_key, parts, Taps())[0]
+) -> Float[Array, "batch _source _width"]:
+    """The encoder alone, in which every token sees every other. `source` is ids, vectors, pictures or sound."""
+    return encoder_states(params, config, source, mask=mask, dropout_key=dropout_key, parts=parts)
+
+
+def encoder_states(
+    params: Params,
+    config: ModelConfig,
+    source: Any,
+    *,
+    mask: Any = None,
+    segments: Any = None,
+    dropout_key: Any = None,
+    parts: Parts | None = None,
+    taps: Taps | None = None,
+) -> Stream:
+    return _encoder(params, config, source, mask, segments, dropout_key, parts, taps or Taps())[0]
 
 
 def probe(
     params: Params,
     config: ModelConfig,
-    tokens: Tokens,
+    tokens: Tokens | Source,
     *,
     capture: str | Iterable[str] = (),
     replace: Mapping[str, Any] | None = None,
     **options: Any,
-) -> tuple[Logits, dict[str, Array]]:
+) -> tuple[Array, dict[str, Array]]:
     """`forward`, which also returns the activations named in `capture`. `*` in a name matches anything.
 
     `replace` maps names to an array, or to a function of the activation, to use in its place.
+    An encoder without a head gives its output in place of logits.
     """
     taps = Taps((capture,) if isinstance(capture, str) else tuple(capture), replace or {})
-    logits = to_logits(params, config, final_states(params, config, tokens, taps=taps, **options))
+    logits = _outputs(params, config, tokens, taps=taps, **options)
     for pattern in (*taps.capture, *taps.replace):
         if fnmatch.filter(taps.offered, pattern):
             continue
@@ -116,8 +147,6 @@ def final_states(
     taps: Taps | None = None,
 ) -> Stream:
     """The decoder's output before the projection, which the loss makes a piece at a time."""
-    if not config.layers:
-        raise UserError("This config has no decoder (layers=0). Call `encode` instead.")
     if jnp.ndim(tokens) != 2:
         raise UserError(f"tokens must have the shape [batch, time], not {jnp.shape(tokens)}.")
     if source is not None and (segments is None) != (source_segments is None):
@@ -158,6 +187,7 @@ def remember_source(
                 params["decoder"]["blocks"][str(layer)]["cross_attention"],
                 encoded.astype(compute_dtype(config)),
                 config.head_size,
+                epsilon=config.qk_norm_epsilon,
                 tap=taps.within(f"decoder.{layer}.cross_attention"),
             )
             for layer in range(config.layers)
@@ -177,10 +207,7 @@ def _encoder(
 ) -> tuple[Stream, Mask]:
     if not config.encoder_layers:
         raise UserError("This model has no encoder (encoder_layers=0), so it takes no source.")
-    if jnp.ndim(source) == 3:
-        x = jnp.asarray(source, jnp.float32)
-    else:
-        x = embed(params["source_embedding" if "source_embedding" in params else "embedding"], config, source)
+    x = embed_source(params, config, source)
     scope = _scope(config, x, mask, segments, key, parts, taps.within("encoder"), None, causal=False)
     return stack(params["encoder"], x, scope)[0], scope.mask
 
@@ -225,20 +252,3 @@ def _scope(
 def any_kernel(config: ModelConfig) -> ModelConfig:
     """A kernel is named for training's shapes. Where the shapes are different, one is chosen afresh."""
     return config if config.kernel == "plain" else dataclasses.replace(config, kernel="auto")
-
-
-def embed(table: Float[AnyArray, "vocab width"], config: ModelConfig, tokens: Tokens) -> Stream:
-    """Each token's row of the table. An id outside it gives NaN, not some other token's row."""
-    rows = jnp.asarray(table).at[tokens].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
-    return rows * config.width**0.5 if config.scale_embeddings else rows
-
-
-def to_logits(
-    params: Params, config: ModelConfig, hidden: Float[Array, "*batch width"]
-) -> Float[Array, "*batch vocab"]:
-    """The product of each vector with every token's output embedding."""
-    table = jnp.asarray(params["embedding" if config.tie_output else "output"])
-    rows = (hidden * config.width**-0.5 if config.scale_output else hidden).reshape(-1, config.width)
-    with matmul_precision(config):
-        logits = times_table(rows.astype(compute_dtype(config)), table)
-    return constrain(logits.reshape(*hidden.shape[:-1], -1), "batch", *[None] * (hidden.ndim - 2), "vocab")

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.model.config import ModelConfig
 
@@ -21,13 +23,27 @@ ACTIVATIONS = {
 }
 
 
+def _same(array: np.ndarray) -> np.ndarray:
+    return array
+
+
 @dataclasses.dataclass(frozen=True)
 class Link:
-    """One of their tensors, and our parameters that lie side by side in it."""
+    """One of their tensors, and our parameters that lie side by side in it.
 
-    theirs: str
+    A name with `{}` stands for one tensor for each expert. Without a name, they have no such tensor, and
+    ours is zero.
+    """
+
+    theirs: str | None
     ours: tuple[str, ...]
-    transposed: bool = False
+    to_ours: Callable[[np.ndarray], np.ndarray] = _same
+    to_theirs: Callable[[np.ndarray], np.ndarray] = _same
+
+    def names(self, config: ModelConfig) -> list[str]:
+        if self.theirs is None or "{}" not in self.theirs:
+            return [self.theirs] if self.theirs else []
+        return [self.theirs.format(expert) for expert in range(config.experts)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +53,18 @@ class Family:
     read_config: Callable[[Json], ModelConfig]
     write_config: Callable[[ModelConfig], Json]
     links: Callable[[ModelConfig], list[Link]]
-    """For every tensor but `lm_head.weight`, which all families share."""
+    """For every tensor but the `head`. The first is the table of embeddings."""
     optional_prefix: str
     """Left off the names by checkpoints that were saved without their head."""
     ignored: str
     """A pattern for tensors that transformers does not read either: buffers and leftovers."""
+    head: str = "lm_head.weight"
+    steers_search: bool = False
+    """Whether its generation_config.json says how to search, and not only how to sample."""
+
+    def all_links(self, config: ModelConfig) -> list[Link]:
+        untied = not config.tie_output and (config.layers or config.masked_head)
+        return self.links(config) + ([Link(self.head, ("output",))] if untied else [])
 
 
 def our_activation(name: str) -> Any:
@@ -60,12 +83,60 @@ def require(settings: Mapping[str, Any], **implemented: Any) -> None:
             raise UserError(f"{name} = {settings[name]!r} is not implemented.")
 
 
+def read_sizes(theirs: Json, names: Mapping[str, str]) -> Json:
+    """`names` has their key for each of our fields."""
+    return {ours: theirs[name] for ours, name in names.items()}
+
+
+def write_sizes(config: ModelConfig, names: Mapping[str, str]) -> Json:
+    return {name: getattr(config.resolved(), ours) for ours, name in names.items()}
+
+
+def read_labels(theirs: Json) -> tuple[str, ...]:
+    require(theirs, problem_type="single_label_classification")
+    names = theirs.get("id2label") or {str(n): f"LABEL_{n}" for n in range(theirs.get("num_labels", 2))}
+    if len(names) < 2:
+        raise UserError("a head with one output, as for regression or reranking, is not implemented.")
+    return tuple(str(names[str(number)]) for number in range(len(names)))
+
+
+def write_labels(config: ModelConfig) -> Json:
+    names = dict(enumerate(config.labels))
+    numbers = {
+        "id2label": {str(n): name for n, name in names.items()},
+        "label2id": {name: n for n, name in names.items()},
+    }
+    return numbers if names else {}
+
+
 def linear(theirs: str, ours: str, *, bias: bool = False) -> list[Link]:
     """PyTorch keeps a linear layer's weight as [outputs, inputs]."""
-    weight = Link(f"{theirs}.weight", (f"{ours}.kernel",), transposed=True)
+    weight = Link(f"{theirs}.weight", (f"{ours}.kernel",), np.transpose, np.transpose)
     return [weight, Link(f"{theirs}.bias", (f"{ours}.bias",))] if bias else [weight]
+
+
+def convolution(theirs: str, ours: str, window: tuple[int, ...]) -> list[Link]:
+    """Theirs is [outputs, channels, *window]; ours is a linear map on a flattened window."""
+    weight = Link(
+        f"{theirs}.weight",
+        (f"{ours}.kernel",),
+        lambda w: w.reshape(len(w), -1).T,
+        lambda w: w.T.reshape(w.shape[1], -1, *window),
+    )
+    return [weight, Link(f"{theirs}.bias", (f"{ours}.bias",))]
 
 
 def norm(theirs: str, ours: str, *, bias: bool = False) -> list[Link]:
     scale = Link(f"{theirs}.weight", (f"{ours}.scale",))
     return [scale, Link(f"{theirs}.bias", (f"{ours}.bias",))] if bias else [scale]
+
+
+def biased_block(theirs: str, ours: str, names: Mapping[str, str]) -> list[Link]:
+    """The linear layers and LayerNorms of one block, all with biases. `names` has theirs for each of ours."""
+    return [
+        link
+        for our_name, name in names.items()
+        for link in (norm if our_name.endswith("norm") else linear)(
+            f"{theirs}.{name}", f"{ours}.{our_name}", bias=True
+        )
+    ]

@@ -82,14 +82,17 @@ class Repository:
                 "Check the spelling and the network; a private model needs: hf auth login"
             ) from error
 
-    def json(self, name: str) -> dict[str, Any]:
+    def json(self, name: str, kind: type = dict) -> Any:
         """The file's settings, or none if there is no such file."""
         if (path := self.file(name)) is None:
-            return {}
+            return kind()
         try:
-            return dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise UserError(f"{name} in {self.name} is not a valid JSON object: {error}") from error
+            content = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{name} in {self.name} is not valid JSON: {error}") from error
+        if not isinstance(content, kind):
+            raise UserError(f"{name} in {self.name} is not a JSON {'object' if kind is dict else 'array'}.")
+        return content
 
     def weight_files(self) -> list[Path]:
         if whole := self.file(WEIGHTS):

@@ -6,6 +6,7 @@ from typing import Any
 
 from flaxformer_lite.errors import UserError, import_extra
 from flaxformer_lite.pretrained.family import Json
+from flaxformer_lite.tokenizing import marian
 from flaxformer_lite.tokenizing.huggingface import HuggingFaceTokenizer, compile_tokenizer
 from flaxformer_lite.tokenizing.sentencepiece import SPACE_MARK, SentencePieceTokenizer
 from flaxformer_lite.tokenizing.tokenizer import TEMPLATE_FILE, Tokenizer
@@ -21,6 +22,9 @@ def tokenizer_files(tokenizer: Tokenizer, *, for_encoder: bool) -> dict[str, byt
             options = json.loads(files["tokenizer_config.json"]) | dict(tokenizer.template_variables)
             files["tokenizer_config.json"] = json.dumps(options, indent=2).encode()
         return files | template
+    if isinstance(tokenizer, marian.MarianTokenizer):
+        files = {name: tokenizer.files[name] for name in marian.FILES}
+        return files | {"tokenizer_config.json": b'{"tokenizer_class": "MarianTokenizer"}'}
     if tokenizer.kind == "ids":
         return {}
     if isinstance(tokenizer, SentencePieceTokenizer):

@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-import os
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -13,95 +13,175 @@ from flaxformer_lite.errors import UserError, import_extra
 from flaxformer_lite.layers.parameters import Params, flatten
 from flaxformer_lite.model.config import EXECUTION_FIELDS, ModelConfig
 from flaxformer_lite.model.specs import model_specs
-from flaxformer_lite.pretrained.family import Family
-from flaxformer_lite.pretrained.reading import FAMILIES, all_links
+from flaxformer_lite.pretrained.families import FAMILIES
+from flaxformer_lite.pretrained.family import Family, Link
+from flaxformer_lite.pretrained.pooling import pooling_files
 from flaxformer_lite.pretrained.tokenizer_export import tokenizer_files
 from flaxformer_lite.storage.files import require_empty
-from flaxformer_lite.tokenizing.tokenizer import Tokenizer
+from flaxformer_lite.tokenizing.tokenizer import PREPROCESSING_FILE, Tokenizer
 
 
 def nearest_family(config: ModelConfig) -> tuple[Family, list[str]]:
-    """The family that needs the fewest changes to express this model, and those changes.
+    """The family that needs the fewest changes to express this model, and those changes."""
+    family, _, changes = _nearest(config)
+    return family, changes
 
-    A model fits a family if its config survives being written in that family's terms and read back.
-    """
 
-    def changes(family: Family) -> list[str]:
+def _nearest(config: ModelConfig) -> tuple[Family, ModelConfig, list[str]]:
+    """A model fits a family if its config survives being written in that family's terms and read back."""
+
+    def changes(family: Family, config: ModelConfig) -> list[str]:
         try:
             theirs = _meaning(family.read_config(family.write_config(config)))
-        except UserError as error:
+        except ValueError as error:
             return [str(error)] * 99
         ours = _meaning(config)
-        ours["bias"] |= theirs["bias"]  # Absent biases are written as zeros.
+        ours |= {
+            name: ours[name] or theirs[name] for name in ("bias", "output_bias")
+        }  # They are written as zeros.
         return [
             f"model.{name}={json.dumps(theirs[name])} (it is {json.dumps(value)})".replace('"', "")
             for name, value in ours.items()
             if theirs.get(name, value) != value
         ]
 
-    return min(((family, changes(family)) for family in FAMILIES), key=lambda found: len(found[1]))
+    forms = [config]
+    if (
+        config.activation == "squared_relu" and not config.gated
+    ):  # relu(xW)² = relu(xW) ⊙ xW: a gate that is W again.
+        forms.append(dataclasses.replace(config, activation="relu", gated=True))
+    return min(
+        ((family, form, changes(family, form)) for form in forms for family in FAMILIES),
+        key=lambda found: len(found[2]),
+    )
 
 
 def _meaning(config: ModelConfig) -> dict[str, Any]:
     """The fields that decide what a model computes, with their defaults worked out."""
-    fields = dataclasses.asdict(config) | dict(
-        kv_heads=config.key_heads, head_dim=config.head_size, ff_width=config.hidden_width
+    fields = dataclasses.asdict(config.resolved())
+    scale = float(f"{config.attention_scale or config.head_size**-0.5:.12g}")
+    fields["attention_scale"] = None if scale == float(f"{config.head_size**-0.5:.12g}") else scale
+    fields["qkv_bias"] = config.qkv_bias and not config.bias
+    fields["window_rotary_base"] = config.window and (
+        config.window_rotary_base or (None if config.rotary_scaling else config.rotary_base)
     )
-    fields["attention_scale"] = (
-        None if config.attention_scale == config.head_size**-0.5 else config.attention_scale
+    if config.rotary_scaling and config.rotary_scaling_kind == "linear":
+        fields["rotary_scaling"] = config.rotary_scaling[:1]
+    matters = {
+        "share_embeddings": config.encoder_layers and config.layers,
+        "tie_output": config.layers or config.masked_head,
+        "qk_norm_epsilon": config.qk_norm,
+        "experts_per_token": config.experts,
+        "rotary_scaling_kind": config.rotary_scaling,
+        "pooling": config.labels or config.patch_size,
+        "head": config.labels,
+        "unit_embeddings": config.labels,
+        "window_rotary_base": config.window and config.positions == "rotary",
+        **{
+            name: False
+            for name in fields
+            if name.startswith(("rotary_", "relative_")) and not name.startswith(config.positions)
+        },
+        **dict.fromkeys((*EXECUTION_FIELDS, "init", "dropout", "attention_dropout", "balance_weight"), False),
+    }
+    return {name: value for name, value in fields.items() if matters.get(name, True)}
+
+
+def in_family_terms(
+    config: ModelConfig, arrays: dict[str, Any]
+) -> tuple[Family, ModelConfig, dict[str, Any]]:
+    """The family that expresses this model, and its config and flat arrays as that family has them."""
+    family, form, changes = _nearest(config)
+    if changes:
+        raise UserError(
+            f"This model fits no family in transformers. The nearest, {family.name}, needs {', '.join(changes)}."
+        )
+    if form.gated != config.gated:
+        arrays = arrays | {
+            path.replace(".up.", ".gate."): array for path, array in arrays.items() if ".up." in path
+        }
+    return (
+        family,
+        dataclasses.replace(
+            form,
+            **{
+                name: getattr(family.read_config(family.write_config(form)), name)
+                for name in ("bias", "output_bias")
+            },
+        ),
+        arrays,
     )
-    idle = [*EXECUTION_FIELDS, "init", "dropout", "attention_dropout"] + (
-        [] if config.encoder_layers else ["share_embeddings"]
-    )
-    idle += [
-        name
-        for name in fields
-        if name.startswith(("rotary_", "relative_")) and not name.startswith(config.positions)
-    ]
-    return {name: value for name, value in fields.items() if name not in idle}
+
+
+def joined(link: Link, arrays: dict[str, Any], config: ModelConfig) -> np.ndarray:
+    """A link's parameters side by side. A bias that the model lacks is zero."""
+    if link.ours[0] not in arrays:
+        specs = flatten(model_specs(config))
+        return np.zeros(sum(specs[path].size for path in link.ours), next(iter(arrays.values())).dtype)
+    pieces = [np.asarray(arrays[path]) for path in link.ours]
+    return np.concatenate(pieces, axis=-1) if len(pieces) > 1 else pieces[0]
 
 
 def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, out: Path) -> None:
-    family, changes = nearest_family(config)
-    if changes:
-        raise UserError(
-            f"This model is not a GPT-2, Llama or T5. The nearest, {family.name}, needs {', '.join(changes)}."
-        )
+    family, config, arrays = in_family_terms(config, flatten(params))
     require_empty(out)
-    safetensors = import_extra("safetensors.numpy", "pretrained")
-
-    settings = family.write_config(config)
-    arrays, specs = flatten(params), flatten(model_specs(family.read_config(settings)))
-    dtype = arrays["embedding"].dtype
+    has_head = config.layers or config.labels or config.masked_head
     tensors = {}
-    for link in all_links(family, config):
-        pieces = [
-            np.asarray(arrays[p]) if p in arrays else np.zeros(specs[p].shape, dtype) for p in link.ours
-        ]
-        joined = np.concatenate(pieces, axis=-1) if len(pieces) > 1 else pieces[0]
-        tensors[link.theirs] = np.ascontiguousarray(joined.T if link.transposed else joined)
+    for link in family.all_links(config):
+        names, whole = link.names(config), joined(link, arrays, config)
+        for name, part in zip(names, whole if "{}" in str(link.theirs) else [whole], strict=False):
+            tensors[name if has_head else name.removeprefix(family.optional_prefix)] = link.to_theirs(part)
 
-    ends = list(tokenizer.end_ids)
-    special = {
+    ends, settings = list(tokenizer.end_ids), family.write_config(config)
+    special: dict[str, Any] = {
         "decoder_start_token_id" if config.encoder_layers else "bos_token_id": tokenizer.start_id,
         "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
         "pad_token_id": tokenizer.unused_ids[-1] if tokenizer.unused_ids else None,
     }
+    if family.steers_search:  # Their embeddings need a row for padding.
+        special = {"bos_token_id": tokenizer.origin.get("bos")} | special
+        special["pad_token_id"] = next(
+            (i for i in (tokenizer.origin.get("pad"), special["pad_token_id"]) if i is not None), 0
+        )
     files = tokenizer_files(tokenizer, for_encoder=config.encoder_layers > 0)
-    files["config.json"] = json.dumps(settings | special | {"dtype": str(dtype)}, indent=2).encode()
-    files["generation_config.json"] = json.dumps(special, indent=2).encode()
+    if config.layers:
+        files["generation_config.json"] = json.dumps(dict(tokenizer.generation) | special, indent=2).encode()
+    elif not (has_head or config.patch_size):
+        files |= pooling_files(config, tokenizer.max_length)
+    if config.patch_size or config.mel_bins:
+        files[PREPROCESSING_FILE] = json.dumps(
+            _preprocessing(config) | dict(tokenizer.preprocessing), indent=2
+        ).encode()
+    if tokenizer.origin.get("model_type") == "xlm-roberta" and family.name == "RoBERTa":
+        settings |= dict(model_type="xlm-roberta", architectures=[f"XLM{settings['architectures'][0]}"])
+    settings |= (special if config.layers else {}) | {"dtype": str(next(iter(tensors.values())).dtype)}
+    write_folder(
+        out, "model.safetensors", tensors, files | {"config.json": json.dumps(settings, indent=2).encode()}
+    )
 
-    partial = out.absolute().with_name(f".partial-{os.getpid()}-{out.absolute().name}")
-    partial.mkdir(parents=True)
+
+def _preprocessing(config: ModelConfig) -> dict[str, Any]:
+    if config.mel_bins:
+        return dict(feature_extractor_type="WhisperFeatureExtractor", feature_size=config.mel_bins)
+    return dict(image_processor_type="ViTImageProcessor", size=config.picture_size)
+
+
+def write_folder(out: Path, weights: str, tensors: dict[str, np.ndarray], files: dict[str, bytes]) -> None:
+    """The last of `files` is put in place last, because it marks the folder as a model."""
+    require_empty(out)
+    safetensors = import_extra("safetensors.numpy", "pretrained")
+    out.mkdir(parents=True, exist_ok=True)
+    partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=out))
     try:
-        safetensors.save_file(tensors, partial / "model.safetensors", metadata={"format": "pt"})
-        for name, content in files.items():
-            (partial / name).write_bytes(content)
-        shutil.copymode(partial / "config.json", partial / "model.safetensors")  # It is made private.
-        out.mkdir(exist_ok=True)
-        # config.json goes last, because it marks the folder as a model.
-        for name in ("model.safetensors", *sorted(files, reverse=True)):
-            shutil.move(partial / name, out / name)
+        contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+        safetensors.save_file(contiguous, partial / weights, metadata={"format": "pt"})
+        for number, content in enumerate(files.values()):
+            (partial / str(number)).write_bytes(content)
+        shutil.copymode(partial / "0", partial / weights)  # The library makes its file private.
+        (partial / weights).replace(out / weights)
+        for number, name in enumerate(files):
+            (out / name).parent.mkdir(exist_ok=True)
+            (partial / str(number)).replace(out / name)
     except import_extra("safetensors", "pretrained").SafetensorError as error:
         raise UserError(f"Cannot write the weights in {out}: {error}") from error
     finally:

@@ -88,14 +88,12 @@ def resolve(
     elif given.get("init"):
         start_from = open_model(request.model or given["init"], parts=request.parts)
     shape = (model_settings(start_from.config) if start_from else {}) | known
-    encoder = shape["model.encoder_layers"] > 0 if "model.encoder_layers" in shape else None
-    splits = _read(request, section(Data, known), bar) if read_data else []
-    tasks = [task_for(train, encoder=encoder) for train, _ in splits]
-    task = (
-        tasks[0]
-        if tasks
-        else task_for(None, encoder=bool(known.get("data.source")) if encoder is None else encoder)
+    splits = (
+        _read(request, section(Data, known), bar, labels=shape.get("model.layers") == 0) if read_data else []
     )
+    texts = [train for train, _ in splits]
+    tasks = [task_for(text, shape) for text in texts]
+    task = tasks[0] if tasks else task_for(None, shape)
     fingerprints = {
         name: " ".join(split[side].fingerprint for split in splits)
         for side, name in enumerate(("training", "validation"))
@@ -105,22 +103,24 @@ def resolve(
         for side, (name, fingerprint) in enumerate(fingerprints.items()):
             if fingerprint != stored.text.get(name):
                 raise another_run(run, f"its {name} text is not the text in {splits[0][side].name}")
-    elif start_from:
-        known = override(tuning_defaults(given, task, start_from.config), given)
     else:
-        size = sum(train.size for train, _ in splits) or ASSUMED_BYTES
-        known = override(fitted_defaults(given, task, size), given)
+        start, size = (
+            start_from.config if start_from else None,
+            sum(text.size for text in texts) or ASSUMED_BYTES,
+        )
+        defaults = tuning_defaults(given, task, start) if start else fitted_defaults(given, task, size)
+        known = override(defaults | task.settings_from_data(texts, start), given)
     if known.get("optimizer.function"):
         known = {"optimizer.clip": 0.0} | known  # The user's optimizer gets the gradient as it is.
     if run:
-        _check_trainable(known, given, start_from, tasks, [train for train, _ in splits])
+        _check_trainable(known, given, start_from, tasks, texts)
     began_in_format = stored.began_in_format if stored else FORMAT
     shards = row_shards(_workload(known, request, task, began_in_format))
 
     tokenizer = None
     if splits and tokenize:
         source = run.read_tokenizer(stored) if run and stored else start_from and start_from.read_tokenizer()
-        tokenizer = source or _new_tokenizer(known, [train for train, _ in splits])
+        tokenizer = source or _new_tokenizer(known, texts)
         for each in tasks:
             tokenizer = each.prepare_tokenizer(tokenizer)
     if not (stored or start_from):
@@ -152,9 +152,11 @@ def resolve(
     )
 
 
-def _read(request: Request, data: Data, bar: DownloadBar | None) -> Sequence[tuple[Text, Text]]:
+def _read(
+    request: Request, data: Data, bar: DownloadBar | None, *, labels: bool
+) -> Sequence[tuple[Text, Text]]:
     if not (data.function or data.valid_function):
-        return Dataset(data, request.records, bar).splits()
+        return Dataset(data, request.records, bar, labels).splits()
     if data.paths or not data.function:
         raise UserError(
             "Batches from a function cannot be combined with files. Use functions for training and validation."
@@ -207,7 +209,7 @@ def _check_trainable(
     if not known.get("init") and (section(Lora, known).freezes_base or tasks[0].needs_reference):
         what = "Learning from preferences" if tasks[0].needs_reference else "lora.rank"
         raise UserError(f"{what} adapts a trained model, so it needs {argument('init')}.")
-    if known.get("train.loss") and not tasks[0].predicts_tokens:
+    if known.get("train.loss") and tasks[0].needs_reference:
         raise UserError(
             f"A loss of your own takes logits and target tokens, and {tasks[0].name} has its own loss."
         )
@@ -224,14 +226,14 @@ def _rows(
 ) -> tuple[Rows, list[tuple[Text, Rows]]]:
     asked = section(Train, known).sequence_length
     if tokenizer is None:
-        return tasks[0].blank_rows(asked or config.context), []
+        return tasks[0].blank_rows(config, asked or config.context), []
     if tokenizer.size > config.vocab_size:
         raise UserError(
             f"model.vocab_size is {config.vocab_size}, but the tokenizer has {tokenizer.size} tokens."
         )
     shape = RowShape(
         tokenizer,
-        config.vocab_size,
+        config,
         asked or config.context,
         "train.sequence_length" if asked else "model.context",
     )

@@ -29,10 +29,10 @@ class Trainer:
                 else self._starting_params()
             )
         self.state, self.base = self.strategy.spread(
-            (self._restored(checkpoint) if checkpoint else self._fresh(), base)
+            (self._restored(checkpoint) if checkpoint else self._fresh(base), base)
         )
 
-    def _fresh(self) -> Any:
+    def _fresh(self, base: Params) -> Any:
         recipe, abstract = self.resolved.recipe, self.plan.abstract_state
         shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract)
         if recipe.init and not recipe.lora.freezes_base:
@@ -40,6 +40,10 @@ class Trainer:
         else:
             params = initialize(
                 jax.random.key(recipe.train.seed), self.resolved.workload.trained, shardings=shardings.params
+            )
+            frozen = flatten(base)  # What trains whole beside the adapters starts as the base has it.
+            params = unflatten(
+                {path: jnp.copy(frozen[path]) if path in frozen else x for path, x in flatten(params).items()}
             )
         opt_state = jax.jit(self.plan.optimizer.init, out_shardings=shardings.opt_state)(params)
         return abstract.replace(step=self._count(0), params=params, opt_state=opt_state)
@@ -69,11 +73,17 @@ class Trainer:
         )
 
     def _starting_params(self) -> Params:
-        layout = self.strategy.layout
-        params = flatten(self._start_from.read_params(layout, jnp.float32))
+        layout, recipe, params = self.strategy.layout, self.resolved.recipe, dict[str, Any]()
+        read = flatten(self._start_from.read_params(layout, jnp.float32))
+        relabelled = self._start_from.config.labels != recipe.model.labels
         for path, spec in flatten(self.resolved.workload.specs).items():
-            if params[path].shape != spec.shape:  # The context may be shorter than the one that was learnt.
-                params[path] = layout.put(params[path][: spec.shape[0]], spec)
+            if path.startswith("head.") and relabelled:
+                key, sharding = jax.random.key(recipe.train.seed), {path: layout.sharding(spec)}
+                params |= flatten(initialize(key, {path: spec}, shardings=sharding))
+            elif read[path].shape != spec.shape:  # The context may be shorter than the one that was learnt.
+                params[path] = layout.put(read[path][: spec.shape[0]], spec)
+            else:
+                params[path] = read[path]
         return unflatten(params)
 
     def step(self, step: int, rows_seen: int) -> Sums:

@@ -19,7 +19,13 @@ UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 
 @contextlib.contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    """A file that appears under `path` only once it is whole and on disk."""
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        yield file
+
+
+@contextlib.contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Where to write a file that appears under `path` only once it is whole and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for leftover in path.parent.glob(".partial-*-*"):
         with contextlib.suppress(OSError):
@@ -30,10 +36,8 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
                 leftover.unlink()
     partial = path.with_name(f".partial-{uuid.uuid4().hex[:12]}-{path.name}")
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        yield partial
+        sync(partial)
         partial.replace(path)
     except OSError as error:
         error.filename = str(path)

@@ -23,7 +23,7 @@ class Chat(Task):
     name = "chat"
     next_command = "chat {}"
 
-    def accepts(self, text: Text | None, encoder: bool | None) -> bool:
+    def accepts(self, text: Text | None, shape: Settings) -> bool:
         return isinstance(text, Conversations) or (isinstance(text, Pairs) and text.form == "instructions")
 
     def rows(self, text: Examples, shape: RowShape) -> Rows:

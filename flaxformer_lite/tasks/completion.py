@@ -8,13 +8,13 @@ from flaxformer_lite.data.packing import Packed
 from flaxformer_lite.data.pairs import Pair, Pairs
 from flaxformer_lite.data.text import Text
 from flaxformer_lite.inference.model import Model
-from flaxformer_lite.tasks.task import RowShape, Task, target_bytes
+from flaxformer_lite.tasks.task import RowShape, Settings, Task, target_bytes
 
 
 class Completion(Task):
     name = "completion"
 
-    def accepts(self, text: Text | None, encoder: bool | None) -> bool:
+    def accepts(self, text: Text | None, shape: Settings) -> bool:
         return isinstance(text, Pairs)
 
     def rows(self, text: Pairs, shape: RowShape) -> Rows:

@@ -9,13 +9,13 @@ from flaxformer_lite.data.tokens import text_store
 from flaxformer_lite.decoding.decoder import bucket
 from flaxformer_lite.errors import check_whole
 from flaxformer_lite.inference.model import Model
-from flaxformer_lite.tasks.task import RowShape, Scoring, Task, loss_scores
+from flaxformer_lite.tasks.task import RowShape, Scoring, Settings, Task, loss_scores
 
 
 class LanguageModelling(Task):
     name = "language modelling"
 
-    def accepts(self, text: Text | None, encoder: bool | None) -> bool:
+    def accepts(self, text: Text | None, shape: Settings) -> bool:
         return True
 
     def rows(self, text: Corpus, shape: RowShape) -> Rows:
@@ -27,7 +27,7 @@ class LanguageModelling(Task):
         if len(store) <= length:  # A short file needs no long window.
             length, stride = bucket(len(store), length), None
         return loss_scores(
-            model, _windows(text, RowShape(model.tokenizer, model.config.vocab_size, length), store, stride)
+            model, _windows(text, RowShape(model.tokenizer, model.config, length), store, stride)
         )
 
 

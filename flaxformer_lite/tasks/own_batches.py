@@ -38,11 +38,11 @@ class Batches(Text):
 class OwnBatches(Task):
     name = "own batches"
 
-    def accepts(self, text: Text | None, encoder: bool | None) -> bool:
+    def accepts(self, text: Text | None, shape: Settings) -> bool:
         return isinstance(text, Batches)
 
     def rows(self, text: Batches, shape: RowShape) -> Rows:
-        rows = Generated(text.read, shape.vocab_size, text.first_step)  # type: ignore[arg-type]
+        rows = Generated(text.read, shape.config.vocab_size, text.first_step)  # type: ignore[arg-type]
         if rows.length > shape.length:
             raise UserError(
                 f"The batch function's rows have {rows.length} tokens, more than {shape.setting} ({shape.length})."
@@ -50,7 +50,7 @@ class OwnBatches(Task):
         return rows
 
     def check(self, config: ModelConfig, text: Text) -> None:
-        if not config.layers:
+        if not config.layers or config.mel_bins:
             super().check(config, text)
 
     def defaults(self, given: Settings, fitted: Settings) -> Settings:

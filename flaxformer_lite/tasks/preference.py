@@ -83,7 +83,7 @@ class Preference(Chat):
     name = "preference"
     needs_reference, predicts_tokens = True, False
 
-    def accepts(self, text: Text | None, encoder: bool | None) -> bool:
+    def accepts(self, text: Text | None, shape: Settings) -> bool:
         return isinstance(text, Preferences)
 
     def rows(self, text: Examples, shape: RowShape) -> Rows:
@@ -113,7 +113,7 @@ class Preference(Chat):
     def evaluate(self, model: Model, text: Examples, scoring: Scoring) -> dict[str, Any]:
         """There is no reference here, so this is how often the chosen reply is simply the likelier one."""
         rows = self.rows(
-            text, RowShape(model.tokenizer, model.config.vocab_size, scoring.window or model.config.context)
+            text, RowShape(model.tokenizer, model.config, scoring.window or model.config.context)
         )
         wins = 0.0
         for batch in batches_for_scoring(rows):

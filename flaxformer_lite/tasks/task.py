@@ -30,7 +30,7 @@ Validator = Callable[[Model], tuple[dict[str, float], list[tuple[str, str]]]]
 @dataclasses.dataclass(frozen=True)
 class RowShape:
     tokenizer: Tokenizer
-    vocab_size: int
+    config: ModelConfig
     length: int
     setting: str = "model.context"
     """What to name if an example is too long."""
@@ -54,8 +54,8 @@ class RowShape:
 class Scoring:
     """`evaluate`'s options."""
 
-    beam: int = 4
-    length_penalty: float = 1.0
+    beam: int
+    length_penalty: float
     prefix: str = ""
     split_sentences: bool = False
     tokenized: bool = False
@@ -69,28 +69,37 @@ class Task(abc.ABC):
     needs_reference = False
     """Whether its loss compares with the frozen starting model."""
     predicts_tokens = True
-    """Whether its loss is on target tokens, so that the user's may replace it and other such tasks may be mixed in."""
+    """Whether its loss is on target tokens, so that other such tasks may be mixed in."""
 
     @abc.abstractmethod
-    def accepts(self, text: Text | None, encoder: bool | None) -> bool: ...
+    def accepts(self, text: Text | None, shape: Settings) -> bool:
+        """`shape` has as much of the model's settings as is known. Without text, they alone decide."""
 
     @abc.abstractmethod
     def rows(self, text: Any, shape: RowShape) -> Rows:
         """Tokenize, once, and lay the tokens out as the loss takes them."""
 
-    def blank_rows(self, length: int) -> Rows:
+    def blank_rows(self, config: ModelConfig, length: int) -> Rows:
         """Rows of the right shape, for sizing up a run whose data is not here."""
-        return Blank(length)
+        return Blank(length, dict.fromkeys(("tokens", "targets", "weights"), length))
 
     def check(self, config: ModelConfig, text: Text) -> None:
         """Refuse a model that cannot learn this."""
         if not config.layers:
             raise UserError("Training needs a decoder: model.layers must be at least 1.")
+        if config.mel_bins:
+            raise UserError(
+                "This model turns speech into text. It can transcribe, but not be trained or scored here."
+            )
         if config.encoder_layers:
             raise UserError(
                 f"A model with an encoder trains on pairs and is scored on them, and {text.name} holds none. "
                 f"Use {argument('source')} and {argument('target')}."
             )
+
+    def settings_from_data(self, texts: Sequence[Any], start: ModelConfig | None) -> Settings:
+        """What the training data settles about the model, which may `start` from a trained one."""
+        return {}
 
     def defaults(self, given: Settings, fitted: Settings) -> Settings:
         """Changes to the settings `fitted` to the size of the data, for a model trained from scratch."""
@@ -125,9 +134,7 @@ class Task(abc.ABC):
             scoring.window or model.config.context,
             "window" if scoring.window else "model.context",
         )
-        return loss_scores(
-            model, self.rows(text, RowShape(model.tokenizer, model.config.vocab_size, length, setting))
-        )
+        return loss_scores(model, self.rows(text, RowShape(model.tokenizer, model.config, length, setting)))
 
     def closing_sample(self, model: Model, prompts: Sequence[tuple[str, str]]) -> str:
         """What the command shows when training ends."""

@@ -1,6 +1,7 @@
 """From a source to a target, with an encoder and a decoder."""
 
 import itertools
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from flaxformer_lite.inference.model import Model, decoder_of
 from flaxformer_lite.inference.translation import Translator
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.tasks.task import RowShape, Scoring, Settings, Task, Validator, target_bytes
+from flaxformer_lite.tokenizing.tokenizer import GENERATION_FILE, Tokenizer
 
 BLEU_SENTENCES = 300
 
@@ -24,16 +26,17 @@ class Translation(Task):
     name = "translation"
     next_command = "translate {} --input FILE"
 
-    def accepts(self, text: Text | None, encoder: bool | None) -> bool:
-        if not isinstance(text, Pairs):
-            return text is None and bool(encoder)
-        return text.form == "sentences" if encoder is None else encoder
+    def accepts(self, text: Text | None, shape: Settings) -> bool:
+        if text is not None and not isinstance(text, Pairs):
+            return False
+        sentences = text.form == "sentences" if text is not None else shape.get("data.source")
+        return bool(shape.get("model.encoder_layers", sentences))
 
     def rows(self, text: Pairs, shape: RowShape) -> Rows:
         tokenizer = shape.tokenizer
 
         def encode(pair: Pair) -> list[tuple[list[int], list[bool]]]:
-            source, target = tokenizer.source_ids(pair[0]), tokenizer.source_ids(pair[1])
+            source, target = tokenizer.source_ids(pair[0]), tokenizer.target_ids(pair[1])
             return [
                 (source, [False] * len(source)),
                 ([tokenizer.start_id, *target], [False] + [True] * len(target)),
@@ -44,11 +47,14 @@ class Translation(Task):
         rows.bytes = target_bytes(text, sequences, lambda pair: pair[1:])
         return rows
 
-    def blank_rows(self, length: int) -> Rows:
-        return Blank(length, source=True)
+    def blank_rows(self, config: ModelConfig, length: int) -> Rows:
+        return Blank(
+            length,
+            dict.fromkeys(("tokens", "targets", "weights", "segments", "source", "source_segments"), length),
+        )
 
     def check(self, config: ModelConfig, text: Text) -> None:
-        if not config.layers:
+        if config.mel_bins:
             super().check(config, text)
 
     def defaults(self, given: Settings, fitted: Settings) -> Settings:
@@ -58,6 +64,15 @@ class Translation(Task):
         )
         shape |= dict(ff_width=2 * (fitted | given)["model.width"], dropout=0.1)
         return {f"model.{name}": value for name, value in shape.items()} | {"train.label_smoothing": 0.1}
+
+    def prepare_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        """A summarizer's least length belongs to the data that it was made for."""
+        settings = dict(tokenizer.generation)
+        return (
+            tokenizer.with_files({GENERATION_FILE: json.dumps(settings).encode()})
+            if settings.pop("min_length", 0)
+            else tokenizer
+        )
 
     def default_steps(self, steps_per_epoch: float, tokens: int, parameters: int) -> int:
         return max(math.ceil(min(max(1600, 6 * steps_per_epoch), 16 * steps_per_epoch)), 100)

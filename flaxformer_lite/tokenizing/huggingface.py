@@ -19,7 +19,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self._options = json.loads(files.get("tokenizer_config.json", b"{}"))
         self._description = _parsed(files["tokenizer.json"]) if "tokenizer.json" in files else {}
         self._compiled = compile_tokenizer(self._description) if "tokenizer.json" in files else None
-        self.size = self._compiled.get_vocab_size() if self._compiled else special["vocab_size"]
+        # Some tokenizers have a last token or two that their model never got a row for.
+        self.size = min(self._compiled.get_vocab_size() if self._compiled else 2**31, special["vocab_size"])
         ends = special["eos"] if isinstance(special["eos"], list) else [special["eos"]]
         if self._compiled and (named := self._named("eos_token")):
             ends = [*ends, self._compiled.token_to_id(named)] if ends == [None] else ends
@@ -30,10 +31,11 @@ class HuggingFaceTokenizer(Tokenizer):
         # Some models pad with an ordinary token, which they must still be able to write.
         is_text = pad is not None and self._compiled and 0 <= pad < self.size and self._decode([pad])
         self.unused_ids = () if is_text or pad in (None, *self.end_ids) else (pad,)
-        self.prefix = ()
-        if self._compiled and (bare := self._encode("a")):
+        self.prefix, self._suffix = (), self.end_ids[:1]
+        if self._compiled and (bare := self._compiled.encode("a", add_special_tokens=False).ids):
             marked = list(self._compiled.encode("a").ids)
             self.prefix = tuple(marked[: marked.index(bare[0])])
+            self._suffix = tuple(marked[len(self.prefix) + len(bare) :]) or self._suffix
         self.starts_every_window = self.prefix == (self.start_id,)
         if self._compiled:
             model = self._description["model"]
@@ -41,7 +43,20 @@ class HuggingFaceTokenizer(Tokenizer):
             self.unknown_id, self.may_lose_text = model.get("unk_id", unknown), True
 
     def _encode(self, text: str) -> list[int]:
-        return list(self._ready().encode(text, add_special_tokens=False).ids)
+        ids = list(self._ready().encode(text, add_special_tokens=False).ids)
+        if ids and max(ids) >= self.size:
+            raise UserError(
+                f"The text holds {self._ready().decode([max(ids)], False)!r}, a token that this model lacks."
+            )
+        return ids
+
+    def source_ids(self, text: str) -> list[int]:
+        return [*self.prefix, *self.encode(text), *self._suffix]
+
+    def piece(self, token: int) -> str:
+        """Special tokens, and the later pieces of a word, go by their own names."""
+        name = self._compiled.id_to_token(token) if self._compiled and token < self.size else None
+        return name if name and (name in self.markers or name.startswith("##")) else super().piece(token)
 
     def _decode(self, ids: list[int]) -> str:
         return self._ready().decode(ids, skip_special_tokens=True)
@@ -54,6 +69,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def template_variables(self) -> Mapping[str, str]:
         by_id = {token: name for name, token in self.markers.items()}
         known = {"bos_token": by_id.get(self.start_id), "eos_token": by_id.get(next(iter(self.end_ids), -1))}
+        known["mask_token"] = next((name for name in ("[MASK]", "<mask>") if name in self.markers), None)
         names = [f"{kind}_token" for kind in ("bos", "eos", "pad", "unk", "sep", "cls", "mask")]
         return {
             name: text

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 
 from flaxformer_lite.tokenizing.huggingface import HuggingFaceTokenizer
+from flaxformer_lite.tokenizing.marian import MarianTokenizer
 from flaxformer_lite.tokenizing.plain import ByteTokenizer, IdTokenizer
 from flaxformer_lite.tokenizing.sentencepiece import SentencePieceTokenizer
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
@@ -11,6 +12,7 @@ from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 _KINDS: dict[str, Callable[[Mapping[str, bytes]], Tokenizer]] = {
     "sentencepiece": lambda files: SentencePieceTokenizer(files["tokenizer.model"]),
     "huggingface": HuggingFaceTokenizer,
+    "marian": MarianTokenizer,
     "bytes": lambda files: ByteTokenizer(),
     "ids": lambda files: IdTokenizer(json.loads(files["ids.json"])["size"]),
 }

@@ -18,7 +18,8 @@ from flaxformer_lite.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-TEMPLATE_FILE, SAMPLING_FILE = "chat_template.jinja", "generation_config.json"
+TEMPLATE_FILE, GENERATION_FILE = "chat_template.jinja", "generation_config.json"
+PREPROCESSING_FILE = "preprocessor_config.json"
 
 
 class Tokenizer(abc.ABC):
@@ -63,7 +64,12 @@ class Tokenizer(abc.ABC):
         return self._decode(checked_ids(ids, self.size))
 
     def source_ids(self, text: str) -> list[int]:
-        return [*self.encode(text), self.end_ids[0]]
+        """What an encoder reads."""
+        return [*self.encode(text), *self.end_ids[:1]]
+
+    def target_ids(self, text: str) -> list[int]:
+        """What a translator writes, after the start token."""
+        return self.source_ids(text)
 
     def lost_characters(self, text: str) -> collections.Counter[str]:
         """The characters of `text` that do not survive being encoded."""
@@ -95,9 +101,23 @@ class Tokenizer(abc.ABC):
         return self.files[TEMPLATE_FILE].decode() if TEMPLATE_FILE in self.files else None
 
     @property
-    def sampling(self) -> Mapping[str, Any]:
-        """How its model's makers advise sampling, as `generate`'s arguments."""
-        return json.loads(self.files.get(SAMPLING_FILE, b"{}"))
+    def generation(self) -> Mapping[str, Any]:
+        """How its model's makers advise decoding, in the words of generation_config.json."""
+        return json.loads(self.files.get(GENERATION_FILE, b"{}"))
+
+    @property
+    def preprocessing(self) -> Mapping[str, Any]:
+        """How its model wants pictures or sound prepared."""
+        return json.loads(self.files.get(PREPROCESSING_FILE, b"{}"))
+
+    @property
+    def origin(self) -> Mapping[str, Any]:
+        """What a Hugging Face model's other files say about it."""
+        return json.loads(self.files.get("special_ids.json", b"{}"))
+
+    @property
+    def max_length(self) -> int | None:
+        return self.origin.get("max_length")
 
     def with_files(self, files: Mapping[str, bytes]) -> "Tokenizer":
         """The same vocabulary, with a chat template or sampling settings."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -32,7 +33,7 @@ def flops_per_token(config: ModelConfig, specs: Specs, length: int) -> int:
     and attention channel. A translator is charged one source token for each target token."""
     weights = sum(active_size(config, spec) for spec in flatten(specs).values() if role_of(spec) == "matrix")
     attention = config.heads * config.head_size * sum(_spans(config, length))
-    return 6 * (weights + config.vocab_size * config.width) + 12 * attention
+    return 6 * (weights + config.vocab_size * config.width * (config.layers > 0)) + 12 * attention
 
 
 def cache_bytes(config: ModelConfig) -> int:
@@ -48,8 +49,10 @@ def training_kernel(config: ModelConfig, length: int, *, packed: bool) -> str:
         jax.ShapeDtypeStruct((1, heads, length, config.head_size), compute_dtype(config))
         for heads in (config.heads, config.key_heads)
     )
-    segments = np.ones((1, length), np.int32) if packed else None
-    mask = Mask(causal=True, window=config.window_of(0), query_segments=segments, key_segments=segments)  # type: ignore[arg-type]
+    segments: Any = np.ones((1, length), np.int32) if packed else None
+    mask = Mask(
+        causal=config.layers > 0, window=config.window_of(0), query_segments=segments, key_segments=segments
+    )
     need = "relative positions" if config.positions == "relative" else None
     with matmul_precision(config):
         return choose_kernel(
@@ -115,7 +118,7 @@ class Workload:
             else attentions * attention + layers * network
         )
         logits = 8 * config.vocab_size * min(length, self.loss_chunk or default_chunk(config, rows)) // tensor
-        return rows * (length * (kept + attention + network) + logits)
+        return rows * (length * (kept + attention + network) + logits * (config.layers > 0))
 
 
 def readable_bytes(count: float) -> str:

@@ -33,10 +33,10 @@ class Lora(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
         return self.rank > 0
 
     def trained(self, specs: Specs) -> Specs:
-        """What the optimizer updates. B starts at zero, so training starts from the base."""
+        """What the optimizer updates. B starts at zero, so training starts from the base. A head trains whole."""
         if not self.rank:
             return specs
-        adapters = {}
+        adapters = {path: spec for path, spec in flatten(specs).items() if path.startswith("head.")}
         for path, spec in self._adapted(specs).items():
             (*copies, inputs, outputs), axes = as_matrices(spec).shape, as_matrices(spec).axes
             adapters[f"{path}.a"] = Param(
@@ -67,7 +67,11 @@ class Lora(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
         return unflatten(flatten(merge_adapters(base, unflatten(thin), self.alpha)) | beside)
 
     def _adapted(self, specs: Specs) -> dict[str, Param]:
-        matrices = {path: spec for path, spec in flatten(specs).items() if role_of(spec) == "matrix"}
+        matrices = {
+            path: spec
+            for path, spec in flatten(specs).items()
+            if role_of(spec) == "matrix" and not path.startswith("head.")
+        }
         chosen: set[str] = set()
         for name in self.targets:
             if not (
@@ -85,6 +89,7 @@ def merge_adapters(base: Params, adapters: Params, alpha: float) -> Params:
     """Ordinary parameters that compute what the base and its adapters do together."""
     merged, thin = flatten(base), flatten(adapters)
     for path, weights in merged.items():
+        merged[path] = thin.get(path, weights)
         if f"{path}.a" in thin:
             a, b = thin[f"{path}.a"], thin[f"{path}.b"]
             change = jnp.matmul(a * (alpha / a.shape[-1]), b, precision="highest")

@@ -11,9 +11,10 @@ from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import constrain, rows_per_device
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.heads import to_logits
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.model.taps import Taps
-from flaxformer_lite.model.transformer import final_states, to_logits
+from flaxformer_lite.model.transformer import final_states
 
 Batch = Mapping[str, Any]
 """Arrays with a leading axis of rows: `tokens`, their `targets`, `weights` that are 1 where a target
@@ -49,15 +50,9 @@ def token_losses(
     )
 
     def losses(piece: tuple[Array, Array]) -> tuple[Array, Array]:
-        logits, targets = to_logits(params, config, constrain(piece[0], "batch")), piece[1]
-        smoothed, plain = cross_entropy(logits, targets, label_smoothing)
-        own = smoothed if loss is None else loss(logits, targets)
-        if jnp.shape(own) != targets.shape:
-            raise UserError(
-                f"The loss function must return a loss for each position, of shape {targets.shape}, and it "
-                f"returned {jnp.shape(own)}. Leave out the mean: training takes it over the real tokens."
-            )
-        return own, plain
+        return position_losses(
+            to_logits(params, config, constrain(piece[0], "batch")), piece[1], label_smoothing, loss
+        )
 
     rows, time, _ = hidden.shape
     chunk = chunk or default_chunk(config, rows_per_device(rows))
@@ -74,9 +69,26 @@ def token_losses(
     return smoothed * batch["weights"], plain * batch["weights"]
 
 
+def position_losses(
+    logits: Float[Array, "*batch classes"],
+    targets: Int[Array, "*batch"],
+    smoothing: float,
+    loss: TokenLoss | None,
+) -> tuple[Float[Array, "*batch"], Float[Array, "*batch"]]:
+    """The loss to descend, which may be the user's, and the plain cross-entropy."""
+    smoothed, plain = cross_entropy(logits, targets, smoothing)
+    own = smoothed if loss is None else loss(logits, targets)
+    if jnp.shape(own) != targets.shape:
+        raise UserError(
+            f"The loss function must return a loss for each position, of shape {targets.shape}, and it "
+            f"returned {jnp.shape(own)}. Leave out the mean: training takes it over the real tokens."
+        )
+    return own, plain
+
+
 def default_chunk(config: ModelConfig, rows: int) -> int:
     """The largest power of two of positions whose logits fit in `LOGITS_AT_ONCE`."""
-    return 1 << (max(1, LOGITS_AT_ONCE // (rows * config.vocab_size)).bit_length() - 1)
+    return 1 << (max(1, LOGITS_AT_ONCE // (rows * config.vocab_size or 1)).bit_length() - 1)
 
 
 def cross_entropy(

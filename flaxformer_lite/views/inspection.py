@@ -18,9 +18,10 @@ from flaxformer_lite.decoding.selection import top_k
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference.model import Model, prompt_ids
 from flaxformer_lite.layers.parameters import Params
+from flaxformer_lite.model.heads import to_logits
 from flaxformer_lite.model.scope import normalize
 from flaxformer_lite.model.taps import Taps
-from flaxformer_lite.model.transformer import probe, to_logits
+from flaxformer_lite.model.transformer import probe
 from flaxformer_lite.storage.files import write_atomically
 
 MAX_TOKENS = 256

@@ -58,21 +58,23 @@ def tracker(label: str) -> Callable[[Sequence[Any]], Iterable[Any]]:
     return track
 
 
-def in_blocks(items: Sequence[Any], unit: str) -> Iterator[tuple[int, Sequence[Any]]]:
+def in_blocks(
+    items: Sequence[Any], unit: str, *, first_size: int = 32
+) -> Iterator[tuple[int, Sequence[Any]]]:
     """Each block with the index of its first item, and progress on standard error.
 
     Results can then be written as they come, and an interruption loses at most one block.
     """
-    first, size, start = 0, 32, time.monotonic()
+    first, size, start = 0, first_size, time.monotonic()
     shown = start
     while first < len(items):
         began = time.monotonic()
         yield first, items[first : first + size]
         first, now = first + size, time.monotonic()
         size = min(2 * size, 1024) if now - began < 5 else size  # Larger blocks make fuller batches.
-        if first < len(items) and (now - shown > 5 or first == 32):
+        if first < len(items) and (now - shown > 5 or first == first_size):
             left = datetime.timedelta(seconds=round((now - start) / first * (len(items) - first)))
-            say(f"{first:,}/{len(items):,} {unit}" + f", {left} left" * (first > 32))
+            say(f"{first:,}/{len(items):,} {unit}" + f", {left} left" * (first > first_size))
             shown = now
 
 

@@ -115,7 +115,7 @@ def test_prompts_and_completions_keep_their_spaces():
 
 def test_a_completion_gains_no_space_from_its_tokenizer():
     tokenizer, pairs = foreign_tokenizer(), read_text(("a.csv", "prompt,completion\nA dog sees,."))
-    ids = Completion().rows(pairs, RowShape(tokenizer, tokenizer.size, 32)).sequences.read(0, 0)[0]
+    ids = Completion().rows(pairs, RowShape(tokenizer, None, 32)).sequences.read(0, 0)[0]
     assert tokenizer.decode(ids) == "A dog sees."
 
 

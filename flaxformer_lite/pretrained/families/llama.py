@@ -1,6 +1,10 @@
-"""Llama and Mistral: rotary positions, RMSNorm, a gated feed-forward network and grouped-query heads."""
+"""Llama and Mistral: rotary positions, RMSNorm, a gated feed-forward network and grouped-query heads.
 
-from flaxformer_lite.errors import UserError
+Qwen, Gemma and Mixtral each differ from it in a few fields, and build on the functions here.
+"""
+
+from typing import Any
+
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.pretrained.family import (
     Family,
@@ -9,90 +13,86 @@ from flaxformer_lite.pretrained.family import (
     linear,
     norm,
     our_activation,
+    read_sizes,
     require,
     their_activation,
+    write_sizes,
 )
+from flaxformer_lite.pretrained.rotary import read_rotary, write_rotary
 
-_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+SIZES = dict(
+    vocab_size="vocab_size", width="hidden_size", heads="num_attention_heads", layers="num_hidden_layers",
+    ff_width="intermediate_size", context="max_position_embeddings", kv_heads="num_key_value_heads",
+    head_dim="head_dim", norm_epsilon="rms_norm_eps", tie_output="tie_word_embeddings",
+)  # fmt: skip
+DEFAULTS: Json = dict(
+    max_position_embeddings=2048, num_key_value_heads=None, head_dim=None, rms_norm_eps=1e-6,
+    tie_word_embeddings=False, hidden_act="silu",
+)  # fmt: skip
+BUFFERS = r".*\.rotary_emb\.inv_freq"
+
+
+def read_shape(theirs: Json, **fields: Any) -> ModelConfig:
+    sizes = read_sizes(theirs := DEFAULTS | theirs, SIZES)
+    rotary = read_rotary(theirs, ModelConfig(**sizes).head_size)
+    style: Json = dict(qk_norm=False, gated=True, activation=our_activation(theirs["hidden_act"]))
+    return ModelConfig(**sizes | rotary | style | fields)
+
+
+def write_shape(config: ModelConfig, model_type: str, name: str) -> Json:
+    kind = dict(
+        model_type=model_type, architectures=[f"{name}ForCausalLM"], hidden_act=their_activation(config)
+    )
+    return kind | write_sizes(config, SIZES) | write_rotary(config)
 
 
 def _read_config(theirs: Json) -> ModelConfig:
-    mistral = theirs["model_type"] == "mistral"
-    # transformers 4 writes rope_theta and rope_scaling; 5 writes rope_parameters.
-    rope = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in ("default", "llama3"):
-        raise UserError(f"rotary scaling of type {kind!r} is not implemented.")
-    bias = not mistral and theirs.get("attention_bias", False)
-    require(
-        {"mlp_bias": False} | theirs | rope, mlp_bias=bias, partial_rotary_factor=1, rope_interleaved=False
-    )
     require(theirs, layer_types=None)
-    return ModelConfig(
-        vocab_size=theirs["vocab_size"],
-        width=theirs["hidden_size"],
-        heads=theirs["num_attention_heads"],
-        layers=theirs["num_hidden_layers"],
-        context=theirs.get("max_position_embeddings", 131_072 if mistral else 2048),
-        kv_heads=theirs.get("num_key_value_heads", 8 if mistral else None),
-        head_dim=theirs.get("head_dim"),
-        qk_norm=False,
-        window=theirs.get("sliding_window", 4096) if mistral else None,
-        ff_width=theirs["intermediate_size"],
-        activation=our_activation(theirs.get("hidden_act", "silu")),
-        gated=True,
-        norm_epsilon=theirs.get("rms_norm_eps", 1e-6),
-        rotary_base=float((theirs | rope).get("rope_theta", 10_000)),
-        rotary_scaling=tuple(rope[name] for name in _SCALING) if kind == "llama3" else None,
-        bias=bias,
-        tie_output=theirs.get("tie_word_embeddings", False),
-    )
+    if theirs["model_type"] == "mistral":
+        theirs = dict(max_position_embeddings=131_072, num_key_value_heads=8) | theirs
+        return read_shape(theirs, window=theirs.get("sliding_window", 4096))
+    require({"mlp_bias": False} | theirs, mlp_bias=(bias := theirs.get("attention_bias", False)))
+    return read_shape(theirs, bias=bias)
 
 
 def _write_config(config: ModelConfig) -> Json:
-    scaling = config.rotary_scaling and dict(
-        zip(_SCALING, config.rotary_scaling, strict=True), rope_type="llama3"
-    )
-    kind: Json = dict(
-        model_type="llama",
-        architectures=["LlamaForCausalLM"],
-        attention_bias=config.bias,
-        mlp_bias=config.bias,
-    )
     if config.window:
-        kind = dict(model_type="mistral", architectures=["MistralForCausalLM"], sliding_window=config.window)
-    return kind | dict(
-        vocab_size=config.vocab_size,
-        hidden_size=config.width,
-        num_attention_heads=config.heads,
-        num_hidden_layers=config.layers,
-        max_position_embeddings=config.context,
-        num_key_value_heads=config.key_heads,
-        head_dim=config.head_size,
-        intermediate_size=config.hidden_width,
-        hidden_act=their_activation(config),
-        rms_norm_eps=config.norm_epsilon,
-        rope_theta=config.rotary_base,
-        rope_scaling=scaling,
-        tie_word_embeddings=config.tie_output,
-    )
+        return write_shape(config, "mistral", "Mistral") | dict(sliding_window=config.window)
+    return write_shape(config, "llama", "Llama") | dict(attention_bias=config.bias, mlp_bias=config.bias)
 
 
-def _links(config: ModelConfig) -> list[Link]:
-    links = [Link("model.embed_tokens.weight", ("embedding",)), *norm("model.norm", "decoder.norm")]
+def links(config: ModelConfig) -> list[Link]:
+    found = [Link("model.embed_tokens.weight", ("embedding",)), *norm("model.norm", "decoder.norm")]
     for layer in range(config.layers):
         theirs, ours = f"model.layers.{layer}", f"decoder.blocks.{layer}"
-        links += norm(f"{theirs}.input_layernorm", f"{ours}.attention_norm")
-        links += norm(f"{theirs}.post_attention_layernorm", f"{ours}.feed_forward_norm")
+        found += norm(f"{theirs}.input_layernorm", f"{ours}.attention_norm")
+        found += norm(f"{theirs}.post_attention_layernorm", f"{ours}.feed_forward_norm")
         for name in ("query", "key", "value", "output"):
-            links += linear(
-                f"{theirs}.self_attn.{name[0]}_proj", f"{ours}.attention.{name}", bias=config.bias
-            )
-        for name in ("gate", "up", "down"):
-            links += linear(f"{theirs}.mlp.{name}_proj", f"{ours}.feed_forward.{name}", bias=config.bias)
-    return links
+            bias = config.bias or (config.qkv_bias and name != "output")
+            found += linear(f"{theirs}.self_attn.{name[0]}_proj", f"{ours}.attention.{name}", bias=bias)
+        for name in ("query", "key") if config.qk_norm else ():
+            found += norm(f"{theirs}.self_attn.{name[0]}_norm", f"{ours}.attention.{name}_norm")
+        for name in () if config.experts else ("gate", "up", "down"):
+            found += linear(f"{theirs}.mlp.{name}_proj", f"{ours}.feed_forward.{name}", bias=config.bias)
+    return found
 
 
-LLAMA = Family(
-    "Llama", ("llama", "mistral"), _read_config, _write_config, _links, "model.", r".*\.rotary_emb\.inv_freq"
-)
+def read_windows(layer_types: list[str], window: int | None) -> Json:
+    """Our `window` and `full_every`, from their list of each layer's kind."""
+    full = [number for number, kind in enumerate(layer_types, 1) if kind == "full_attention"]
+    if len(full) == len(layer_types):
+        return {}
+    every = full[0] if full else None
+    expected = list(range(every, len(layer_types) + 1, every)) if every else []
+    require({"layer_types": None if full == expected else layer_types}, layer_types=None)
+    return dict(window=window, full_every=every)
+
+
+def write_windows(config: ModelConfig) -> Json:
+    kinds = [
+        "sliding_attention" if config.window_of(layer) else "full_attention" for layer in range(config.layers)
+    ]
+    return dict(layer_types=kinds, sliding_window=config.window)
+
+
+LLAMA = Family("Llama", ("llama", "mistral"), _read_config, _write_config, links, "model.", BUFFERS)

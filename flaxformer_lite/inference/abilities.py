@@ -1,0 +1,23 @@
+"""What a model can do, so that asking for anything else gets an answer that helps."""
+
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.model.config import ModelConfig
+
+
+def abilities(config: ModelConfig) -> tuple[str, list[str]]:
+    """What the model is, and the methods of `Model` that it has a use for."""
+    if config.mel_bins:
+        return "turns speech into text", ["transcribe"]
+    if config.layers and config.encoder_layers:
+        return "has an encoder and a decoder", ["translate", "generate", "score"]
+    if config.layers:
+        return "is a language model, with no encoder", ["generate", "chat", "score"]
+    heads = ["classify"] * bool(config.labels) + ["unmask"] * config.masked_head
+    what = f"is an encoder of {'pictures' if config.patch_size else 'text'}"
+    return what + ("" if config.labels else ", with no labels until it is trained on some"), [*heads, "embed"]
+
+
+def require(config: ModelConfig, ability: str) -> None:
+    what, able = abilities(config)
+    if ability not in able:
+        raise UserError(f"This model cannot {ability}: it {what}. Use {' or '.join(able)}.")

@@ -1,0 +1,160 @@
+"""An encoder alone, on texts or pictures: a vector for each, its labels, or its masked tokens."""
+
+import collections
+import functools
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from flaxformer_lite.data.packing import pack
+from flaxformer_lite.data.pictures import SUFFIXES, normalized, read_picture
+from flaxformer_lite.decoding.decoder import Decoder, bucket, pad_rows
+from flaxformer_lite.errors import UserError, check_whole
+from flaxformer_lite.hardware.layout import tracing_on
+from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.heads import label_logits, pool, to_logits
+from flaxformer_lite.model.transformer import encoder_states
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer, warn_of_loss
+
+logger = logging.getLogger(__name__)
+
+TOKENS_AT_ONCE = 1024
+ROW = 64
+"""Short texts are packed into rows of this many tokens, so that hardly any work goes into padding."""
+
+
+def text_ids(
+    config: ModelConfig, tokenizer: Tokenizer, texts: Sequence[Any], first: int = 1
+) -> list[list[int]]:
+    """What the encoder reads for each text, cut to the model's length."""
+    limit, rows, cut = min(config.context, tokenizer.max_length or config.context), [], []
+    for number, text in enumerate(texts, first):
+        is_file = (
+            isinstance(text, str)
+            and text.lower().endswith((*SUFFIXES, ".wav", ".flac", ".mp3"))
+            and os.path.isfile(text)
+        )
+        if not isinstance(text, str) or is_file:
+            raise UserError(
+                f"Input {number}, {str(text)[:80]!r}, is not text. This model is an encoder of text."
+            )
+        ids = tokenizer.source_ids(text.strip())
+        cut += [number] * (len(ids) > limit)
+        rows.append(ids if len(ids) <= limit else ids[: limit - 1] + ids[-1:])
+    if cut:
+        logger.warning(
+            f"{len(cut):,} text(s) were cut to this model's {limit} tokens; the first is input {cut[0]}."
+        )
+    warn_of_loss(tokenizer, texts)
+    return rows
+
+
+def picture_array(
+    config: ModelConfig, tokenizer: Tokenizer, paths: Sequence[Any]
+) -> Float[np.ndarray, "pictures side side 3"]:
+    for path in paths:
+        if not isinstance(path, str | os.PathLike) or not os.path.exists(os.path.expanduser(path)):
+            raise UserError(
+                f"This model is an encoder of pictures, and there is no file {str(path)[:200]!r}."
+            )
+    pixels = [read_picture(path, config.picture_size, tokenizer.preprocessing) for path in paths]
+    return normalized(np.stack(pixels), tokenizer.preprocessing)
+
+
+def pooled(
+    decoder: Decoder, tokenizer: Tokenizer, inputs: Sequence[Any], *, labels: bool = False, first: int = 1
+) -> Float[np.ndarray, "inputs size"]:
+    """Each input's embedding or, with `labels`, its labels' probabilities."""
+    config = decoder.config
+    out = np.zeros((len(inputs), len(config.labels) if labels else config.width), np.float32)
+    if config.patch_size:
+        size = bucket(len(inputs), 8, least=1)
+        for start in range(0, len(inputs), size):
+            pictures = picture_array(config, tokenizer, inputs[start : start + size])
+            padded = np.pad(pictures, [(0, size - len(pictures)), (0, 0), (0, 0), (0, 0)])
+            out[start : start + size] = np.asarray(_pooled(decoder, padded, None, labels))[: len(pictures), 0]
+        return out
+
+    ids, by_length = text_ids(config, tokenizer, inputs, first), collections.defaultdict(list)
+    for index, row in enumerate(ids):
+        by_length[bucket(len(row), config.context, least=ROW)].append(index)
+    for length, indices in by_length.items():
+        sizes = np.array([[len(ids[index])] * 2 for index in indices])
+        rows = [[indices[member] for member in row] for row in pack(sizes, (length, length))]
+        size = bucket(len(rows), max(1, TOKENS_AT_ONCE // length), least=1)
+        for start in range(0, len(rows), size):
+            batch = rows[start : start + size] + [[]] * max(0, start + size - len(rows))
+            tokens, _ = pad_rows([[token for index in row for token in ids[index]] for row in batch], length)
+            segments, _ = pad_rows(
+                [[n for n, index in enumerate(row, 1) for _ in ids[index]] for row in batch], length
+            )
+            for row, vectors in zip(
+                batch, np.asarray(_pooled(decoder, tokens, segments, labels)), strict=True
+            ):
+                out[row] = vectors[: len(row)]
+    return out
+
+
+@functools.partial(jax.jit, static_argnames="labels")
+def _pooled(
+    decoder: Decoder, source: Array, segments: Array | None, labels: bool
+) -> Float[Array, "rows inputs size"]:
+    with tracing_on(decoder.mesh):
+        states = encoder_states(
+            decoder.params, decoder.config, source, segments=segments, parts=dict(decoder.parts)
+        )
+        ids, count = (
+            (jnp.ones(states.shape[:2], int), 1) if segments is None else (segments, segments.shape[1])
+        )
+        vectors = pool(decoder.config, states, ids, count)
+        return jax.nn.softmax(label_logits(decoder.params, decoder.config, vectors)) if labels else vectors
+
+
+def unmask(
+    decoder: Decoder, tokenizer: Tokenizer, texts: Sequence[Any], top_k: int, first: int = 1
+) -> list[list[dict[str, float]]]:
+    name = tokenizer.template_variables.get("mask_token", "")
+    if (mask := tokenizer.markers.get(name)) is None:
+        raise UserError("This model's tokenizer has no mask token.")
+    top_k, found = check_whole("top_k", top_k, 1, decoder.config.vocab_size), []
+    for number, ids in enumerate(text_ids(decoder.config, tokenizer, texts, first), first):
+        if not (places := [place for place, token in enumerate(ids) if token == mask]):
+            raise UserError(f"Input {number} has no {name}, which marks a token to predict.")
+        row = pad_rows([ids], bucket(len(ids), decoder.config.context))
+        chances, tokens = jax.device_get(_likeliest(decoder, *row, np.array(places), top_k))
+        guesses: list[dict[str, float]] = [{} for _ in places]
+        for guess, row_chances, row_tokens in zip(guesses, chances.tolist(), tokens.tolist(), strict=True):
+            for chance, token in zip(row_chances, row_tokens, strict=True):
+                guess.setdefault(tokenizer.piece(token).strip(), chance)
+        found.append(guesses)
+    return found
+
+
+@functools.partial(jax.jit, static_argnames="top_k")
+def _likeliest(
+    decoder: Decoder, tokens: Array, real: Array, places: Array, top_k: int
+) -> tuple[Array, Array]:
+    with tracing_on(decoder.mesh):
+        states = encoder_states(decoder.params, decoder.config, tokens, mask=real, parts=dict(decoder.parts))
+        return jax.lax.top_k(
+            jax.nn.softmax(to_logits(decoder.params, decoder.config, states[0, places])), top_k
+        )
+
+
+def by_label(
+    config: ModelConfig, probabilities: Float[np.ndarray, "inputs labels"]
+) -> list[dict[str, float]]:
+    """Likeliest first. Classes that share a name, as ImageNet's two cranes do, are added up."""
+    found = []
+    for row in probabilities.tolist():
+        chances = collections.defaultdict[str, float](float)
+        for label, chance in zip(config.labels, row, strict=True):
+            chances[label] += chance
+        found.append(dict(sorted(chances.items(), key=lambda item: -item[1])))
+    return found

@@ -1,0 +1,81 @@
+"""A tokenizer in llama.cpp's terms, worked out from the tokenizer.json that we would export."""
+
+import json
+import re
+from typing import Any
+
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.pretrained.tokenizer_export import tokenizer_files
+from flaxformer_lite.tokenizing.chat import turn_ends
+from flaxformer_lite.tokenizing.sentencepiece import SPACE_MARK
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SPLITTERS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_WORDS % r"\p{N}{1,3}", "ByteLevel"): "llama-bpe",
+    (_WORDS % r"\p{N}", "ByteLevel"): "qwen2",
+}
+"""llama.cpp knows each way of splitting text into words by a name."""
+
+
+def add_vocabulary(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
+    description = json.loads(tokenizer_files(tokenizer, for_encoder=False).get("tokenizer.json", b"{}"))
+    if (model := description.get("model") or {}).get("type", "BPE") != "BPE" or "merges" not in model:
+        raise UserError(
+            "Only a BPE or byte tokenizer can be written for llama.cpp, and this model has neither."
+        )
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+    tokens = dict.fromkeys(range(vocab_size), ("", UNUSED)) | {
+        i: (name, NORMAL) for name, i in model["vocab"].items()
+    }
+    for added in description.get("added_tokens") or ():
+        kind = (
+            UNKNOWN
+            if added["content"] == model.get("unk_token")
+            else CONTROL
+            if added["special"]
+            else USER_DEFINED
+        )
+        tokens[added["id"]] = added["content"], kind
+    names, kinds = (
+        [tokens[i][0] or f"[unused {i}]" for i in range(vocab_size)],
+        [tokens[i][1] for i in range(vocab_size)],
+    )
+
+    if model.get("byte_fallback"):
+        if SPACE_MARK not in names:  # llama.cpp writes every space as this mark.
+            names[names.index("<0x20>")] = SPACE_MARK
+        kinds = [
+            BYTE if re.fullmatch("<0x[0-9A-F]{2}>", name) else kind
+            for name, kind in zip(names, kinds, strict=True)
+        ]
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores([-float(ranks.get(name, len(merges))) for name in names])
+        writer.add_add_space_prefix(names[tokenizer.encode("a")[0]].startswith(SPACE_MARK))
+    else:
+        splitter = description.get("pre_tokenizer") or {}
+        steps = tuple(
+            step.get("pattern", {}).get("Regex", step.get("type"))
+            for step in splitter.get("pretokenizers", [splitter])
+        )
+        if steps not in _SPLITTERS:
+            raise UserError("This tokenizer splits text into words in a way that has no name in llama.cpp.")
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_SPLITTERS[steps])
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_token_list(names)
+    writer.add_token_types(kinds)
+
+    ends = [*tokenizer.end_ids, *sorted(turn_ends(tokenizer) - set(tokenizer.end_ids))]
+    writer.add_bos_token_id(tokenizer.start_id)
+    writer.add_add_bos_token(bool(tokenizer.prefix))
+    for add, token in zip(
+        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends, strict=False
+    ):
+        add(token)
+    if template := tokenizer.chat_template():
+        writer.add_chat_template(template)

@@ -1,0 +1,152 @@
+"""LoRA adapters as PEFT stores them."""
+
+import dataclasses
+import json
+import logging
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.layers.parameters import flatten
+from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.specs import model_specs
+from flaxformer_lite.pretrained.hub import Repository
+from flaxformer_lite.pretrained.reading import Pretrained, read_tensor, tensor_names
+from flaxformer_lite.pretrained.tokenizer_export import tokenizer_files
+from flaxformer_lite.pretrained.writing import in_family_terms, write_folder
+from flaxformer_lite.tokenizing.tokenizer import TEMPLATE_FILE, Tokenizer
+
+logger = logging.getLogger(__name__)
+
+CONFIG, WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+_UNDERSTOOD = (
+    "peft_type task_type base_model_name_or_path r lora_alpha use_rslora target_modules exclude_modules layers_pattern "
+    "layers_to_transform fan_in_fan_out lora_dropout inference_mode auto_mapping peft_version megatron_core qalora_group_size"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """What a LoRA run learnt, before it was merged into its base."""
+
+    arrays: dict[str, Any]
+    alpha: float
+    base: str
+
+
+def open_pretrained(name: str) -> Pretrained:
+    """A model, or an adapter on the model that it names."""
+    repository = Repository(name)
+    is_adapter = (repository.folder or not repository.file("config.json")) and repository.file(CONFIG)
+    return (
+        _Adapted(repository) if is_adapter and not repository.file("config.json") else Pretrained(repository)
+    )
+
+
+class _Adapted(Pretrained):
+    """Each adapter is merged into its tensor as that is read."""
+
+    def __init__(self, own: Repository) -> None:
+        self.own, options = own, own.json(CONFIG)
+        usual: dict[str, Any] = dict(
+            peft_type=["LORA"], bias=["none"], init_lora_weights=[True, "gaussian"], revision=["main"]
+        )
+        for name, value in options.items():
+            if value and (value not in usual[name] if name in usual else name not in _UNDERSTOOD.split()):
+                raise UserError(f"The adapter {own.name} has {name} = {value!r}, which is not implemented.")
+        if not isinstance(base := options.get("base_model_name_or_path"), str) or not base:
+            raise UserError(f"{CONFIG} in {own.name} does not name its model in base_model_name_or_path.")
+        if (path := own.file(WEIGHTS)) is None:
+            raise UserError(
+                f"{own.name} has no {WEIGHTS}. Pickled weights can run code, so they are never opened."
+            )
+        self.path, self.names = path, set(tensor_names(path))
+        try:
+            self.scale = options.get("lora_alpha", 8) / options.get("r", 8) ** (
+                0.5 if options.get("use_rslora") else 1
+            )
+        except (TypeError, ZeroDivisionError) as error:
+            raise UserError(f"r and lora_alpha in {own.name}'s {CONFIG} must be positive numbers.") from error
+        super().__init__(Repository(base))
+        links = [
+            link
+            for link in self.family.all_links(self.config)
+            if link.ours[0].endswith((".kernel", "output"))
+        ]
+        places = {
+            name for link in links for theirs in link.names(self.config) for name in self._halves(theirs)
+        }
+        if strays := sorted(self.names - places):
+            raise UserError(
+                f"The adapter {own.name} has {strays[0]}, which is not LoRA on a linear layer of {base}."
+            )
+
+    def _halves(self, name: str) -> list[str]:
+        stems = (
+            name.removesuffix("weight"),
+            name.removesuffix("weight").removeprefix(self.family.optional_prefix),
+        )
+        stem = next((stem for stem in stems if f"{_PREFIX}{stem}lora_A.weight" in self.names), None)
+        return [f"{_PREFIX}{stem}lora_{half}.weight" for half in "AB"] if stem else []
+
+    def tensor(self, name: str) -> np.ndarray:
+        weight = super().tensor(name)
+        if not (halves := self._halves(name)):
+            return weight
+        a, b = (read_tensor(self.path, half).astype(np.float32) for half in halves)
+        flipped = (
+            self.family.name == "GPT-2" and name != self.family.head
+        )  # Its weights are [inputs, outputs].
+        if len(a) != b.shape[1] or (len(b), a.shape[1])[:: -1 if flipped else 1] != weight.shape:
+            raise UserError(f"The adapter {self.own.name} does not fit {name} in {self.name}.")
+        return weight.astype(np.float32) + self.scale * ((b @ a).T if flipped else b @ a)
+
+    def read_tokenizer(self) -> Tokenizer:
+        template = self.own.file(TEMPLATE_FILE)
+        return super().read_tokenizer().with_files({TEMPLATE_FILE: template.read_bytes()} if template else {})
+
+
+def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, out: Path) -> None:
+    family, config, arrays = in_family_terms(
+        config, {path: np.asarray(x) for path, x in adapter.arrays.items()}
+    )
+    specs = flatten(model_specs(config))
+    links = [link for link in family.all_links(config) if any(f"{path}.a" in arrays for path in link.ours)]
+    if config.experts or any(not re.search(r"\.[ab]$", path) for path in arrays):
+        raise UserError(
+            "Adapters on experts, or with a head of their own, cannot be written for PEFT. Export the whole model."
+        )
+    # Where several of our matrices are one of theirs, their adapters become one of a higher rank.
+    each = next(array.shape[1] for path, array in arrays.items() if path.endswith(".a"))
+    rank, tensors = each * max(sum(f"{path}.a" in arrays for path in link.ours) for link in links), {}
+    for link in links:
+        a = np.concatenate([arrays[f"{path}.a"] for path in link.ours if f"{path}.a" in arrays], axis=1)
+        b = scipy.linalg.block_diag(
+            *(arrays.get(f"{path}.b", np.zeros((0, specs[path].shape[1]))) for path in link.ours)
+        )
+        a, b = np.pad(a, ((0, 0), (0, rank - len(b)))), np.pad(b, ((0, rank - len(b)), (0, 0)))
+        stem = _PREFIX + str(link.theirs).removesuffix("weight")
+        tensors[f"{stem}lora_A.weight"] = a.T.astype(np.float32)
+        tensors[f"{stem}lora_B.weight"] = (b.T if family.name == "GPT-2" else link.to_theirs(b)).astype(
+            np.float32
+        )
+    base = Path(adapter.base)
+    if adapter.base.startswith("<") or (base / "checkpoints").exists():
+        logger.warning(
+            f"PEFT cannot open {adapter.base}. Export that model too, and name its folder in {CONFIG}."
+        )
+    alpha = adapter.alpha * rank / each
+    options = dict(
+        peft_type="LORA", task_type="SEQ_2_SEQ_LM" if config.encoder_layers else "CAUSAL_LM",
+        base_model_name_or_path=str(base.absolute()) if base.exists() else adapter.base,
+        r=rank, lora_alpha=round(alpha) if math.isclose(alpha, round(alpha)) else alpha,
+        target_modules=sorted(str(link.theirs).removesuffix(".weight") for link in links),
+        fan_in_fan_out=family.name == "GPT-2", inference_mode=True,
+    )  # fmt: skip
+    files = tokenizer_files(tokenizer, for_encoder=False) if TEMPLATE_FILE in tokenizer.files else {}
+    write_folder(out, WEIGHTS, tensors, files | {CONFIG: json.dumps(options, indent=2).encode()})
