@@ -6,19 +6,24 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from experiments.benchmarks import accelerator, commands, decoding, scaling, training
+from experiments.benchmarks import accelerator, adapting, classifying, commands, decoding, scaling, training
 from experiments.benchmarks.inputs import Inputs
 
 BENCHMARKS = {
     "steps": training.steps,
     "race": commands.race_to_loss,
     "loop": training.loop_overhead,
+    "lora": adapting.lora,
     "gpt2": decoding.gpt2,
     "t5": decoding.t5,
     "lengths": decoding.output_lengths,
+    "prompts": decoding.mixed_prompts,
+    "embedding": classifying.embedding,
+    "sst2": classifying.sst2,
     "loading": decoding.loading_memory,
     "startup": commands.startup,
     "window": scaling.window,
+    "experts": scaling.experts,
     "tokenizing": scaling.tokenizing,
     "accelerator": accelerator.check_and_time,
 }
@@ -29,6 +34,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"{', '.join(BENCHMARKS)}; by default all but the last")
     parser.add_argument("--text", help="a local copy of tiny Shakespeare")
     parser.add_argument("--sentences", help="a local copy of Multi30k's val.en.gz")
+    parser.add_argument("--reviews", help="a folder with SST-2's train.tsv and dev.tsv")
     parser.add_argument("--rounds", type=int, default=3, help="timed turns for each contender")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - BENCHMARKS.keys():
@@ -40,7 +46,9 @@ def main() -> None:
     )
     print(f"{os.cpu_count()} cores; {', '.join(versions)}")
     with tempfile.TemporaryDirectory() as folder:
-        inputs = Inputs(arguments.text, arguments.sentences, arguments.rounds, Path(folder))
+        inputs = Inputs(
+            arguments.text, arguments.sentences, arguments.reviews, arguments.rounds, Path(folder)
+        )
         for name in arguments.names or list(BENCHMARKS)[:-1]:
             BENCHMARKS[name](inputs)
 

@@ -123,7 +123,7 @@ def gpt2(inputs: Inputs) -> None:
 
 
 def t5(inputs: Inputs) -> None:
-    prompts = [f"translate English to German: {sentence}" for sentence in inputs.sentences]
+    prompts = [f"translate English to German: {sentence}" for sentence in inputs.sentences(200)]
     (results,) = _compare(T5, inputs, inputs.rounds, [prompts])
     _report(f"t5-small, beam {BEAM}, {len(prompts)} sentences", "sentences/s", len(prompts), results)
 
@@ -146,6 +146,27 @@ def output_lengths(inputs: Inputs) -> None:
         for name, result in results.items()
     ]
     table("GPT-2, time for each token", ("tokens written", "ms", "cache, as a share of the weights"), rows)
+
+
+def _batcher(apart: bool) -> Work:
+    tuned_jax()
+    write = functools.partial(fl.load(GPT2).generate, max_tokens=32, temperature=0)
+    return lambda prompts: write(prompts[:1]) + write(prompts[1:]) if apart else write(prompts)
+
+
+def mixed_prompts(inputs: Inputs) -> None:
+    contenders = {
+        "one call": functools.partial(_batcher, False),
+        "two calls": functools.partial(_batcher, True),
+    }
+    (results,) = contest(
+        contenders, inputs.rounds, [[Path(inputs.text).read_text()[:3000], *(PROMPTS * 2)[:15]]]
+    )
+    rows = [
+        (name, f"{r.seconds:.1f}", f"{r.seconds / results['two calls'].seconds:.2f}×")
+        for name, r in results.items()
+    ]
+    table("GPT-2, one prompt of 3,000 characters with 15 short ones", ("", "s", "against two calls"), rows)
 
 
 def _memory_to_load(name: str) -> float:

@@ -14,6 +14,7 @@ RECIPES = Path(__file__).parent.parent
 class Inputs:
     text_file: str | None
     sentences_file: str | None
+    reviews_folder: str | None
     rounds: int
     scratch: Path
 
@@ -22,13 +23,12 @@ class Inputs:
         """The path of tiny Shakespeare."""
         return self.text_file or local_copy(_address("shakespeare.toml", "train"), "--text")
 
-    @property
-    def sentences(self) -> list[str]:
-        """200 English captions from Multi30k's validation set."""
+    def sentences(self, count: int) -> list[str]:
+        """English captions from Multi30k's validation set."""
         path = self.sentences_file or local_copy(
             _address("multi30k_fr_en.toml", "valid_target"), "--sentences"
         )
-        return list(open_file(path).lines())[:200]
+        return list(open_file(path).lines())[:count]
 
 
 def _address(recipe: str, key: str) -> str:

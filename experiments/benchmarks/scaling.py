@@ -42,6 +42,29 @@ def window(inputs: Inputs) -> None:
     table("A window of 256, forward and backward", ("tokens", "ms", "scratch memory, MB"), rows)
 
 
+def _experts(count: int) -> Work:
+    tuned_jax()
+    config = fl.ModelConfig(
+        vocab_size=258, width=256, layers=2, ff_width=512, experts=count, experts_per_token=2
+    )
+    params, tokens = (
+        fl.init(jax.random.key(0), config),
+        np.random.default_rng(0).integers(258, size=(16, 256)),
+    )
+    gradient = jax.jit(jax.grad(lambda params: fl.forward(params, config, tokens).std()))
+    return lambda _: jax.block_until_ready(gradient(params)) and None
+
+
+def experts(inputs: Inputs) -> None:
+    contenders = {str(count): functools.partial(_experts, count) for count in (4, 32)}
+    (results,) = contest(contenders, inputs.rounds, [None], as_command=contenders)
+    rows = [
+        (name, f"{r.seconds * 1e3:.0f}", f"{r.seconds / results['4'].seconds:.2f}×")
+        for name, r in results.items()
+    ]
+    table("Two experts for each of 4,096 tokens, forward and backward", ("experts", "ms", "against 4"), rows)
+
+
 def _tokenize(inputs: Inputs, copies: int) -> tuple[float, float, float]:
     text, path = Path(inputs.text).read_text(), inputs.scratch / f"{copies}.txt"
     os.environ["FLAXFORMER_LITE_CACHE"] = str(inputs.scratch / "tokenizing")

@@ -23,12 +23,12 @@ def block(
     entering = x
     h = read(params, "attention", x, scope)
     update, cache = self_attention(params["attention"], h, scope, cache)
-    x = write(params, "attention", x, update, scope)
+    x = scope.taps("attention.stream", write(params, "attention", x, update, scope))
 
     if memory is not None:
         h = read(params, "cross_attention", x, scope)
         update = cross_attention(params["cross_attention"], h, scope, memory)
-        x = write(params, "cross_attention", x, update, scope)
+        x = scope.taps("cross_attention.stream", write(params, "cross_attention", x, update, scope))
 
     h = read(params, "feed_forward", entering if scope.config.parallel_residual else x, scope)
     update = scope.feed_forward(params.get("feed_forward", {}), h)
@@ -40,7 +40,7 @@ def read(params: Params, sublayer: str, x: Stream, scope: Scope) -> Stream:
     """A sublayer's input: norm(x) with pre-norm, and x with post-norm."""
     if scope.config.norm_position != "post":
         x = scope.norm(params, f"{sublayer}_norm", x)
-    return constrain(x.astype(compute_dtype(scope.config)), "batch")
+    return scope.taps(f"{sublayer}.input", constrain(x.astype(compute_dtype(scope.config)), "batch"))
 
 
 def write(params: Params, sublayer: str, x: Stream, update: Stream, scope: Scope) -> Stream:

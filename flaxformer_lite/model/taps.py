@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.model.config import ModelConfig
 
-_ATTENTION = ("queries", "keys", "values", "weights", "heads", "output")
+_ATTENTION = ("input", "queries", "keys", "values", "weights", "heads", "output", "stream")
 
 Reports = dict[str, dict[str, Float[Array, "batch *rest"]]]
 """Under "losses" and "metrics", each reported value's mean over a row's real tokens."""
@@ -29,6 +29,7 @@ def tap_names(config: ModelConfig) -> list[str]:
         if stack == "decoder" and config.encoder_layers:
             block += [f"cross_attention.{name}" for name in _ATTENTION]
         block += [
+            "feed_forward.input",
             f"feed_forward.{'router' if config.experts else 'hidden'}",
             "feed_forward.output",
             "residual",

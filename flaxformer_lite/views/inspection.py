@@ -1,31 +1,27 @@
-"""One self-contained page that shows what a model does with a prompt."""
+"""One self-contained page that shows what a model does with an input. The page itself is in `page/`."""
 
 import base64
 import dataclasses
-import functools
 import html
 import json
 import os
+import re
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Array, Float
 
-from flaxformer_lite.decoding.selection import top_k
-from flaxformer_lite.errors import UserError
-from flaxformer_lite.inference.model import Model, prompt_ids
-from flaxformer_lite.layers.parameters import Params
-from flaxformer_lite.model.heads import to_logits
-from flaxformer_lite.model.scope import normalize
-from flaxformer_lite.model.taps import Taps
-from flaxformer_lite.model.transformer import probe
+from flaxformer_lite.data.pictures import read_picture
+from flaxformer_lite.errors import UserError, argument
+from flaxformer_lite.inference.encoding import picture_array, text_ids
+from flaxformer_lite.inference.model import Model, decoder_of, prompt_ids
 from flaxformer_lite.storage.files import write_atomically
+from flaxformer_lite.views.activations import activations, head_roles
 
 MAX_TOKENS = 256
-GUESSES = 5
+MAX_EXACT = 600_000
+"""With more attention weights than this, each is kept in one byte, and only one token's raw scores are."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,83 +30,102 @@ class Page:
 
     def _repr_html_(self) -> str:
         """In a frame of its own, so that the page's script and styles touch nothing in the notebook."""
-        size = "width:100%;height:760px;border:0"
-        return f'<iframe sandbox="allow-scripts" style="{size}" srcdoc="{html.escape(self.html)}"></iframe>'
+        dark = "<style>html[theme=dark] .flaxformer-lite { color-scheme: dark }</style>"  # As Colab marks it.
+        frame = 'class="flaxformer-lite" title="Inside the model" sandbox="allow-scripts" style="width:100%;height:860px;border:0"'
+        return f'{dark}<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
 
-def inspection_page(model: Model, prompt: str, out: str | os.PathLike | None) -> Page:
-    config, tokenizer = model.config, model.tokenizer
-    tokens, source = prompt_ids(model, [prompt])[0], None
-    limit = min(MAX_TOKENS, config.context)
-    if len(tokens) > limit:
-        raise UserError(f"The prompt has {len(tokens)} tokens; a page for this model shows at most {limit}.")
-    if config.encoder_layers:
-        source, tokens = tokens, [tokenizer.start_id, *tokenizer.encode(model.translate([prompt])[0])][:limit]
-
-    seen, guesses = jax.device_get(
-        jax.jit(functools.partial(_look, model))(
-            model.params, np.array([tokens]), source and np.array([source])
+def inspection_page(model: Model, prompt: Any, out: str | os.PathLike | None) -> Page:
+    path = None if out is None else Path(out).expanduser()
+    if path and path.exists() and path.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"{out} exists and is not a page. Give {argument('out')} a name that ends in .html.")
+    folder = resources.files(__package__) / "page"
+    # Without "<", nothing in the data can close its script element.
+    parts = {"data": json.dumps(_data(model, prompt)).replace("<", "\\u003c")}
+    parts |= {
+        name: (folder / name).read_text(encoding="utf-8") for name in ("page.css", "heads.js", "walk.js")
+    }
+    page = Page(
+        re.sub(
+            r"\{\{([\w.]+)\}\}",
+            lambda found: parts[found[1]],
+            (folder / "page.html").read_text(encoding="utf-8"),
         )
     )
-    labels, source_labels = ([tokenizer.piece(token) for token in ids] for ids in (tokens, source or []))
-    views = [("Self-attention", "decoder.{}.attention.weights", config.layers, labels, labels)]
-    if source:
-        views.insert(
-            0, ("Cross-attention", "decoder.{}.cross_attention.weights", config.layers, labels, source_labels)
-        )
-        views.append(
-            ("Encoder", "encoder.{}.attention.weights", config.encoder_layers, source_labels, source_labels)
-        )
-    data = {
-        "prompt": prompt,
-        "tokens": labels,
-        "heads": config.heads,
-        "translator": source is not None,
-        "views": [
-            dict(
-                name=name,
-                layers=layers,
-                queries=queries,
-                keys=keys,
-                weights=_packed([seen[tap.format(i)] for i in range(layers)]),
-            )
-            for name, tap, layers, queries, keys in views
-        ],
-        "guesses": [
-            [
-                [[tokenizer.piece(int(i)), round(float(p), 4)] for p, i in zip(*place, strict=True)]
-                for place in zip(*layer, strict=True)
-            ]
-            for layer in guesses
-        ],
-    }
-    template = resources.files(__package__).joinpath("inspection.html").read_text(encoding="utf-8")
-    # Without "<", nothing in the data can close its script element.
-    page = Page(template.replace("__DATA__", json.dumps(data).replace("<", "\\u003c")))
-    if out is not None:
-        path = Path(out).expanduser()
-        if path.exists() and path.suffix.lower() not in (".html", ".htm"):
-            raise UserError(f"{out} exists and is not a page. Give --out a name that ends in .html.")
+    if path:
         write_atomically(path, page.html)
     return page
 
 
-def _look(model: Model, params: Params, tokens: Array, source: Array | None) -> tuple[dict[str, Array], list]:
-    """Attention weights, and the logit lens: each layer's output read as if it were the last layer's."""
-    config = model.config
-    _, seen = probe(
-        params, config, tokens, source=source, capture=["*.weights", "decoder.*.residual"], parts=model.parts
+def _data(model: Model, prompt: Any) -> dict[str, Any]:
+    config, decoder = model.config, decoder_of(model)
+    inputs, source, labels = _inputs(model, prompt)
+    seen = activations(decoder, inputs, source)
+    counts = {stack: len(labels[stack]) for stack in ("encoder", "decoder") if stack in labels}
+    followed = 0 if not config.layers else counts["decoder"] - 1
+    trimmed = {name: _trimmed(name, array, counts) for name, array in seen.items()}
+    is_exact = sum(array.size for name, array in trimmed.items() if name.endswith(".weights")) <= MAX_EXACT
+    arrays = {}
+    for name, array in trimmed.items():
+        if name.endswith(".scores") and not is_exact:
+            array = array[:, [min(followed, array.shape[1] - 1)]]
+        arrays[name] = _packed(array, coarse=name.endswith(".weights") and not is_exact)
+    name_of = (lambda index: config.labels[index]) if config.labels else model.tokenizer.piece
+    roles = {} if config.encoder_layers else head_roles(decoder, model.tokenizer.start_id)
+    return {
+        "prompt": os.path.basename(prompt) if config.patch_size else str(prompt),
+        "config": dataclasses.asdict(config.resolved()),
+        "parts": list(model.parts),
+        "labels": labels,
+        "arrays": arrays,
+        "followed": followed,
+        "answers": {int(index): name_of(int(index)) for index in np.unique(trimmed.get("answers", []))},
+        "roles": {name: np.nan_to_num(scores).round(3).tolist() for name, scores in roles.items()},
+        "picture": _packed(read_picture(prompt, config.picture_size, {}) / 255, coarse=True)
+        if config.patch_size
+        else None,
+    }
+
+
+def _inputs(model: Model, prompt: Any) -> tuple[Any, list[int] | None, dict[str, list[str]]]:
+    """What the model reads, a translator's source, and a label for each place of each stack."""
+    config, tokenizer = model.config, model.tokenizer
+    if config.mel_bins:
+        raise UserError(
+            "This model turns speech into text, and the page shows text and pictures. Use probe for its taps."
+        )
+    if config.patch_size:
+        side = config.picture_size // config.patch_size
+        patches = [f"{row},{column}" for row in range(side) for column in range(side)]
+        return picture_array(config, tokenizer, [prompt]), None, {"encoder": ["⟨class⟩", *patches]}
+    ids = prompt_ids(model, [prompt])[0] if config.layers else text_ids(config, tokenizer, [prompt])[0]
+    if len(ids) > (limit := min(MAX_TOKENS, config.context)):
+        raise UserError(f"The prompt has {len(ids)} tokens; a page for this model shows at most {limit}.")
+    pieces = list(map(tokenizer.piece, ids))
+    if not (config.layers and config.encoder_layers):
+        return ids, None, {"decoder" if config.layers else "encoder": pieces}
+    written = tokenizer.target_ids(model.translate([prompt])[0])[:limit]
+    read = [tokenizer.start_id, *written[:-1]]
+    names = list(map(tokenizer.piece, written))
+    return read, ids, {"encoder": pieces, "decoder": ["⟨start⟩", *names[:-1]], "written": names}
+
+
+def _trimmed(name: str, array: np.ndarray, counts: dict[str, int]) -> np.ndarray:
+    """Without the padding."""
+    if name in ("chances", "answers"):
+        return array[:, : counts.get("decoder") or counts["encoder"]]
+    queries = counts[name.partition(".")[0]]
+    keys = counts["encoder"] if "cross_attention" in name else queries
+    if name.endswith((".weights", ".scores", ".bias")):
+        return array[:, :queries, :keys]
+    return array[..., : keys if name.endswith((".keys", ".values")) else queries, :]
+
+
+def _packed(array: np.ndarray, *, coarse: bool) -> dict[str, Any]:
+    """As float32 or, for values from 0 to 1, a byte for the square root, which keeps small ones apart."""
+    values = (
+        np.round(255 * np.sqrt(np.clip(np.nan_to_num(array), 0, 1))).astype(np.uint8)
+        if coarse
+        else array.astype("<f4")
     )
-    guesses = []
-    for layer in range(config.layers):
-        x = seen[f"decoder.{layer}.residual"]
-        if config.norm_position == "pre":
-            x = normalize(params["decoder"], "norm", x, config, model.parts, Taps())
-        guesses.append(top_k(jax.nn.softmax(to_logits(params, config, x)[0]), GUESSES))
-    return seen, guesses
-
-
-def _packed(weights: list[Float[Any, "1 heads queries keys"]]) -> str:
-    """A byte for each weight: its square root, which keeps small weights apart."""
-    roots = np.sqrt(np.clip(np.nan_to_num(np.stack(weights)), 0, 1))
-    return base64.b64encode(np.round(255 * roots).astype(np.uint8).tobytes()).decode()
+    return {"shape": array.shape, "coarse": coarse, "bytes": base64.b64encode(values.tobytes()).decode()}

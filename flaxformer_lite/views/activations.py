@@ -1,0 +1,121 @@
+"""Running a model on one input, and keeping as much of what it computed as a page can show."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from flaxformer_lite.decoding.decoder import Decoder, bucket, pad_rows
+from flaxformer_lite.decoding.selection import top_k
+from flaxformer_lite.hardware.layout import tracing_on
+from flaxformer_lite.layers.attention import scaled_scores
+from flaxformer_lite.layers.positions import relative_position_bias
+from flaxformer_lite.model.front_ends import embed, embed_source
+from flaxformer_lite.model.heads import to_logits
+from flaxformer_lite.model.scope import normalize
+from flaxformer_lite.model.taps import Taps
+from flaxformer_lite.model.transformer import probe
+
+CHANNELS, HEAD_CHANNELS, GUESSES = 24, 8, 5
+"""Of each vector the page gets the first few channels, and the length of the whole."""
+REPEATED = 16
+
+_STREAMS = ("embeddings", "input", "output", "stream", "residual", "hidden")
+_HEADS = ("queries", "keys", "values", "heads")
+
+
+def activations(decoder: Decoder, inputs: Any, source: list[int] | None) -> dict[str, np.ndarray]:
+    """By tap name, for one row of ids or one picture. Rows are padded, so that nearby lengths compile once."""
+    config = decoder.config
+    if config.patch_size:
+        return jax.device_get(_look(decoder, inputs, {}))
+    tokens, mask = pad_rows([inputs], bucket(len(inputs), config.context, least=32))
+    options = {"mask": mask}
+    if source:
+        options["source"], options["source_mask"] = pad_rows(
+            [source], bucket(len(source), config.context, least=32)
+        )
+    return jax.device_get(_look(decoder, tokens, options))
+
+
+@jax.jit
+def _look(decoder: Decoder, inputs: Array, options: dict[str, Array]) -> dict[str, Array]:
+    params, config = decoder.params, decoder.config
+    with tracing_on(decoder.mesh):
+        outputs, seen = probe(params, config, inputs, capture="*", parts=dict(decoder.parts), **options)
+        kept = _guesses(decoder, outputs, seen)
+        if config.encoder_layers:
+            seen["encoder.tokens.input"] = embed_source(params, config, options.get("source", inputs))
+        if config.layers:
+            seen["decoder.tokens.input"] = embed(params["embedding"], config, inputs)
+    for name, value in seen.items():
+        stem, _, last = name.rpartition(".")
+        if last == "queries":
+            kept[f"{stem}.scores"] = scaled_scores(value, seen[f"{stem}.keys"], 1.0)[0]
+        if last in ("weights", "router"):
+            kept[name] = value[0]
+        elif (last in _HEADS and value.ndim == 4) or (last in _STREAMS and value.ndim == 3):
+            kept[name] = _sketch(value[0], HEAD_CHANNELS if last in _HEADS else CHANNELS)
+    for stack in ("encoder", "decoder"):
+        if "relative_bias" in params.get(stack, {}):
+            places = jnp.arange(seen[f"{stack}.output"].shape[1])[None]
+            reach = dict(causal=stack == "decoder", max_distance=config.relative_max_distance)
+            kept[f"{stack}.bias"] = relative_position_bias(
+                params[stack]["relative_bias"], places, places, **reach
+            )[0]  # type: ignore[arg-type]
+    return {name: x if x.dtype.kind == "i" else x.astype(jnp.float32) for name, x in kept.items()}
+
+
+def _sketch(x: Float[Array, "*rows width"], channels: int) -> Float[Array, "*rows _"]:
+    length = jnp.linalg.norm(x.astype(jnp.float32), axis=-1, keepdims=True)
+    return jnp.concatenate([length, x[..., :channels].astype(jnp.float32)], axis=-1)
+
+
+def _guesses(decoder: Decoder, outputs: Array, seen: dict[str, Array]) -> dict[str, Array]:
+    """The likeliest answers. For a decoder also the logit lens: each layer's output read as if it were the last."""
+    params, config = decoder.params, decoder.config
+    if not (config.layers or config.labels or config.masked_head):
+        return {}
+
+    def lens(layer: int) -> Array:
+        x = seen[f"decoder.{layer}.residual"]
+        if config.norm_position != "post":
+            x = normalize(params["decoder"], "norm", x, config, dict(decoder.parts), Taps())
+        return to_logits(params, config, x)
+
+    each = [*map(lens, range(config.layers - 1)), outputs]
+    chances, answers = zip(
+        *(top_k(jax.nn.softmax(x.reshape(-1, x.shape[-1])), GUESSES) for x in each), strict=True
+    )
+    return {"chances": jnp.stack(chances), "answers": jnp.stack(answers)}
+
+
+def head_roles(decoder: Decoder, start_id: int) -> dict[str, Float[np.ndarray, "layers heads"]]:
+    """Show a language model random tokens twice, and measure where each head looks during the repeat.
+
+    A previous-token head looks one place back. An induction head looks at the token that followed the
+    present one's earlier copy, which is the one to predict.
+    """
+    count = min(REPEATED, (decoder.config.context - 1) // 2)
+    if count < 3 or "attention" in dict(decoder.parts):
+        return {}
+    ordinary = np.flatnonzero(np.asarray(decoder.allowed) & ~np.asarray(decoder.is_end))[:20_000]
+    rows = np.tile(np.random.RandomState(0).choice(ordinary, (4, count)), 2)
+    return jax.device_get(_roles(decoder, np.pad(rows, ((0, 0), (1, 0)), constant_values=start_id), count))
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _roles(decoder: Decoder, tokens: Array, count: int) -> dict[str, Array]:
+    config = dataclasses.replace(decoder.config, kernel="plain")
+    with tracing_on(decoder.mesh):
+        _, seen = probe(
+            decoder.params, config, tokens, capture="*.attention.weights", parts=dict(decoder.parts)
+        )
+    weights = jnp.stack([seen[f"decoder.{layer}.attention.weights"] for layer in range(config.layers)])
+    repeat = jnp.arange(count + 1, 2 * count + 1)
+    backs = {"previous": 1, "induction": count - 1}
+    return {name: weights[..., repeat, repeat - back].mean(axis=(1, 3)) for name, back in backs.items()}

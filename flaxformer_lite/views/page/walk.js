@@ -1,0 +1,150 @@
+// The lower half of the page: one token on its way through one block, with its numbers beside each formula.
+const number = value => Number.isFinite(value) ? value.toFixed(Math.abs(value) < 100 ? 2 : 0).replace("-", "−") : String(value);
+const largest = (values, count) => [...values.keys()].sort((a, b) => values[b] - values[a]).slice(0, count);
+
+function step(title, formula, why) {
+  const item = add($("walk"), "li"), words = add(item, "div");
+  item.dataset.step = title;
+  add(words, "h3", title);
+  add(words, "code", formula);
+  add(words, "p", why, "note");
+  return add(item, "div", "", "scrolls");
+}
+// A sketch is a vector's length, followed by its first channels.
+function vector(parent, name, sketch) {
+  if (!sketch) return;
+  const line = add(parent, "div", "", "vector"), [length, ...values] = sketch, most = Math.max(1e-9, ...values.map(Math.abs));
+  line.dataset.name = name;
+  add(line, "span", name);
+  const channels = add(line, "span", "", "channels");
+  for (const value of values) shade(Object.assign(add(channels, "i"), {title: number(value)}), Math.abs(value) / most, value < 0 ? "orange" : "blue");
+  add(line, "span", `${values.slice(0, 3).map(number).join(" ")} …`, "values");
+  add(line, "span", `length ${number(length)}`, "note");
+}
+function table(parent, headings, lines) {
+  const node = add(parent, "table", "", "numbers"), top = add(node, "tr");
+  for (const text of headings) add(top, "th", text);
+  return lines.map(cells => { const line = add(node, "tr"); for (const text of cells) add(line, "td", text); return line; });
+}
+
+const own = name => data.parts.includes(name);
+const NORM = own("norm") ? "norm(x)" : config.norm === "rms" ? "x / √mean(x²) ⊙ g" : "(x − mean(x)) / std(x) ⊙ g + b";
+const POSITIONS = {
+  learned: "A learned vector for the position is added, because attention alone does not know the order.",
+  rotary: "Nothing is added for the position here. Queries and keys are rotated by it, further down.",
+  relative: "Nothing is added for the position here. A learned number for each distance joins the scores, further down.",
+  none: "This model is told nothing about positions.",
+};
+
+function walkEmbedding(stack, query) {
+  const adds = !["rotary", "relative", "none"].includes(config.positions), sum = `${data.picture ? "patch · W" : "E[token]"}${adds ? " + P[position]" : ""}`;
+  const numbers = step("Embedding and position", `x = ${config.embedding_norm ? `norm(${sum})` : sum}`,
+    (data.picture ? "A patch's pixels become a vector. " : "The token's row of a table. ") + (POSITIONS[config.positions] ?? "Fixed waves mark the position."));
+  vector(numbers, data.picture ? "patch · W" : "E[token]", row(`${stack}.tokens.input`, query));
+  vector(numbers, "x", row(`${stack}.embeddings`, query));
+  if (state.layer) vector(numbers, `x after layer ${state.layer - 1}`, row(`${stack}.${state.layer - 1}.residual`, query));
+}
+
+function walkNorm(tap, query) {
+  if (config.norm_position === "post") return;
+  const from = config.parallel_residual && tap.endsWith("feed_forward") ? " This model takes x as it entered the block." : "";
+  vector(step("Norm", `h = ${NORM}`, `The vector is brought to a steady size, however much has been added to it.${from}`), "h", row(`${tap}.input`, query));
+}
+
+function walkResidual(name, sketch) {
+  const sum = own("residual") ? "residual(x, update)" : "x + update";
+  vector(step(`Residual after ${name}`, `x = ${config.norm_position === "post" ? `norm(${sum})` : sum}`,
+    "The update is added and nothing is overwritten, so later layers still have all that came before."), "x", sketch);
+}
+
+function walkScores(view, query) {
+  const {layer, head} = state, tap = view.tap(layer), shares = row(`${tap}.weights`, head, query);
+  const everyQuery = data.arrays[`${tap}.scores`].shape[1] === view.queries.length;
+  const scores = everyQuery || query === Math.min(data.followed, view.queries.length - 1) ? row(`${tap}.scores`, head, everyQuery ? query : 0) : null;
+  const bias = view.sublayer === "attention" && row(`${view.stack}.bias`, head, query), scale = config.attention_scale ?? config.head_dim ** -0.5;
+  const numbers = step("Scores, scale, mask and softmax", `w = softmax(q · k × ${+scale.toPrecision(3)}${bias ? " + bias" : ""} + mask)`,
+    "A key scores high if it points the way the query does. The scale keeps long vectors from making the softmax all or nothing. "
+    + "The mask gives −∞ to what may not be seen, and the softmax turns the rest into shares that add up to 100%.");
+  const keys = view.keys.length > 40 ? largest(shares, 16).sort((a, b) => a - b) : range(view.keys.length);
+  const seen = key => isSeen(view, layer, query, key), shown = value => scores ? number(value) : "…";
+  const lines = table(numbers, ["key", "q · k", "scaled", ...bias ? ["bias"] : [], "mask", "w"], keys.map(key =>
+    [visible(view.keys[key]), shown(scores?.[key]), shown(scores?.[key] * scale), ...bias ? [number(bias[key])] : [], seen(key) ? "0" : "−∞", percent(shares[key])]));
+  lines.forEach((line, i) => { shade(line.lastChild, shares[keys[i]]); line.className = seen(keys[i]) ? "" : "unseen"; });
+  if (keys.length < view.keys.length) add(numbers, "p", `These are the 16 largest weights of ${view.keys.length}.`, "note");
+  if (!scores) add(numbers, "p", `For an input this long, raw scores are kept only for ${quoted(view.queries[Math.min(data.followed, view.queries.length - 1)])}.`, "note");
+}
+
+function walkAttention(view, query) {
+  const {layer, head} = state, tap = view.tap(layer), shared = Math.floor(head / (config.heads / config.kv_heads));
+  const crosses = view.sublayer === "cross_attention", h = config.norm_position === "post" ? "x" : "h", shares = row(`${tap}.weights`, head, query);
+  const tops = shares ? largest(shares, 3).filter(key => shares[key] !== 0) : [crosses ? 0 : query];
+  const then = [config.qk_norm && "brought to a steady size", !crosses && config.positions === "rotary" && "rotated by their positions"].filter(Boolean);
+  walkNorm(tap, query);
+  let numbers = step(`Query and keys${crosses ? " of the source" : ""}`, `q = ${h} W_query,  k = ${crosses ? "source" : h} W_key`,
+    `The query says what this token looks for, and each key what a token offers.${then.length ? ` Both are then ${then.join(" and ")}.` : ""} This is head ${head}.`);
+  vector(numbers, "q", row(`${tap}.queries`, head, query));
+  for (const key of tops) vector(numbers, `k of ${quoted(view.keys[key])}`, row(`${tap}.keys`, shared, key));
+  if (shares && !own(view.sublayer)) walkScores(view, query);
+  numbers = step("Weighted values", own(view.sublayer) ? "head = your_part(q, k, v)" : "head = Σ w · v", "Each token hands over its value, and the head takes their mix.");
+  for (const key of tops) vector(numbers, `${shares ? `${percent(shares[key])} × ` : ""}v of ${quoted(view.keys[key])}`, row(`${tap}.values`, shared, key));
+  vector(numbers, "head", row(`${tap}.heads`, head, query));
+  numbers = step("The heads joined", `update = [head₀ … head${String(config.heads - 1).replace(/\d/g, d => "₀₁₂₃₄₅₆₇₈₉"[d])}] W_output`, "Every head did the same with weights of its own. One matrix mixes what they found.");
+  table(numbers, ["head", ...range(config.heads)], [["length", ...range(config.heads).map(each => number(row(`${tap}.heads`, each, query)[0]))]]);
+  vector(numbers, "update", row(`${tap}.output`, query));
+  walkResidual(crosses ? "cross-attention" : "attention", row(`${tap}.stream`, query));
+}
+
+function walkFeedForward(block, query) {
+  const tap = `${block}.feed_forward`, h = config.norm_position === "post" ? "x" : "h", routing = row(`${tap}.router`, query);
+  const network = `${config.gated ? `(${config.activation}(${h} W_gate) ⊙ ${h} W_up)` : `${config.activation}(${h} W_up)`} W_down`;
+  walkNorm(tap, query);
+  const numbers = step("Feed-forward network", `update = ${own("feed_forward") ? `your_part(${h})` : routing ? `Σ p · expert(${h})` : network}`,
+    routing ? `A router gives each of ${config.experts} networks a probability, and the token passes through the likeliest ${config.experts_per_token}.`
+      : `This works on the token alone${own("feed_forward") ? "" : `, through ${config.ff_width} hidden units`}. Only attention moves information between tokens.`);
+  if (routing) table(numbers, ["expert", "p"], largest(routing, config.experts_per_token).map(expert => [expert, percent(routing[expert])]));
+  vector(numbers, "hidden", row(`${tap}.hidden`, query));
+  vector(numbers, "update", row(`${tap}.output`, query));
+  walkResidual("the network", row(`${block}.residual`, query));
+}
+
+function walkAnswer(stack, query) {
+  if (!data.arrays.chances || (stack === "encoder" && config.layers)) {
+    const use = config.layers ? "The decoder's cross-attention reads these vectors." : "An embedding is made from these vectors.";
+    return vector(step("The encoder's output", "x after the last layer", use), "x", row("encoder.output", query));
+  }
+  const [layers, places] = data.arrays.chances.shape, place = Math.min(query, places - 1), labelled = config.labels.length > 0;
+  const numbers = step(labelled ? "The labels" : config.layers ? "The next token" : "The token in this place", labelled ? "softmax(head(pooled x))" : "softmax(x · output embeddings)",
+    labelled ? "After the last layer, one vector stands for the whole input." : "After the last layer, the vector is matched with every token's."
+      + (layers > 1 ? " The rows above the last show what earlier layers would have said." : ""));
+  const lines = table(numbers, [], range(layers).map(layer => [layers > 1 ? `layer ${layer}` : "",
+    ...Array.from(row("answers", layer, place), (answer, i) => `${visible(data.answers[answer])} ${percent(row("chances", layer, place)[i])}`)]));
+  lines.forEach((line, layer) => row("chances", layer, place).forEach((chance, i) => shade(line.cells[i + 1], chance)));
+}
+
+function showWalk() {
+  const {view, layer, head, query} = state, stack = view.stack, token = quoted(labels[stack][query]);
+  $("layer").value = layer;
+  $("head").value = head;
+  $("walk-title").textContent = `Follow ${token} through layer ${layer}${view.writes ? `, on the way to writing ${quoted(view.queries[query])}` : ""}`;
+  $("walk").replaceChildren();
+  walkEmbedding(stack, query);
+  for (const each of views.filter(other => other.stack === stack).reverse()) walkAttention(each, query);
+  walkFeedForward(`${stack}.${layer}`, query);
+  walkAnswer(stack, query);
+}
+
+function showExperts() {
+  const view = state.view, routing = (layer, query) => row(`${view.stack}.${layer}.feed_forward.router`, query);
+  $("experts").replaceChildren();
+  if (($("routing").hidden = !routing(0, 0))) return;
+  const heading = add($("experts"), "tr");
+  for (const text of ["", ...view.queries]) add(heading, "th", text && visible(text));
+  for (const layer of range(view.layers)) {
+    const line = add($("experts"), "tr");
+    add(line, "th", `layer ${layer}`);
+    for (const query of range(view.queries.length)) {
+      const chosen = largest(routing(layer, query), config.experts_per_token);
+      add(line, "td", chosen.join(", ")).style.background = `hsla(${360 * chosen[0] / config.experts}, 70%, 50%, 0.3)`;
+    }
+  }
+}
