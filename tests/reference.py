@@ -32,6 +32,18 @@ def feed_forward(p, x, activation):
     )
 
 
+def experts(p, x, c):
+    out = np.zeros_like(x)
+    for t, token in enumerate(x):
+        chances = np.exp(log_softmax(linear(p["router"], token)))
+        chosen = np.argsort(-chances)[: c.experts_per_token]
+        for e in chosen:
+            own = {name: {k: v[e] for k, v in p[name].items()} for name in p if name != "router"}
+            share = chances[e] / (chances[chosen].sum() if len(chosen) > 1 else 1)
+            out[t] += share * feed_forward(own, token, c.activation)
+    return out
+
+
 def sinusoids(length, width):
     wave = [math.sin, math.cos]
     return np.array(
@@ -102,7 +114,7 @@ def layer(p, c, x, index, memory, causal, bias):
         "cross_attention": lambda p, h: attention(
             p, h, memory, c.heads, lambda i, j: True, scale=c.attention_scale
         ),
-        "feed_forward": lambda p, h: feed_forward(p, h, c.activation),
+        "feed_forward": lambda p, h: experts(p, h, c) if c.experts else feed_forward(p, h, c.activation),
     }
     for name, f in steps.items():
         if name in p and c.norm_position == "pre":

@@ -85,7 +85,7 @@ def test_the_other_commands(invoke, run, model, text, translator_run, tmp_path):
         == 2 * 300 * 32 + 12 * 32**2 + 3 * 32 + 2 * 16
     )
     assert "405,853,388,800" in invoke("describe", "llama3-405b", "--devices", 512)
-    assert "Llama needs model.qk_norm=false" in invoke("describe", run)
+    assert "as Qwen 3" in invoke("describe", run)
     invoke("plot", run, translator_run, "--out", tmp_path / "a.svg")
     invoke("inspect", run, "--prompt", "The cat", "--out", tmp_path / "a.html")
     assert "<svg" in (tmp_path / "a.svg").read_text() and "The cat" in (tmp_path / "a.html").read_text()

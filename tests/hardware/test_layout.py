@@ -128,10 +128,7 @@ def test_describe_names_the_devices_and_the_missing_compiler(monkeypatch):
 
 @pytest.mark.slow
 def test_the_doctor_passes_and_notices_a_wrong_kernel(monkeypatch):
-    monkeypatch.setattr(
-        "flaxformer_lite.runs.doctor._RUN",
-        doctor._RUN | {"model.width": 64, "model.layers": 1, "parallel.strategy": "single"},
-    )
+    monkeypatch.setitem(doctor._RUN, "parallel.strategy", "single")
     report = fl.doctor()
     assert report["ok"], report
     assert report["versions"]["jax"] == jax.__version__ and report["devices"]["count"] == 8

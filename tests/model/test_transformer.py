@@ -17,6 +17,7 @@ CHANGES = {
     "llama": dict(kv_heads=2, head_dim=6, gated=True, activation="silu", qk_norm=False, rotary_base=500.0),
     "post-norm, no positions": dict(norm_position="post", positions="none", activation="gelu", kv_heads=1),
     "alternating window": dict(window=3, full_every=2, layers=3),
+    "experts": dict(experts=5, gated=True, bias=True, activation="silu", layers=1),
     "2017": OLD | dict(
         encoder_layers=1, positions="sinusoidal", norm_position="post", activation="relu",
         scale_embeddings=True,
@@ -86,6 +87,15 @@ def test_padding_and_packing_change_nothing(variant):
     assert_close(
         logits[5:10], reference.logits(plain, config, TOKENS[1, :5], None if source is None else source[1])
     )
+
+
+def test_padding_inside_a_row_takes_no_place_in_a_window():
+    config = dataclasses.replace(BASE, window=3, layers=1)
+    params, mask = random_params(config), np.array([[1, 1, 0, 0, 1, 1, 0, 1, 1]], bool)
+    expected = reference.logits(jax.device_get(params), config, TOKENS[0][mask[0]])
+    cached, _ = decode(params, config, TOKENS[:1], fl.init_cache(params, config, batch=1), mask=mask)
+    for logits in (cached, forward(params, config, TOKENS[:1], mask=mask)):
+        assert_close(np.asarray(logits)[mask], expected)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

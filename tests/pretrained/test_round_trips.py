@@ -85,9 +85,9 @@ def test_sharded_half_precision_files(tmp_path, dtype):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (dict(model_type="bert"), "type 'bert'"),
-        (dict(rope_scaling={"type": "yarn"}), "'yarn' is not implemented"),
-        (dict(rope_scaling=None, rope_parameters={"rope_type": "linear"}), "'linear' is not implemented"),
+        (dict(model_type="mamba"), "type 'mamba'"),
+        (dict(rope_scaling={"type": "dynamic"}), "'dynamic' is not implemented"),
+        (dict(rope_scaling=None, rope_parameters={"rope_type": "longrope"}), "'longrope' is not implemented"),
         (dict(is_causal=False), "is_causal"),
         (dict(hidden_act="mish"), "'mish'"),
         (dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
@@ -186,7 +186,7 @@ def test_chat_templates_run_in_a_sandbox(tmp_path):
 
 
 def test_export_names_what_does_not_fit_and_overwrites_nothing(tmp_path):
-    with pytest.raises(fl.UserError, match=r"Llama, needs model\.qk_norm=false .* model\.norm_position=pre"):
+    with pytest.raises(fl.UserError, match=r"Qwen 3, needs .*model\.norm_position=pre \(it is post\)"):
         exported(tmp_path, dataclasses.replace(FAMILY_SHAPES["llama"], qk_norm=True, norm_position="post"))
     exported(tmp_path)
     before = contents(tmp_path)

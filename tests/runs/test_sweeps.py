@@ -1,4 +1,5 @@
 import csv
+import functools
 import json
 import statistics
 
@@ -38,6 +39,52 @@ def test_a_sweep_tabulates_goes_past_divergence_and_resumes(text, tmp_path):
     with pytest.raises(fl.UserError, match=r"optimizer\.clip = None, and now it is 2"):
         fl.sweep(file, out=out, data=text, overrides={"optimizer.clip": 2}, progress=False)
     assert contents(out / "calm") == before and (out / "loss.png").exists()
+
+
+CODE = """
+import flaxformer_lite as fl
+
+def damped(x, update):
+    return x + 0.5 * update
+
+def measure(model):
+    return {"=1+1": 2}
+
+def watch(event):
+    event.log(mine=7)
+"""
+
+
+def test_no_figure_outlives_its_data_its_part_or_its_measure(text, tmp_path):
+    code, data, out = tmp_path / "stale_code.py", tmp_path / "a.txt", tmp_path / "out"
+    code.write_text(CODE)
+    data.write_bytes(text.read_bytes())
+    (file := tmp_path / "sweep.toml").write_text(
+        f'measure = "stale_code:measure"\n{BASE}parts.residual = "stale_code:damped"\n'
+        'train.callback = "stale_code:watch"\n[variants." =2+2 ~~s~~"]\n'
+    )
+    sweep = functools.partial(fl.sweep, file, out=out, data=data, progress=False)
+    (row,) = sweep()
+    assert (row["=1+1"], row["mine"], row["parameters"]) == (2, 7, 2 * 300 * 32 + 12 * 32**2 + 3 * 32 + 32)
+    header, cells = csv.reader((out / "results.csv").read_text().splitlines())
+    assert "'=1+1" in header and cells[0] == "' =2+2 ~~s~~"
+    assert r"| =2+2 \~\~s\~\~ |" in (out / "results.md").read_text()
+
+    code.write_text(CODE.replace(": 2}", ": 3}"))
+    assert sweep() == [row | {"=1+1": 3}]
+    data.write_bytes(text.read_bytes() + b"More.\n")
+    with pytest.raises(fl.UserError, match="data has changed"):
+        sweep()
+    data.write_bytes(text.read_bytes())
+    (record,) = out.glob("*/seed-0.json")
+    kept = record.read_text()
+    record.write_text(json.dumps(json.loads(kept) | {"result": {"valid_loss": "low"}}))
+    with pytest.raises(fl.UserError, match=r"seed-0\.json is damaged \(result\.valid_loss"):
+        sweep()
+    record.write_text(kept)
+    code.write_text(CODE.replace("0.5", "0.25"))
+    with pytest.raises(fl.UserError, match=r"code of parts\.residual .* has changed"):
+        sweep()
 
 
 def test_a_grid_is_every_combination(tmp_path):

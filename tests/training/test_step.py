@@ -12,6 +12,7 @@ import pytest
 import flaxformer_lite as fl
 from flaxformer_lite.hardware.strategies import Pmap, Sharded, Single
 from flaxformer_lite.model.specs import model_specs
+from flaxformer_lite.training.lora import Lora
 from flaxformer_lite.training.loss import token_losses
 from flaxformer_lite.training.objective import Objective
 from flaxformer_lite.training.optimizers import OptimizerConfig, make_optimizer
@@ -58,6 +59,46 @@ def raw_gradients(config, kind, microbatches):
 )
 def test_raw_gradients_equal_one_device(config, kind, microbatches):
     assert_close(raw_gradients(config, kind, microbatches), raw_gradients(config, Single, 1), 2e-5)
+
+
+def tensor_parallel(devices):
+    return Sharded(devices, tensor=2, fsdp=False)
+
+
+def tensor_and_fsdp(devices):
+    return Sharded(devices, tensor=2)
+
+
+EXPERTS = dataclasses.replace(DECODER, experts=4, kernel="blockwise", attention_dropout=0.0, kv_heads=1)
+
+
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [(DECODER, tensor_parallel), (TRANSLATOR, tensor_and_fsdp), (EXPERTS, tensor_and_fsdp), (EXPERTS, Pmap)],
+    ids=["tensor", "translator, tensor and fsdp", "experts, tensor and fsdp", "experts, pmap"],
+)
+def test_tensor_parallelism_and_experts_give_one_devices_gradient(config, kind):
+    assert_close(raw_gradients(config, kind, 1), raw_gradients(config, Single, 1), 2e-5)
+
+
+@pytest.mark.parametrize("kind", [Pmap, tensor_and_fsdp])
+def test_adapters_on_several_devices_get_the_gradient_of_the_merged_model(kind):
+    config, lora = dataclasses.replace(DECODER, dropout=0.0, attention_dropout=0.0), Lora(rank=2, alpha=3)
+    strategy, specs = kind(jax.devices()), lora.trained(model_specs(config))
+    base, adapters, whole = random_params(config), random_params(specs), batch_for(config, np.arange(11))
+
+    def mean_loss(adapters):
+        logits = fl.forward(lora.merged(adapters, base), config, whole["tokens"])
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, whole["targets"])
+        return jnp.average(losses, weights=whole["weights"])
+
+    run = strategy.compile(functools.partial(gradients, Objective(config, lora=lora), step=0))
+    grads, _ = run(
+        strategy.spread(jax.tree.map(strategy.layout.put, jax.device_get(adapters), specs)),
+        spread(strategy, base, config),
+        strategy.place(batch_for(config, strategy.local_rows(11, 1))),
+    )
+    assert_close(strategy.gather(grads), jax.jit(jax.grad(mean_loss))(adapters), 2e-5)
 
 
 def test_one_device_gives_the_gradient_of_the_mean_over_real_tokens():

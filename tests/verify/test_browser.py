@@ -1,54 +1,176 @@
-"""The attention page in Chromium, which must be on the PATH."""
+"""The inspection page in Chromium, which must be on the PATH. What it shows is compared with `probe`."""
 
+import dataclasses
+import re
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
 import flaxformer_lite as fl
+from flaxformer_lite.tokenizing.plain import ByteTokenizer, IdTokenizer
+from tests.helpers import assert_close, random_params
+from tests.verify.peers import picture
 
 HOSTILE = "</script><b>$x$ שלום"
+SMALL = fl.ModelConfig(vocab_size=258, width=32, heads=4, kv_heads=2, layers=2, context=32)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
 
 
 @pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page, errors = browser.new_page(), []
+def show(browser):
+    errors = []
+
+    def opened(html, **options):
+        page = browser.new_page(**options)
+        page.set_default_timeout(10_000)
         page.on("pageerror", lambda error: errors.append(error))
-        yield page
-        browser.close()
+        page.set_content(html)
+        return page
+
+    yield opened
     assert not errors
 
 
-def test_pointing_at_a_token_shows_its_attention(page, model, tmp_path):
-    fl.inspect(model, HOSTILE, out=tmp_path / "page.html")
-    page.goto((tmp_path / "page.html").as_uri())
+def random_model(parts=None, **changes):
+    config = dataclasses.replace(SMALL, **changes)
+    tokenizer = ByteTokenizer() if config.vocab_size else IdTokenizer(0)
+    return fl.Model(random_params(config), config, tokenizer, parts or {})
+
+
+def probed(model, text):
+    tokens = np.array([[model.tokenizer.start_id, *model.tokenizer.encode(text)]])
+    return jax.device_get(fl.probe(model.params, model.config, tokens, capture="*", parts=model.parts))
+
+
+def numbers(locator):
+    text = " ".join(locator.all_text_contents()).replace("−", "-")
+    return np.array(re.findall(r"-?\d+\.?\d*", text), float)
+
+
+def assert_shows(page, step, name, vector, index=0):
+    line = page.locator(f"[data-step^='{step}'] [data-name='{name}']").nth(index)
+    assert_close(
+        numbers(line.locator(".values, .note")), np.array([*vector[:3], np.linalg.norm(vector)]), 0.006
+    )
+
+
+def test_every_number_of_the_walk_is_the_models(show):
+    model = random_model()
+    page, (logits, seen) = show(fl.inspect(model, HOSTILE).html), probed(model, HOSTILE)
     assert page.text_content("#prompt") == HOSTILE and page.locator("b").count() == 0
-    assert page.locator("#grid canvas").count() == model.config.layers * model.config.heads
+    page.get_by_role("button", name="layer 1, head 3").click()
+    page.locator("#queries button").nth(6).click()
+    block = {name.removeprefix("decoder.1."): array[0] for name, array in seen.items()}
+    weights, query = block["attention.weights"][3, 6], block["attention.queries"][3, 6]
 
-    page.locator("#grid button").nth(1).click()
-    page.locator("#queries .token").nth(4).hover()
-    tokens = np.array([[model.tokenizer.start_id, *model.tokenizer.encode(HOSTILE)]])
-    expected = fl.probe(model.params, model.config, tokens, capture="*.weights")[1][
-        "decoder.0.attention.weights"
-    ][0, 1, 4]
-    np.testing.assert_allclose(
-        [float(key.get_attribute("title")) for key in page.locator("#keys .token").all()],
-        expected,
-        atol=0.006,
+    cells = page.locator("#map tr.chosen td[data-weight]")
+    assert_close(np.array([float(cell.get_attribute("data-weight")) for cell in cells.all()]), weights[:7])
+    assert_close(numbers(page.locator("#map tr.chosen td")), (100 * weights[weights >= 0.045]).round())
+    column = page.locator("[data-step^=Scores] tr").locator
+    scores = block["attention.keys"][1] @ query
+    assert_close(numbers(column("td:nth-child(2)")), scores, 0.006)
+    assert_close(numbers(column("td:nth-child(3)")), scores / 8**0.5, 0.006)
+    assert column("td:nth-child(4)").all_text_contents() == ["0"] * 7 + ["−∞"] * (len(scores) - 7)
+    assert_close(numbers(column("td:nth-child(5)")) / 100, weights, 0.0051)
+    for step, name, vector, index in (
+        ("Embedding", "x", block["decoder.embeddings"][6], 0),
+        ("Norm", "h", block["attention.input"][6], 0),
+        ("Query", "q", query, 0),
+        ("Weighted", "head", weights @ block["attention.values"][1], 0),
+        ("The heads", "update", block["attention.output"][6], 0),
+        ("Residual", "x", block["decoder.0.residual"][6] + block["attention.output"][6], 0),
+        ("Norm", "h", block["feed_forward.input"][6], 1),
+        ("Feed", "update", block["feed_forward.output"][6], 0),
+        ("Residual", "x", block["residual"][6], 1),
+    ):
+        assert_shows(page, step, name, vector, index)
+    best = page.locator("[data-step='The next token'] tr:last-child td").nth(1).text_content()
+    assert_close(float(best.split()[-1][:-1]) / 100, float(jax.nn.softmax(logits[0, 6]).max()), 0.0051)
+
+
+def test_keyboard_touch_and_a_narrow_dark_window(show):
+    html = fl.inspect(random_model(), "abcdefghijklmnopqrstuvwxyz").html
+    page = show(html, viewport={"width": 360, "height": 700}, has_touch=True, color_scheme="dark")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(30, 33, 38)"
+    page.get_by_role("button", name="layer 0, head 1").tap()
+    page.keyboard.press("ArrowDown")
+    assert page.text_content("#title").startswith("Layer 1, head 1")
+    page.locator("#map tbody tr").nth(4).locator("td").nth(2).tap()
+    assert page.text_content("#readout").startswith("“d” gives “b”")
+    page.focus("#map")
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("ArrowRight")
+    assert page.text_content("#readout").startswith("“e” gives “c”")
+    page.get_by_label("Hide the first token").check()
+    assert page.locator("#map thead .token").first.text_content() == "a"
+
+
+def test_a_translators_rows_are_the_words_being_written_inside_colabs_dark_frame(show, translator):
+    page = show("<html theme=dark>" + fl.inspect(translator, "trois un cinq")._repr_html_())
+    frame, tokenizer = page.frame_locator("iframe"), translator.tokenizer
+    frame.locator("#map tbody tr").first.wait_for()
+    assert frame.locator("body").evaluate("b => getComputedStyle(b).color") == "rgb(230, 233, 238)"
+    written = tokenizer.target_ids(translator.translate(["trois un cinq"])[0])
+    assert frame.locator("#map tbody th").all_text_contents() == list(map(tokenizer.piece, written))
+    assert frame.locator("#queries button").all_text_contents() == list(map(tokenizer.piece, written))
+
+    tokens, source = np.array([[tokenizer.start_id, *written[:-1]]]), [tokenizer.source_ids("trois un cinq")]
+    name = "decoder.0.cross_attention.weights"
+    seen = fl.probe(translator.params, translator.config, tokens, source=np.array(source), capture=name)[1]
+    shown = [float(cell.get_attribute("data-weight")) for cell in frame.locator("#map td").all()]
+    assert_close(np.array(shown), np.mean(seen[name][0], axis=0).ravel())
+    frame.get_by_role("button", name="Encoder").click()
+    assert "".join(frame.locator("#queries button").all_text_contents()) == "trois un cinq⟨end⟩"
+
+
+def test_the_experts_that_each_token_chose(show):
+    model = random_model(experts=5, layers=1)
+    page, (_, seen) = show(fl.inspect(model, "abc").html), probed(model, "abc")
+    chosen = np.argsort(-seen["decoder.0.feed_forward.router"][0])[:, :2]
+    assert numbers(page.locator("#experts td")).tolist() == chosen.ravel().tolist()
+
+
+def test_a_part_that_taps_nothing(show):
+    def mean_of_values(queries, keys, values, **_):
+        return queries + values.mean()
+
+    model = random_model(
+        {"attention": mean_of_values, "feed_forward": lambda params, x, **_: 2 * x}, context=4
     )
-    assert "layer 0, head 1" in page.text_content("#caption")
+    page, (_, seen) = show(fl.inspect(model, "abc").html), probed(model, "abc")
+    assert page.text_content("#title") == "No attention weights"
+    assert_shows(page, "Feed", "update", 2 * seen["decoder.0.feed_forward.input"][0, -1])
 
 
-def test_a_translators_page_works_inside_a_notebooks_frame(page, translator):
-    page.set_content(fl.inspect(translator, "trois un cinq")._repr_html_())
-    frame = page.frame_locator("iframe")
-    frame.get_by_text("Encoder", exact=True).click()
-    assert "".join(frame.locator("#queries .token").all_text_contents()) == "trois un cinq⟨end⟩"
-    assert (
-        "".join(frame.locator("#alignment tr + tr th").all_text_contents())
-        == translator.translate(["trois un cinq"])[0] + "⟨end⟩"
-    )
+def test_an_encoder_of_text_and_one_of_pictures(show, tmp_path):
+    encoder = dict(layers=0, encoder_layers=1, labels=("<i>", "dog"))
+    model = random_model(**encoder, norm_position="post")
+    page = show(fl.inspect(model, "abc").html)
+    assert page.locator("#map td.unseen").count() == 0 and page.locator("#map td").count() == 16
+    label, chance = next(iter(model.classify(["abc"])[0].items()))
+    assert f"{label} {chance:.0%}" in page.text_content("[data-step='The labels']")
+
+    model = random_model(**encoder, vocab_size=0, patch_size=4, context=17, positions="learned")
+    page = show(fl.inspect(model, picture(tmp_path / "a.png")).html)
+    side = page.locator("#picture").bounding_box()["width"]
+    page.click("#picture", position={"x": 0.6 * side, "y": 0.3 * side})
+    assert "Follow “1,2”" in page.text_content("#walk-title")
+
+
+@pytest.mark.large
+def test_gpt2s_known_heads_are_marked_on_a_page_under_5_mb(show):
+    html = fl.inspect("openai-community/gpt2", " one two three" * 10).html
+    page = show(html)
+    assert len(html.encode()) < 5e6 and page.locator("#queries button").count() == 30
+    for name in ("4, head 11, a previous-token", "5, head 5, an induction", "6, head 9, an induction"):
+        assert page.get_by_role("button", name=f"layer {name} head").count() == 1

@@ -32,9 +32,7 @@ def test_a_wheel_and_a_git_install_each_run_the_demo(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", source)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert {"flaxformer_lite/py.typed", "flaxformer_lite/views/inspection.html"} <= set(
-            archive.namelist()
-        )
+        assert {"flaxformer_lite/py.typed", "flaxformer_lite/views/page/walk.js"} <= set(archive.namelist())
 
     (install,) = {first_cell(notebook) for notebook in ROOT.glob("colab/*.ipynb")}
     venv.create(tmp_path / "env", with_pip=True)

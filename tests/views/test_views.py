@@ -4,6 +4,7 @@ import re
 import shutil
 import struct
 
+import jax
 import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
@@ -24,10 +25,37 @@ def test_the_page_holds_the_models_numbers_and_the_prompt_as_data(model):
     data = json.loads(re.search(r'application/json">(.*?)</script>', page.html)[1])
     tokens = np.array([[model.tokenizer.start_id, *model.tokenizer.encode(HOSTILE)]])
     logits, seen = fl.probe(model.params, model.config, tokens, capture="*.weights")
-    weights = (np.frombuffer(base64.b64decode(data["views"][0]["weights"]), np.uint8) / 255) ** 2
+    arrays = {name: np.frombuffer(base64.b64decode(x["bytes"]), "<f4") for name, x in data["arrays"].items()}
     assert data["prompt"] == HOSTILE
-    assert_close(weights, seen["decoder.0.attention.weights"].ravel(), 0.005)
-    assert data["guesses"][-1][-1][0][0] == model.tokenizer.piece(int(logits[0, -1].argmax()))
+    assert_close(arrays["decoder.0.attention.weights"], seen["decoder.0.attention.weights"].ravel(), 1e-5)
+    assert data["answers"][str(int(arrays["answers"][-5]))] == model.tokenizer.piece(
+        int(logits[0, -1].argmax())
+    )
+
+
+def test_a_second_page_compiles_nothing(model, caplog):
+    fl.inspect(model, "The cat")
+    with jax.log_compiles():
+        fl.inspect(model, "A dog sees the moon.")
+    assert "ompil" not in caplog.text
+
+
+def test_a_sweep_is_drawn_as_means_in_bands_against_flops(run, tmp_path):
+    (tmp_path / ".sweep").write_text(json.dumps({"variants": {"$a$": "a"}, "seeds": ["seed-0", "seed-1"]}))
+    for seed, values in enumerate([(1.0, 5.0), (3.0, 5.0)]):
+        folder = shutil.copytree(run, tmp_path / f"a/seed-{seed}")
+        rows = [dict(step=step, tokens=10 * step, mine=x) for step, x in enumerate(values, 1)]
+        (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (axes,) = fl.plot(tmp_path, metric="mine", x="flops", out=tmp_path / "a.pdf").axes
+    flops = fl.describe(run)["flops_per_token"]
+    assert axes.lines[0].get_xydata().tolist() == [[10 * flops, 2], [20 * flops, 5]]
+    assert_close(axes.collections[0].get_paths()[0].vertices[:, 1].min(), 2 - 2**0.5)
+    assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF") and axes.get_title() == "$a$"
+    with pytest.raises(fl.UserError, match="Did you mean mine"):
+        fl.plot(tmp_path, metric="nine")
+    (folder / "metrics.jsonl").write_text('{"step": 1, "train_loss": "low"}\n')
+    with pytest.raises(fl.UserError, match=r"Line 1 of .*train_loss is 'low'"):
+        fl.plot(tmp_path)
 
 
 def test_a_plot_draws_the_metrics_under_the_runs_own_name(run, tmp_path, monkeypatch):

@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+import flaxformer_lite as fl
+from flaxformer_lite.decoding import generate
+from flaxformer_lite.tokenizing.plain import IdTokenizer
+from tests.helpers import ids, random_params
+
+
+@pytest.mark.parametrize("stop", [".\nA", ["moon", "ri"], "never"])
+def test_text_ends_before_the_first_stop_string(model, stop):
+    prompts, options = ["The cat", "A dog"], dict(max_tokens=24, temperature=1.0, seed=1)
+    whole = model.generate(prompts, **options)
+    stops = [stop] if isinstance(stop, str) else stop
+    expected = [min((text.partition(each)[0] for each in stops), key=len) for text in whole]
+    assert model.generate(prompts, stop=stop, **options) == expected
+    assert "".join(model.stream(prompts[0], stop=stop, **options)) == expected[0]
+
+
+def test_a_cache_that_grows_and_prompts_of_mixed_lengths_change_no_token(monkeypatch):
+    monkeypatch.setattr(generate, "HEADROOM", 4)
+    config = fl.ModelConfig(vocab_size=23, width=16, heads=2, layers=2, context=256, window=100, full_every=2)
+    params, prompts = random_params(config), [ids(70).tolist(), [3, 4], [5]]
+    model = fl.Model(params, config, IdTokenizer(23))
+    for prompt, text in zip(prompts, model.generate(prompts, max_tokens=80, temperature=0), strict=True):
+        row = np.array([prompt + model.tokenizer.encode(text)])
+        padded = np.pad(row, ((0, 0), (0, 150 - row.size)))
+        best = np.asarray(fl.forward(params, config, padded))[0].argmax(-1)
+        assert row.size == len(prompt) + 80 and (best[len(prompt) - 1 : row.size - 1] == row[0, -80:]).all()
