@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 
 import flaxformer_lite as fl
 
-PROMPT = "Mr Okonkwo met Ms Lindqvist. Later, Ms Lindqvist wrote to Mr Ok"
+PROMPT = "The axolotl met a capybara. Later, the capybara wrote to the ax"
 PICTURE = Path(__file__).parent.parent / "docs/inspect.png"
 
 
@@ -21,6 +21,7 @@ def main() -> None:
         page.set_content(html)
         page.get_by_role("button", name="layer 5, head 5, an induction head").click()
         page.get_by_label("Hide the first token").check()
+        page.mouse.move(0, 0)
         page.screenshot(path=PICTURE)
     Image.open(PICTURE).convert("RGB").quantize(128).save(PICTURE, optimize=True)
 

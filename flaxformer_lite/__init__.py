@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Event", "LinenTransformer", "Model", "ModelConfig", "NNXTransformer", "Part", "UserError", "batches",
-    "decode", "describe", "doctor", "encode", "evaluate", "export", "forward", "init", "init_cache", "inspect",
+    "decode", "describe", "doctor", "encode", "evaluate", "export", "forward", "init", "init_cache",
+    "inspect",
     "layers", "load", "plot", "preset", "probe", "setup", "sweep", "tap_names", "train", "train_tokenizer",
 ]  # fmt: skip
 

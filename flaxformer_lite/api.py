@@ -87,7 +87,7 @@ def train(
 
     `recipe` is a TOML file, a preset's name or a mapping; `overrides` changes its keys, as in
     `{"train.steps": 500}`. What neither sets is fitted to the data. `optimizer` is any Optax transformation,
-    and `loss` takes logits and targets and gives a loss for each position. Each callback is given every `Event`.
+    and `loss` takes logits and targets and gives a loss for each position. Callbacks get every `Event`.
     """
     files = dict(
         data=data,
@@ -104,7 +104,8 @@ def train(
         _train_in_view(request, run, callbacks, progress=progress)
         if jax.process_index() == 0:
             plot_groups({run.path.name: [run]}, run.path / "loss.png")
-        return load_model(run.path, parts=request.parts)
+        is_small = run.read_config().settings.get("lora.dtype") == "int8"
+        return load_model(run.path, dtype="int8" if is_small else None, parts=request.parts)
 
 
 def load(
@@ -117,9 +118,9 @@ def load(
 ) -> Model:
     """Open a run directory, a Hugging Face folder, or a model on the hub by its name.
 
-    `checkpoint` is "best", "latest" or a step. Weights are float32 unless `dtype` is "bfloat16", or "auto"
-    for whichever the device computes in. `tensor` devices share each layer. A run that swapped parts needs
-    them again in `parts`: loading never imports code.
+    `checkpoint` is "best", "latest" or a step. Weights are float32 unless `dtype` is "bfloat16", "int8",
+    or "auto" for whichever the device computes in. `tensor` devices share each layer. A run that swapped
+    parts needs them again in `parts`: loading never imports code.
     """
     return load_model(
         model, checkpoint=checkpoint, dtype=dtype, parts=parts, tensor=tensor, track=tracker("Loading")

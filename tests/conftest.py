@@ -63,7 +63,10 @@ def cache(shared):
 
 @pytest.fixture(autouse=True)
 def offline(request, monkeypatch):
-    """Outside tests/verify, naming any host but this one fails the test. Commands are told to stay offline."""
+    """Outside tests/verify, naming any host but this one fails the test.
+
+    Commands are told to stay offline.
+    """
     if "verify" in request.path.parts:
         return
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -67,3 +67,9 @@ def test_the_reference_is_complete():
         assert [option for option in options if option.startswith("--") and f"`{option}" not in row] == []
     assert [key for key in KEY_TYPES if f"`{key}`" not in recipes] == []
     assert make_request(tomllib.loads(re.search(r"```toml\n(.*?)```", recipes, re.DOTALL)[1])).settings
+
+
+def test_every_benchmark_is_described():
+    from experiments.benchmarks.__main__ import BENCHMARKS
+
+    assert [name for name in BENCHMARKS if f"`{name}`" not in PAGES[ROOT / "docs/benchmarks.md"]] == []

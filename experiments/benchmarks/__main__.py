@@ -20,7 +20,7 @@ BENCHMARKS = {
     "prompts": decoding.mixed_prompts,
     "embedding": classifying.embedding,
     "sst2": classifying.sst2,
-    "loading": decoding.loading_memory,
+    "loading": decoding.precisions,
     "startup": commands.startup,
     "window": scaling.window,
     "experts": scaling.experts,

@@ -1,6 +1,7 @@
 """Generating and translating with real weights, beside transformers and CTranslate2. Text in, text out."""
 
 import functools
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,7 @@ def _compare(name: str, inputs: Inputs, rounds: int, cases: list[list[str]]) -> 
     contenders: dict[str, Any] = {
         "ours, float32": functools.partial(_ours, name, "float32"),
         "ours, bfloat16": functools.partial(_ours, name, "bfloat16"),
+        "ours, int8": functools.partial(_ours, name, "int8"),
         "transformers, float32": functools.partial(_transformers, name),
         "CTranslate2, float32": functools.partial(_ctranslate2, name, folder, "float32"),
         "CTranslate2, int8": functools.partial(_ctranslate2, name, folder, "int8"),
@@ -105,21 +107,12 @@ def _report(title: str, unit: str, count: int, results: dict[str, Result]) -> No
     table(title, ("", unit, "time against ours, float32", "same as transformers", "compiling, s"), rows)
 
 
-def _perplexity(path: Path, dtype: str) -> float:
-    return fl.evaluate(fl.load(GPT2, dtype=dtype), data=path)["perplexity"]
-
-
 def gpt2(inputs: Inputs) -> None:
     batches = (1, 8)
     for batch, results in zip(
         batches, _compare(GPT2, inputs, inputs.rounds, [PROMPTS[:n] for n in batches]), strict=True
     ):
         _report(f"GPT-2, greedy, {TOKENS} tokens, batch {batch}", "tokens/s", batch * TOKENS, results)
-    (sample := inputs.scratch / "sample.txt").write_bytes(Path(inputs.text).read_bytes()[-6000:])
-    print(
-        "\nOur perplexity:",
-        *(f"{alone(_perplexity, sample, d):.2f} in {d}." for d in ("float32", "bfloat16")),
-    )
 
 
 def t5(inputs: Inputs) -> None:
@@ -169,15 +162,21 @@ def mixed_prompts(inputs: Inputs) -> None:
     table("GPT-2, one prompt of 3,000 characters with 15 short ones", ("", "s", "against two calls"), rows)
 
 
-def _memory_to_load(name: str) -> float:
+def _loaded(name: str, dtype: str, sample: Path) -> tuple[int, int, float]:
+    """The bytes of the weights, the most that loading them added to the process, and the perplexity."""
+    tuned_jax()
     fl.describe(name)  # Everything is imported before the baseline is read.
-    before = resident_bytes(peak=False)
-    weights = sum(array.nbytes for array in jax.tree.leaves(fl.load(name).params))
-    return (resident_bytes(peak=True) - before) / weights
+    before, model = resident_bytes(peak=False), fl.load(name, dtype=dtype)
+    weights, peak = sum(array.nbytes for array in jax.tree.leaves(model.params)), resident_bytes(peak=True)
+    return weights, peak - before, fl.evaluate(model, data=sample, window=512)["perplexity"]
 
 
-def loading_memory(inputs: Inputs) -> None:
-    rows = [
-        (name, f"{alone(_memory_to_load, name):.2f}") for name in (GPT2, "HuggingFaceTB/SmolLM2-135M", T5)
-    ]
-    table("Peak memory while loading", ("", "copies of the weights"), rows)
+def precisions(inputs: Inputs) -> None:
+    (sample := inputs.scratch / "sample.txt").write_bytes(Path(inputs.text).read_bytes()[-6000:])
+    rows = []
+    for name, dtype in itertools.product(
+        (GPT2, "HuggingFaceTB/SmolLM2-135M"), ("float32", "bfloat16", "int8")
+    ):
+        weights, peak, perplexity = alone(_loaded, name, dtype, sample)
+        rows.append((name, dtype, f"{weights / 1e6:.0f}", f"{peak / 1e6:.0f}", f"{perplexity:.2f}"))
+    table("Loading", ("", "", "weights, MB", "peak, MB", "perplexity on 6 kB of Shakespeare"), rows)

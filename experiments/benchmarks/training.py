@@ -12,6 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import flaxformer_lite as fl
+from experiments.benchmarks.contest import Contender, Work, alone, contest, table, tuned_jax
+from experiments.benchmarks.inputs import RECIPES, Inputs
+from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.recipes.request import make_request
 from flaxformer_lite.recipes.resolving import resolve
 from flaxformer_lite.runs.plan import Plan

@@ -69,5 +69,5 @@ def main() -> None:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        say("Error: The device ran out of memory. Try --dtype bfloat16, a smaller beam, or less text.")
+        say("Error: The device ran out of memory. Try --dtype int8, a smaller beam, or less text.")
         sys.exit(1)

@@ -64,7 +64,8 @@ def train(
     task = TASKS.get(stored.task or "") or task_for(None, stored.settings)
     unit = f" nats per token ({best['bits_per_byte']:.3f} bits per byte)" if "bits_per_byte" in best else ""
     show(
-        f"Validation loss {best['valid_loss']:.4f}{unit} at step {best['step']:,}. Curves: {os.path.join(out, 'loss.png')}"
+        f"Validation loss {best['valid_loss']:.4f}{unit} at step {best['step']:,}. Curves: "
+        f"{os.path.join(out, 'loss.png')}"
     )
     if jax.process_count() == 1 and (sample := task.closing_sample(model, events["finish"].samples)):
         show(f"\nSample:\n{printable(sample)}")

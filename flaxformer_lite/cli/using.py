@@ -94,7 +94,8 @@ def translate(
     beam, length_penalty = search_options(context, beam, length_penalty)
     loaded = load(model, checkpoint, dtype, parts, tensor)
     translator = Translator(
-        decoder_of(loaded), loaded.tokenizer, 1 if n_best is None else n_best, beam, length_penalty, max_tokens,
+        decoder_of(loaded), loaded.tokenizer, 1 if n_best is None else n_best, beam, length_penalty,
+        max_tokens,
         typed_text(prefix), split_sentences, exact,
     )  # fmt: skip
     for first, block in in_blocks(input_lines(input_file, encoding), "lines"):
@@ -136,12 +137,13 @@ def evaluate(
     tensor: Tensor = None,
     parts: PartNames = None,
 ) -> None:
-    """Score a language model's loss, a translator's BLEU or a classifier's accuracy, or run benchmark tasks."""
+    """Score a language model's loss, a translator's BLEU or a classifier's accuracy, or run tasks."""
     beam, length_penalty = search_options(context, beam, length_penalty)
     scores = fl.evaluate(
         load(model, checkpoint, dtype, parts, tensor), data=data, source=source, target=target, beam=beam,
         length_penalty=length_penalty, tokenized=tokenized, columns=columns, encoding=encoding,
-        overrides=sets, window=window, stride=stride, prefix=typed_text(prefix), split_sentences=split_sentences,
+        overrides=sets, window=window, stride=stride, prefix=typed_text(prefix),
+        split_sentences=split_sentences,
         bleu_tokenizer=bleu_tokenizer, tasks=",".join(tasks) if tasks else None, limit=limit, fewshot=fewshot,
     )  # fmt: skip
     flat = (

@@ -79,7 +79,8 @@ def read_messages(record: Record, value: Any, field: str) -> Messages:
         )
         if str(role).lower() not in _ROLES:
             raise UserError(
-                f"{record.place}: message {number} has the role {role!r}, not system, user, assistant or tool."
+                f"{record.place}: message {number} has the role {role!r}, not system, user, "
+                "assistant or tool."
             )
         if content is None and "tool_calls" not in given:
             raise UserError(f"{record.place}: message {number} has no content.")

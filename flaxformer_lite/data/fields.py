@@ -46,7 +46,10 @@ class _Fields:
 def read_sources(
     sources: Sequence[Source], data: Data, *, labels: bool = False, like: Text | None = None
 ) -> Text:
-    """The sources as one text. `labels` says that a classifier will read it; `like` sets the pairs' direction."""
+    """The sources as one text.
+
+    `labels` says that a classifier will read it; `like` sets the pairs' direction.
+    """
     key = key_of(sources, f"{data.reading} {labels}")
     chosen = [(source, _choose(source, data, labels)) for source in sources]
     found = [(source, fields) for source, fields in chosen if fields] or [

@@ -70,7 +70,8 @@ class Generated(Rows):
             )
             if array.ndim != 2 or not array.size or array.shape != expected:
                 raise UserError(
-                    f"In the batch of step {step}, {name} has shape {array.shape}. It must be {_FORM}, of one shape at every step."
+                    f"In the batch of step {step}, {name} has shape {array.shape}. "
+                    f"It must be {_FORM}, of one shape at every step."
                 )
             limit = self.vocab_size if name in ("tokens", "targets", "source") else np.inf
             if (
@@ -78,6 +79,7 @@ class Generated(Rows):
             ) or not 0 <= array.min() <= array.max() < limit:
                 raise UserError(
                     f"In the batch of step {step}, {name} has {array.dtype} values from {array.min()} to "
-                    f"{array.max()}. Ids are whole numbers below model.vocab_size ({self.vocab_size}), and nothing is negative."
+                    f"{array.max()}. Ids are whole numbers below model.vocab_size ({self.vocab_size}), and "
+                    "nothing is negative."
                 )
         return {name: array if name == "weights" else array.astype(np.int32) for name, array in batch.items()}

@@ -30,7 +30,10 @@ class Sequences:
         setting: str,
         source: bool = False,
     ) -> None:
-        """With `source`, the first sequence is only read. The others also predict, so they take one place less."""
+        """With `source`, the first sequence is only read.
+
+        The others also predict, so they take one place less.
+        """
         self.store, ends, counted, total = np.asarray(store), [], [], 0
         for start in range(0, len(store), 2**24):
             piece = self.store[start : start + 2**24]
@@ -113,7 +116,7 @@ def row_lengths(sizes: Lengths, context: int) -> tuple[int, int]:
 
 
 def pack(sizes: Lengths, capacity: tuple[int, int]) -> list[list[int]]:
-    """Put each example, taken in a fixed shuffled order, into the fullest of a few open rows that has room."""
+    """Put each example, in a fixed shuffled order, into the fullest of a few open rows that has room."""
     pool = 128
     room = np.tile(np.array(capacity)[:, None], (1, pool))
     open_rows: list[list[int]] = [[] for _ in range(pool)]

@@ -78,7 +78,7 @@ class Pictures(Examples):
 
 
 def picture_folders(folders: list[Path]) -> Pictures | None:
-    """The pictures in these folders, labelled by their subfolders; or None if the folders hold other things."""
+    """The pictures in these folders, labelled by subfolder, or None if they hold other things."""
     found = [(folder, path) for folder in folders if folder.is_dir() for path in walk(folder)]
     pictures = [
         (path, path.relative_to(folder).parts) for folder, path in found if path.suffix.lower() in SUFFIXES

@@ -51,7 +51,7 @@ class Data(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
 
     @property
     def source_names(self) -> list[str]:
-        """A short name for each training path: its file's, with its number if that would not tell them apart."""
+        """Each training file's name, with its number if names alone would not tell them apart."""
         names = [PurePath(path.partition("#")[0]).name.partition(".")[0] for path in self.train]
         return [name if name and names.count(name) == 1 else f"{name}{i}" for i, name in enumerate(names, 1)]
 

@@ -17,7 +17,10 @@ Samples = Float[np.ndarray, " samples"]
 
 
 def sound_windows(path: str | Path, frames: int) -> Iterator[Samples]:
-    """Mono at 16 kHz, in pieces of at most so many frames. Each ends at a quiet moment, so that no word is cut."""
+    """Mono at 16 kHz, in pieces of at most so many frames.
+
+    Each ends at a quiet moment, so that no word is cut.
+    """
     size, held = frames * HOP, np.zeros(0, np.float32)
     for block in _blocks(path):
         held = np.concatenate([held, block])

@@ -10,6 +10,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from flaxformer_lite.hardware.layout import mesh_of, tracing_on
+from flaxformer_lite.layers.kernels.quantized import Quantized
 from flaxformer_lite.layers.parameters import Params, flatten, role_of, unflatten
 from flaxformer_lite.model.cached import Cache, cached_states, init_cache
 from flaxformer_lite.model.config import ModelConfig
@@ -64,7 +65,10 @@ class Decoder(struct.PyTreeNode):
 
 
 def make_decoder(params: Params, config: ModelConfig, parts: Parts, allowed: Any, is_end: Any) -> Decoder:
-    """Matrices are put into the precision of the products here, once. The compiler would do it on every call."""
+    """Matrices are put into the precision of the products here, once.
+
+    The compiler would do it on every call.
+    """
     dtype, arrays = compute_dtype(config), flatten(jax.device_put(params))
     for path, spec in flatten(model_specs(config, parts)).items():
         is_read_by_us = not any(
@@ -74,10 +78,11 @@ def make_decoder(params: Params, config: ModelConfig, parts: Parts, allowed: Any
             path in arrays
             and role_of(spec) != "vector"
             and is_read_by_us
+            and not isinstance(arrays[path], Quantized)
             and arrays[path].dtype.itemsize > dtype.itemsize
         ):
             arrays[path] = arrays[path].astype(dtype)
-    mesh = mesh_of(next(iter(arrays.values())))
+    mesh = mesh_of(jax.tree.leaves(arrays)[0])
     allowed, is_end = jax.device_put((allowed, is_end))
     return Decoder(unflatten(arrays), allowed, is_end, config, tuple(sorted(parts.items())), mesh)
 

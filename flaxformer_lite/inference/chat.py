@@ -74,7 +74,8 @@ class Chat:
                 break
         if len(ids) > (context := self.decoder.config.context):
             raise UserError(
-                f"The last turn, with any system prompt, has {len(ids):,} tokens; the context holds {context:,}."
+                f"The last turn, with any system prompt, has {len(ids):,} tokens; the context "
+                f"holds {context:,}."
             )
         if dropped:
             logger.warning(f"The context is full, so the model no longer sees the first {dropped} turn(s).")

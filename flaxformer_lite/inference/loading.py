@@ -1,6 +1,7 @@
 """Opening a model, wherever it is kept: a run directory, a Hugging Face folder, the hub, or memory."""
 
 import dataclasses
+import functools
 import hashlib
 import logging
 import math
@@ -23,13 +24,14 @@ from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts, checked_parts
 from flaxformer_lite.model.scope import compute_dtype
 from flaxformer_lite.model.specs import check_shapes, count_parameters, model_specs
+from flaxformer_lite.model.storing import abstract_params, as_dicts, check_parts, from_dicts, put
 from flaxformer_lite.pretrained.peft import Adapter, open_pretrained
 from flaxformer_lite.pretrained.reading import Track
 from flaxformer_lite.storage.checkpoints import read_checkpoint
 from flaxformer_lite.storage.directory import RunConfig, RunDirectory
 from flaxformer_lite.storage.functions import code_fingerprint, names_of
 from flaxformer_lite.storage.migrations import specs_as_begun
-from flaxformer_lite.storage.snapshot import DamagedError, read_arrays, verify
+from flaxformer_lite.storage.snapshot import DamagedError, read_arrays, read_each, verify
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 from flaxformer_lite.training.costs import check_tensor, readable_bytes
 from flaxformer_lite.training.lora import Lora
@@ -97,7 +99,15 @@ def open_model(
             return _read_trained(run, checkpoint, specs, layout, dtype)
         params = _read_trained(run, checkpoint, recipe.lora.trained(specs), layout, jnp.float32)
         adapters.append(Adapter(flatten(params), recipe.lora.alpha, recipe.init or ""))
-        return recipe.lora.merged(params, read_base(run.path / "base", specs, layout, dtype))
+        held = recipe.lora.base_dtype
+        if dtype == np.int8 or held != np.int8:
+            return recipe.lora.merged(params, read_base(run.path / "base", specs, layout, dtype, held))
+        return _placed(
+            recipe.lora.merged(params, read_base(run.path / "base", specs, layout, held)),
+            specs,
+            layout,
+            dtype,
+        )
 
     return StoredModel(recipe.model, lambda: run.read_tokenizer(stored), read_params, adapters)
 
@@ -124,13 +134,17 @@ def _in_memory(model: Model) -> StoredModel:
     specs = model_specs(model.config, model.parts)
     check_shapes(model.params, specs, "this model")
 
-    def read_params(layout: Layout, dtype: Any) -> Params:
-        arrays = flatten(model.params)  # They are copied, because training overwrites its own.
-        return unflatten(
-            {path: layout.put(np.array(arrays[path], dtype), s) for path, s in flatten(specs).items()}
-        )
+    return StoredModel(model.config, lambda: model.tokenizer, functools.partial(_placed, model.params, specs))
 
-    return StoredModel(model.config, lambda: model.tokenizer, read_params)
+
+def _placed(params: Params, specs: Specs, layout: Layout, dtype: Any) -> Params:
+    arrays = flatten(params)  # They are copied, because training overwrites its own.
+    return unflatten(
+        {
+            path: put(layout, path, spec, np.array(arrays[path]), dtype)
+            for path, spec in flatten(specs).items()
+        }
+    )
 
 
 def name_in_memory(model: Model) -> str:
@@ -151,12 +165,13 @@ def load_model(
     track: Track = iter,
 ) -> Model:
     wanted: Any = "auto" if dtype is None else getattr(dtype, "__name__", str(dtype))
-    if wanted not in ("auto", "float32", "bfloat16"):
-        raise UserError(f"{argument('dtype')} must be auto, float32 or bfloat16, not {wanted!r}.")
+    if wanted not in ("auto", "float32", "bfloat16", "int8"):
+        raise UserError(f"{argument('dtype')} must be auto, float32, bfloat16 or int8, not {wanted!r}.")
     stored = open_model(name, checkpoint=checkpoint, parts=parts, track=track)
     # The kernel and precision that a run trained with belong to the machine it trained on.
-    config = dataclasses.replace(stored.config, dtype=wanted, kernel="auto")
-    storage = jnp.dtype(jnp.float32 if dtype is None else compute_dtype(config))
+    config = dataclasses.replace(stored.config, dtype="auto" if wanted == "int8" else wanted, kernel="auto")
+    storage = jnp.dtype("float32" if dtype is None else compute_dtype(config) if wanted == "auto" else wanted)
+    check_parts(storage, checked_parts(parts))
     layout = inference_layout(config, count_parameters(model_specs(config, parts)) * storage.itemsize, tensor)
     tokenizer = stored.read_tokenizer()
     model = Model(stored.read_params(layout, storage), config, tokenizer, checked_parts(parts))
@@ -177,7 +192,7 @@ def inference_layout(config: ModelConfig, weight_bytes: int, tensor: int | None 
         return Layout.over(devices, tensor=tensor or math.gcd(len(devices), config.key_heads), fsdp=True)
     raise UserError(
         f"This model's weights take {readable_bytes(weight_bytes)}, more memory than the devices here have. "
-        f"With {argument('dtype')} bfloat16 they take half of what float32 does."
+        f"With {argument('dtype')} int8 they take a quarter of what float32 does."
     )
 
 
@@ -187,16 +202,24 @@ def _read_trained(
     return read_checkpoint(run, checkpoint, lambda folder: _read_params(folder, specs, layout, dtype))
 
 
-def read_base(folder: Path, specs: Specs, layout: Layout, dtype: Any = jnp.float32) -> Params:
-    """A run's frozen weights, which are stored once."""
+def read_base(
+    folder: Path, specs: Specs, layout: Layout, dtype: Any = jnp.float32, held: Any = None
+) -> Params:
+    """A run's frozen weights, which are stored once. `held` is their dtype on disk, if it is another."""
     try:
         verify(folder)
     except DamagedError as error:
         raise UserError(
             f"The base weights in {folder} are damaged ({error}). Restore them from a copy."
         ) from error
-    return _read_params(folder, specs, layout, dtype)
+    if (dtype if held is None else held) != np.int8:
+        return _read_params(folder, specs, layout, dtype)
+    wanted = abstract_params(layout, specs, dtype)
+    return from_dicts(read_arrays(folder, {"params": as_dicts(wanted)})["params"], wanted)
 
 
 def _read_params(folder: Path, specs: Specs, layout: Layout, dtype: Any) -> Params:
-    return read_arrays(folder, {"params": layout.abstract(specs, dtype)})["params"]
+    if dtype != np.int8:
+        return read_arrays(folder, {"params": layout.abstract(specs, dtype)})["params"]
+    declared, arrays = flatten(specs), read_each(folder, layout.abstract(specs))
+    return unflatten({path: put(layout, path, declared[path], array, dtype) for path, array in arrays})

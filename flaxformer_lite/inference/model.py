@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from flaxformer_lite.decoding.decoder import Decoder, make_decoder
@@ -18,7 +17,7 @@ from flaxformer_lite.inference.generation import continue_all, make_options, str
 from flaxformer_lite.inference.saving import save_model
 from flaxformer_lite.inference.scoring import pair_log_probs, text_log_probs
 from flaxformer_lite.inference.translation import BEAM, LENGTH_PENALTY, Translator
-from flaxformer_lite.layers.parameters import Params
+from flaxformer_lite.layers.parameters import Params, flatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.pretrained.peft import Adapter
@@ -40,7 +39,7 @@ class Model:
     _adapter: Adapter | None = dataclasses.field(default=None, init=False)
 
     def __repr__(self) -> str:
-        count = sum(array.size for array in jax.tree.leaves(self.params))
+        count = sum(array.size for array in flatten(self.params).values())
         return f"<Model: {count:,} parameters, {self.tokenizer.kind} tokenizer>"
 
     def save(self, out: str | os.PathLike) -> None:

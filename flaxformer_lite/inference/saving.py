@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.layers.kernels.quantized import dequantize
 from flaxformer_lite.layers.parameters import Params, flatten, unflatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
@@ -30,7 +31,11 @@ def save_model(
         key: names_of(f)[0] for key, f in functions.items()
     }
     with run.locked(), Saver(run) as saver:
-        saver.save(run.checkpoints / "0", {"params": unflatten(flatten(params))}, {})
+        saver.save(
+            run.checkpoints / "0",
+            {"params": unflatten({path: dequantize(x) for path, x in flatten(params).items()})},
+            {},
+        )
         saver.wait()
         run.write_config(
             settings, tokenizer, text={}, code={key: code_fingerprint(f) for key, f in functions.items()}

@@ -80,7 +80,8 @@ class Translator:
             crowded = [number for number, part in enumerate(parts, first_line) if len(part) > 2]
             if crowded and not self.tokenizer.generation.get("min_length"):  # Unless it writes summaries.
                 self._warn(
-                    f"{len(crowded):,} line(s) hold several sentences (the first is line {crowded[0]}), and a "
+                    f"{len(crowded):,} line(s) hold several sentences (the first is line "
+                    f"{crowded[0]}), and a "
                     "translator tends to drop some. Pass --split-sentences, or split_sentences=True."
                 )
             parts = [[line.strip()] if line.strip() else [] for line in lines]

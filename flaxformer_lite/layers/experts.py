@@ -10,6 +10,7 @@ from flaxformer_lite.hardware.layout import on_shards
 from flaxformer_lite.layers.dense import dense, dense_specs, in_float32
 from flaxformer_lite.layers.feed_forward import ACTIVATIONS, feed_forward_specs
 from flaxformer_lite.layers.kernels.grouped import grouped_matmul
+from flaxformer_lite.layers.kernels.quantized import dequantize
 from flaxformer_lite.layers.parameters import Params, Specs
 
 
@@ -45,10 +46,10 @@ def mix_experts(
     def outputs(x: Array, chosen: Array, networks: Params) -> Array:
         order = jnp.argsort(chosen.ravel())
         experts = chosen.ravel()[order]
-        sizes = jnp.bincount(experts, length=len(networks["up"]["kernel"]))
+        sizes = jnp.bincount(experts, length=networks["up"]["kernel"].shape[0])
 
         def linear(name: str, h: Array) -> Array:
-            y = grouped_matmul(h, networks[name]["kernel"], sizes)
+            y = grouped_matmul(h, dequantize(networks[name]["kernel"]), sizes)
             return y + networks[name]["bias"][experts].astype(y.dtype) if "bias" in networks[name] else y
 
         tokens, activate = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]], ACTIVATIONS[activation]
@@ -66,7 +67,7 @@ def balancing_loss(
     load: Float[Array, "batch time experts"],
     real: Bool[Array, "batch time"],
 ) -> Float[Array, "batch time"]:
-    """experts · Σ fᵢ pᵢ, where fᵢ is the share of a row's choices that went to expert i. Even routing gives 1.
+    """experts · Σ fᵢ pᵢ, where fᵢ is expert i's share of a row's choices. Even routing gives 1.
 
     It lowers the probability of busy experts, or a few would take all the tokens and the rest never learn.
     Shares are taken within each row, so that the way a batch is split over devices changes nothing.

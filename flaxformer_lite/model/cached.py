@@ -119,7 +119,7 @@ def cached_states(
     parts: Parts | None,
     first: bool = False,
 ) -> tuple[Stream, Cache]:
-    """`first` promises an empty cache and padding only at the end, so the tokens need attend only to each other."""
+    """`first` promises an empty cache and padding only at the end, so the cache need not be read."""
     if len(tokens) != len(cache.lengths):
         raise UserError(f"tokens has {len(tokens)} rows, and the cache was made for {len(cache.lengths)}.")
     real = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask, bool)

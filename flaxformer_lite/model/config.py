@@ -128,11 +128,13 @@ class ModelConfig:
             raise UserError("model.vocab_size must be at least 1, unless the model is an encoder alone.")
         if self.experts and self.experts_per_token > self.experts:
             raise UserError(
-                f"model.experts_per_token ({self.experts_per_token}) is more than model.experts ({self.experts})."
+                f"model.experts_per_token ({self.experts_per_token}) is more than model.experts "
+                f"({self.experts})."
             )
         if (self.labels or self.masked_head) and (self.layers or (self.labels and self.masked_head)):
             raise UserError(
-                "An encoder alone (model.layers = 0) may have model.labels or model.masked_head; nothing else may."
+                "An encoder alone (model.layers = 0) may have model.labels or model.masked_head; "
+                "nothing else may."
             )
         if self.patch_size and math.isqrt(self.context - 1) ** 2 != self.context - 1:
             raise UserError(

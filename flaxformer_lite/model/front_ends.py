@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.dense import dense, dense_specs
 from flaxformer_lite.layers.feed_forward import ACTIVATIONS
+from flaxformer_lite.layers.kernels.quantized import Quantized, look_up
 from flaxformer_lite.layers.parameters import Param, Params, Specs
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.scope import Stream, compute_dtype, matmul_precision
@@ -30,10 +31,12 @@ def front_end_specs(config: ModelConfig) -> Specs:
 
 
 def embed(
-    table: Float[AnyArray, "vocab width"], config: ModelConfig, tokens: Int[AnyArray, "batch time"]
+    table: Float[AnyArray, "vocab width"] | Quantized,
+    config: ModelConfig,
+    tokens: Int[AnyArray, "batch time"],
 ) -> Stream:
     """Each token's row of the table. An id outside it gives NaN, not some other token's row."""
-    rows = jnp.asarray(table).at[tokens].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
+    rows = look_up(table, tokens)
     return rows * config.width**0.5 if config.scale_embeddings else rows
 
 

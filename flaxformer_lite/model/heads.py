@@ -33,7 +33,7 @@ def to_logits(
     params: Params, config: ModelConfig, hidden: Float[Array, "*batch width"]
 ) -> Float[Array, "*batch vocab"]:
     """The product of each vector with every token's output embedding."""
-    table = jnp.asarray(params["embedding" if config.tie_output else "output"])
+    table = jax.tree.map(jnp.asarray, params["embedding" if config.tie_output else "output"])
     rows = (hidden * config.width**-0.5 if config.scale_output else hidden).reshape(-1, config.width)
     with matmul_precision(config):
         if config.masked_head:
@@ -48,7 +48,7 @@ def to_logits(
 def pool(
     config: ModelConfig, states: Stream, segments: Int[Array, "batch time"], count: int
 ) -> Float[Array, "batch {count} width"]:
-    """One vector for each of the inputs 1 to `count` in a row: its first token's, or the mean or the maximum."""
+    """A vector for each of a row's inputs, 1 to `count`: its first token's, the mean or the maximum."""
 
     def one_row(x: Array, ids: Array) -> Array:
         if config.pooling == "first":

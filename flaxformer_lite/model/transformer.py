@@ -89,7 +89,10 @@ def encode(
     dropout_key: PRNGKeyArray | Array | None = None,
     parts: Parts | None = None,
 ) -> Float[Array, "batch _source _width"]:
-    """The encoder alone, in which every token sees every other. `source` is ids, vectors, pictures or sound."""
+    """The encoder alone, in which every token sees every other.
+
+    `source` is ids, vectors, pictures or sound.
+    """
     return encoder_states(params, config, source, mask=mask, dropout_key=dropout_key, parts=parts)
 
 

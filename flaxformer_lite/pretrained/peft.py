@@ -25,8 +25,10 @@ logger = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 _UNDERSTOOD = (
-    "peft_type task_type base_model_name_or_path r lora_alpha use_rslora target_modules exclude_modules layers_pattern "
-    "layers_to_transform fan_in_fan_out lora_dropout inference_mode auto_mapping peft_version megatron_core qalora_group_size"
+    "peft_type task_type base_model_name_or_path r lora_alpha use_rslora target_modules exclude_modules "
+    "layers_pattern "
+    "layers_to_transform fan_in_fan_out lora_dropout inference_mode auto_mapping peft_version megatron_core "
+    "qalora_group_size"
 )
 
 
@@ -119,7 +121,8 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
     links = [link for link in family.all_links(config) if any(f"{path}.a" in arrays for path in link.ours)]
     if config.experts or any(not re.search(r"\.[ab]$", path) for path in arrays):
         raise UserError(
-            "Adapters on experts, or with a head of their own, cannot be written for PEFT. Export the whole model."
+            "Adapters on experts, or with a head of their own, cannot be written for PEFT. "
+            "Export the whole model."
         )
     # Where several of our matrices are one of theirs, their adapters become one of a higher rank.
     each = next(array.shape[1] for path, array in arrays.items() if path.endswith(".a"))

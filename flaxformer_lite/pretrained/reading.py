@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from flaxformer_lite.errors import UserError, import_extra
 from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.layers.parameters import Param, Params, flatten, unflatten
 from flaxformer_lite.model.specs import model_specs
+from flaxformer_lite.model.storing import put
 from flaxformer_lite.pretrained.families import FAMILIES
 from flaxformer_lite.pretrained.family import Link, require
 from flaxformer_lite.pretrained.hub import Repository
@@ -63,9 +65,7 @@ class Pretrained:
         for link in track(sorted(links, key=lambda link: -specs[link.ours[0]].size)):
             pieces = np.split(self._linked(link, specs[link.ours[0]]), len(link.ours), axis=-1)
             for path, piece in zip(link.ours, pieces, strict=True):
-                params[path] = layout.put(
-                    np.asarray(piece, dtype, order="C"), specs[path]
-                ).block_until_ready()
+                params[path] = jax.block_until_ready(put(layout, path, specs[path], piece, dtype))
         return unflatten(params)
 
     def _linked(self, link: Link, spec: Param) -> np.ndarray:

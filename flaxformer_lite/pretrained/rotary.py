@@ -1,4 +1,4 @@
-"""Rotary positions in config.json. transformers 4 writes rope_theta and rope_scaling; 5 writes rope_parameters."""
+"""Rotary positions in config.json: rope_theta and rope_scaling in transformers 4, rope_parameters in 5."""
 
 import math
 

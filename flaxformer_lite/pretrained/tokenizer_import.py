@@ -1,4 +1,4 @@
-"""A Hugging Face model's tokenizer, with the settings that travel with it: its template, how to decode, and so on."""
+"""A Hugging Face model's tokenizer, with the settings that travel with it, such as its chat template."""
 
 import json
 
@@ -71,7 +71,10 @@ def _preprocessing(repository: Repository) -> Json:
 
 
 def _word_pieces(words: list[str], options: Json) -> Json:
-    """Older BERT models come with only their list of pieces. This is the tokenizer.json that goes with one."""
+    """Older BERT models come with only their list of pieces.
+
+    This is the tokenizer.json that goes with one.
+    """
     vocab = {word: index for index, word in enumerate(words)}
     if missing := {"[UNK]", "[CLS]", "[SEP]"} - vocab.keys():
         raise UserError(f"vocab.txt lacks {min(missing)}.")
@@ -81,11 +84,17 @@ def _word_pieces(words: list[str], options: Json) -> Json:
         version="1.0",
         added_tokens=[dict(id=vocab[name], content=name, **flags) for name in special],
         normalizer=dict(
-            type="BertNormalizer", clean_text=True, handle_chinese_chars=options.get("tokenize_chinese_chars", True),
+            type="BertNormalizer", clean_text=True,
+            handle_chinese_chars=options.get("tokenize_chinese_chars", True),
             strip_accents=options.get("strip_accents"), lowercase=options.get("do_lower_case", True),
         ),
         pre_tokenizer=dict(type="BertPreTokenizer"),
-        post_processor=dict(type="BertProcessing", sep=["[SEP]", vocab["[SEP]"]], cls=["[CLS]", vocab["[CLS]"]]),
+        post_processor=dict(
+            type="BertProcessing", sep=["[SEP]", vocab["[SEP]"]], cls=["[CLS]", vocab["[CLS]"]]
+        ),
         decoder=dict(type="WordPiece", prefix="##", cleanup=True),
-        model=dict(type="WordPiece", vocab=vocab, unk_token="[UNK]", continuing_subword_prefix="##", max_input_chars_per_word=100),
+        model=dict(
+            type="WordPiece", vocab=vocab, unk_token="[UNK]", continuing_subword_prefix="##",
+            max_input_chars_per_word=100,
+        ),
     )  # fmt: skip

@@ -94,7 +94,8 @@ def in_family_terms(
     family, form, changes = _nearest(config)
     if changes:
         raise UserError(
-            f"This model fits no family in transformers. The nearest, {family.name}, needs {', '.join(changes)}."
+            "This model fits no family in transformers. "
+            f"The nearest, {family.name}, needs {', '.join(changes)}."
         )
     if form.gated != config.gated:
         arrays = arrays | {
@@ -117,7 +118,10 @@ def joined(link: Link, arrays: dict[str, Any], config: ModelConfig) -> np.ndarra
     """A link's parameters side by side. A bias that the model lacks is zero."""
     if link.ours[0] not in arrays:
         specs = flatten(model_specs(config))
-        return np.zeros(sum(specs[path].size for path in link.ours), next(iter(arrays.values())).dtype)
+        return np.zeros(
+            sum(specs[path].size for path in link.ours),
+            getattr(next(iter(arrays.values())), "dtype", np.float32),
+        )
     pieces = [np.asarray(arrays[path]) for path in link.ours]
     return np.concatenate(pieces, axis=-1) if len(pieces) > 1 else pieces[0]
 

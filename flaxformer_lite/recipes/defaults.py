@@ -71,7 +71,8 @@ def fitted_batch(known: Settings, rows: Rows, *, row_shards: int, is_default: bo
     if rows.batch_size:
         if train.batch_size not in (None, rows.batch_size):
             raise UserError(
-                f"train.batch_size is {train.batch_size}, but the batch function gives {rows.batch_size} rows."
+                f"train.batch_size is {train.batch_size}, but the batch function gives "
+                f"{rows.batch_size} rows."
             )
         return rows.batch_size
     size = train.batch_size or max(1, min(round(train.batch_tokens / rows.length), rows.count // 4))
@@ -105,7 +106,8 @@ def fitted_length(
         )
     if not (train.steps or train.epochs) and steps < per_epoch and rows.is_real:
         logger.warning(
-            f"The default {steps} steps see only {steps / per_epoch:.0%} of the training data. To see it all, set train.epochs=1."
+            f"The default {steps} steps see only {steps / per_epoch:.0%} of the training data. "
+            "To see it all, set train.epochs=1."
         )
     # Validating a batch costs a third of a step, so 8 steps for each keep validation to a twenty-fifth.
     apart = max(steps / 8, min(8 * valid_rows / batch_size, steps / 2))

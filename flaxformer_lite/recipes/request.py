@@ -94,7 +94,7 @@ def make_request(
 
 
 def _data_arguments(files: Mapping[str, Any]) -> tuple[Settings, dict[str, Any], dict[str, InMemory]]:
-    """Sort them into settings, functions by their keys, and records by the names that the settings give them."""
+    """Sort them into settings, functions by their keys, and records by their names in the settings."""
     settings, functions, records = dict[str, Any](), dict[str, Any](), dict[str, InMemory]()
 
     def location(value: Any, name: str) -> Any:
@@ -102,7 +102,8 @@ def _data_arguments(files: Mapping[str, Any]) -> tuple[Settings, dict[str, Any],
             return value
         if isinstance(value, Mapping) or not isinstance(value, Iterable):
             raise UserError(
-                f"{argument(name)} takes paths, a list of records or one split of a dataset, not a {type(value).__name__}."
+                f"{argument(name)} takes paths, a list of records or one split of a dataset, not a "
+                f"{type(value).__name__}."
             )
         label = f"{RECORDS} {len(records) + 1}>"
         records[label] = InMemory(value, f"{name}=")

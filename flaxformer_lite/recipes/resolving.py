@@ -16,6 +16,7 @@ from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.inference.loading import StoredModel, open_model
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.specs import count_parameters, model_specs
+from flaxformer_lite.model.storing import check_parts
 from flaxformer_lite.recipes.defaults import fitted_batch, fitted_defaults, fitted_length, tuning_defaults
 from flaxformer_lite.recipes.request import Request, override
 from flaxformer_lite.recipes.resuming import EXECUTION_KEYS, another_run, resumed_settings
@@ -135,7 +136,8 @@ def resolve(
     known["train.batch_size"] = fitted_batch(known, rows, row_shards=shards, is_default=is_default)
     data = section(Data, known)
     known |= fitted_length(
-        known, task, rows, sum(valid.count for _, valid in validation), parameters=count_parameters(workload.specs),
+        known, task, rows, sum(valid.count for _, valid in validation),
+        parameters=count_parameters(workload.specs),
         is_demo=not (data.train or data.source or data.function),
     )  # fmt: skip
     return Resolved(
@@ -159,7 +161,8 @@ def _read(
         return Dataset(data, request.records, bar, labels).splits()
     if data.paths or not data.function:
         raise UserError(
-            "Batches from a function cannot be combined with files. Use functions for training and validation."
+            "Batches from a function cannot be combined with files. "
+            "Use functions for training and validation."
         )
     train, valid = Batches(data.function, (), "", request.functions["data.function"]).split()
     if data.valid_function:
@@ -169,12 +172,14 @@ def _read(
 
 def _workload(known: Settings, request: Request, task: Task, began_in_format: int) -> Workload:
     config, lora = section(ModelConfig, known), section(Lora, known)
+    check_parts(lora.base_dtype, request.parts)
     specs = specs_as_begun(model_specs(config, request.parts), began_in_format)
     return Workload(
         config,
         specs,
         lora.trained(specs),
         keeps_base=lora.freezes_base or task.needs_reference,
+        base_dtype=lora.base_dtype,
         muon=known.get("optimizer.kind", "muon") == "muon" and not known.get("optimizer.function"),
         own_attention="attention" in request.parts,
         loss_chunk=known.get("train.loss_chunk"),
@@ -193,7 +198,8 @@ def _check_trainable(
                 and value != inherited.get(key)
             ):
                 raise UserError(
-                    f"{key} cannot be set with {argument('init')}: the model and its tokenizer come from {given['init']}."
+                    f"{key} cannot be set with {argument('init')}: "
+                    f"the model and its tokenizer come from {given['init']}."
                 )
         if base.positions == "learned" and given.get("model.context", 0) > base.context:
             raise UserError(
@@ -204,11 +210,14 @@ def _check_trainable(
         task.check(config, text)
         if task is not tasks[0] and not (task.predicts_tokens and tasks[0].predicts_tokens):
             raise UserError(
-                f"{text.name} is for {task.name} and {texts[0].name} for {tasks[0].name}. They cannot be mixed."
+                f"{text.name} is for {task.name} and {texts[0].name} for {tasks[0].name}. "
+                "They cannot be mixed."
             )
     if not known.get("init") and (section(Lora, known).freezes_base or tasks[0].needs_reference):
         what = "Learning from preferences" if tasks[0].needs_reference else "lora.rank"
         raise UserError(f"{what} adapts a trained model, so it needs {argument('init')}.")
+    if known.get("lora.dtype") == "int8" and not section(Lora, known).freezes_base:
+        raise UserError("lora.dtype is for the frozen base of LoRA, so it needs lora.rank.")
     if known.get("train.loss") and tasks[0].needs_reference:
         raise UserError(
             f"A loss of your own takes logits and target tokens, and {tasks[0].name} has its own loss."

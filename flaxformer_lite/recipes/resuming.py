@@ -30,7 +30,8 @@ def resumed_settings(request: Request, stored: RunConfig, run: RunDirectory) -> 
     """A run resumes with its own settings, so that new defaults in a later release cannot change it."""
     if not stored.text:
         raise UserError(
-            f"{run.name} is a saved model. To train it, pass it as {argument('init')}, with a new {argument('out')}."
+            f"{run.name} is a saved model. To train it, pass it as {argument('init')}, with a new "
+            f"{argument('out')}."
         )
     before, given = make_recipe(stored.settings).settings() | {"train.callback": None}, request.settings
     if "init" in given and not _same_model(Path(given["init"] or ""), Path(before["init"] or "")):

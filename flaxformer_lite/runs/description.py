@@ -117,7 +117,8 @@ def _counts(resolved: Resolved, layout: Layout, devices: int, pieces: int) -> di
 def _compiled(plan: Plan, on: str) -> dict[str, Any]:
     target, config, rows = current_target(), plan.resolved.recipe.model, plan.resolved.train_rows
     logger.info(
-        f"Compiling the training step for {len(plan.strategy.devices)} × {target.kind}. This can take minutes."
+        f"Compiling the training step for {len(plan.strategy.devices)} × {target.kind}. "
+        "This can take minutes."
     )
     needed, fits = compiled_bytes(plan.lower())
     return {
@@ -135,7 +136,7 @@ def _compiled(plan: Plan, on: str) -> dict[str, Any]:
 
 
 def compiled_bytes(lowered: Any) -> tuple[int, bool]:
-    """Compile, and return the bytes that the program needs on each device, and whether the target has them."""
+    """Compile, and return the bytes needed on each device, and whether the target has them."""
     try:
         memory = lowered.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:

@@ -1,4 +1,7 @@
-"""What the training loop tells its callbacks, and what they may ask of it. The loop prints and draws nothing."""
+"""What the training loop tells its callbacks, and what they may ask of it.
+
+The loop prints and draws nothing.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence

@@ -125,7 +125,8 @@ class _Methods:
             options = normalize(requests[chosen[0]].args[1], 256)
             if (room := self.max_length - options["max_gen_toks"]) < 1:
                 raise UserError(
-                    f"The task asks for {options['max_gen_toks']} tokens, and the context holds {self.max_length}."
+                    f"The task asks for {options['max_gen_toks']} tokens, and the context holds "
+                    f"{self.max_length}."
                 )
             sampling: dict[str, Any] = dict(
                 temperature=options.get("temperature", 1.0) if options.get("do_sample") else 0.0

@@ -12,7 +12,10 @@ FINISH = 1
 
 
 class StopRequests:
-    """Within this context a first signal is only noted, and is raised on leaving. A second Ctrl-C stops at once."""
+    """Within this context a first signal is only noted, and is raised on leaving.
+
+    A second Ctrl-C stops at once.
+    """
 
     def __init__(self) -> None:
         self._request = 0

@@ -14,6 +14,7 @@ from flaxformer_lite.data.dataset import DownloadBar
 from flaxformer_lite.hardware.process import Parallel, start_devices, wait_for_all
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.model.specs import count_parameters
+from flaxformer_lite.model.storing import as_dicts
 from flaxformer_lite.recipes.request import Request
 from flaxformer_lite.recipes.schema import section
 from flaxformer_lite.runs.events import Callback, Event
@@ -109,7 +110,8 @@ class _Loop:
             assert resolved.tokenizer is not None
             code = {key: code_fingerprint(function) for key, function in resolved.request.functions.items()}
             run.write_config(
-                resolved.recipe.settings(), resolved.tokenizer, text=resolved.fingerprints, task=resolved.task.name,
+                resolved.recipe.settings(), resolved.tokenizer, text=resolved.fingerprints,
+                task=resolved.task.name,
                 code=code, began_in_format=resolved.began_in_format, flops_per_token=self.flops,
             )  # fmt: skip
             run.rewind_metrics(self.progress.step if self.newest else -1)
@@ -118,7 +120,8 @@ class _Loop:
             parameters = count_parameters(resolved.workload.specs)
             logger.info(
                 f"{parameters:,} parameters; {self.plan.steps:,} steps of {self.plan.batch_size} × "
-                f"{resolved.train_rows.length} over {resolved.train_rows.tokens:,} tokens; strategy {strategy.name} "
+                f"{resolved.train_rows.length} over {resolved.train_rows.tokens:,} tokens; strategy "
+                f"{strategy.name} "
                 f"on {len(strategy.devices)} × {current_target().kind}."
             )
             if self.newest:
@@ -127,7 +130,7 @@ class _Loop:
         wait_for_all("configured")
         trainer = Trainer(self.plan, self.newest, base)
         if resolved.workload.keeps_base and resolved.start_from:
-            saver.save(base, {"params": strategy.gather(trainer.base)}, {})
+            saver.save(base, {"params": as_dicts(strategy.gather(trainer.base))}, {})
         if resolved.recipe.init and not self.newest:
             self._validate(trainer)  # What fine-tuning has to beat.
         return trainer

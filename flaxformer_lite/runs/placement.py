@@ -23,7 +23,7 @@ CPU_PMAP_PARAMETERS = 30_000_000
 
 
 def choose_strategy(workload: Workload, parallel: Parallel) -> Strategy:
-    """For `auto`, the state is copied to every device if it takes under half of one, and sharded otherwise."""
+    """`auto` copies the state to every device if it takes under half of one, and otherwise shards it."""
     target, name, tensor = current_target(), parallel.strategy, parallel.tensor
     devices = target.devices
     if name == "single" and jax.process_count() > 1:
@@ -72,7 +72,8 @@ def check_fits(workload: Workload, strategy: Strategy, needed: int) -> None:
         limit := current_target().memory_each(len(strategy.devices))
     ):  # Estimates may be that high.
         raise UserError(
-            f"Training {count_parameters(workload.specs):,} parameters needs about {readable_bytes(needed)} of "
+            f"Training {count_parameters(workload.specs):,} parameters needs about "
+            f"{readable_bytes(needed)} of "
             f"memory on each device, and each has {readable_bytes(limit)}. {MEMORY_ADVICE}"
         )
 

@@ -9,8 +9,8 @@ import optax
 
 from flaxformer_lite.data.dataset import DownloadBar
 from flaxformer_lite.hardware.process import Parallel
-from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.scope import compute_dtype
+from flaxformer_lite.model.storing import abstract_params
 from flaxformer_lite.recipes.request import Request
 from flaxformer_lite.recipes.resolving import Resolved, resolve
 from flaxformer_lite.recipes.schema import section
@@ -80,14 +80,16 @@ class Plan:
     def lower(self) -> Any:
         """The training step, ready for the target's compiler."""
         strategy, workload = self.strategy, self.resolved.workload
-        base: Params = strategy.layout.abstract(workload.specs) if workload.keeps_base else {}
+        base = abstract_params(
+            strategy.layout, workload.specs if workload.keeps_base else {}, workload.base_dtype
+        )
         return self.train_step.lower(
             *strategy.spread((self.abstract_state, base)), strategy.abstract_batch(self.batch(0, 0))
         )
 
 
 def plan_training(request: Request, run: RunDirectory, bar: DownloadBar | None = None) -> Plan:
-    """Refuses a run that cannot fit: before tokenizing if its state alone is too large, and otherwise after."""
+    """Refuses a run that cannot fit, and does so before tokenizing if its state alone is too large."""
 
     def row_shards(workload: Workload) -> int:
         strategy = choose_strategy(workload, section(Parallel, request.settings))

@@ -245,11 +245,13 @@ def _refuse_changes(trial: Trial, before: Settings, stored: RunConfig, now: _Rec
     for key, fingerprint in (now.code or {}).items():
         if key not in stored.code:
             logger.warning(
-                f"{trial.folder} did not record the code of {key}. If that has changed, its figures are stale."
+                f"{trial.folder} did not record the code of {key}. "
+                "If that has changed, its figures are stale."
             )
         elif stored.code[key] != fingerprint:
             raise UserError(
-                f"The code of {key} ({now.settings[key]}) has changed since {trial.folder} was trained. {_ANOTHER_OUT}"
+                f"The code of {key} ({now.settings[key]}) has changed since {trial.folder} was trained. "
+                f"{_ANOTHER_OUT}"
             )
 
 

@@ -24,7 +24,7 @@ class Trainer:
         if workload.keeps_base:
             stored = self.resolved.start_from is None
             base = (
-                read_base(base_folder, workload.specs, self.strategy.layout)
+                read_base(base_folder, workload.specs, self.strategy.layout, workload.base_dtype)
                 if stored
                 else self._starting_params()
             )
@@ -74,7 +74,7 @@ class Trainer:
 
     def _starting_params(self) -> Params:
         layout, recipe, params = self.strategy.layout, self.resolved.recipe, dict[str, Any]()
-        read = flatten(self._start_from.read_params(layout, jnp.float32))
+        read = flatten(self._start_from.read_params(layout, recipe.lora.base_dtype))
         relabelled = self._start_from.config.labels != recipe.model.labels
         for path, spec in flatten(self.resolved.workload.specs).items():
             if path.startswith("head.") and relabelled:

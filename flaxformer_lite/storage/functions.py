@@ -1,4 +1,4 @@
-"""How a run records the user's own functions: by a name that imports them, and a fingerprint of their code."""
+"""A run records each of the user's functions by a name that imports it, and a fingerprint of its code."""
 
 import ast
 import contextlib

@@ -11,7 +11,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ import jax
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.process import wait_for_all
-from flaxformer_lite.layers.parameters import flatten
+from flaxformer_lite.layers.parameters import flatten, unflatten
 from flaxformer_lite.model.specs import check_shapes
 from flaxformer_lite.storage.files import sync
 
@@ -131,6 +131,19 @@ def read_progress(folder: Path) -> dict[str, Any]:
 
 def read_arrays(folder: Path, wanted: dict[str, Any]) -> dict[str, Any]:
     """Restore the branches in `wanted`, whose leaves give each array's shape, dtype and sharding."""
+    with _reading(folder, wanted) as restore:
+        return restore(wanted)
+
+
+def read_each(folder: Path, params: dict[str, Any]) -> Iterator[tuple[str, jax.Array]]:
+    """The parameters one at a time, for when they would not all fit as they are stored."""
+    with _reading(folder, {"params": params}) as restore:
+        for path, leaf in flatten(params).items():
+            yield path, jax.tree.leaves(restore({"params": unflatten({path: leaf})}))[0]
+
+
+@contextlib.contextmanager
+def _reading(folder: Path, wanted: dict[str, Any]) -> Iterator[Callable[[dict[str, Any]], dict[str, Any]]]:
     import orbax.checkpoint as ocp
 
     def how(leaf: jax.ShapeDtypeStruct) -> Any:
@@ -139,7 +152,10 @@ def read_arrays(folder: Path, wanted: dict[str, Any]) -> dict[str, Any]:
     def shapes(tree: Any) -> dict[str, tuple]:
         return {name: tuple(leaf.shape) for name, leaf in flatten(dict(tree or {})).items()}
 
-    request = ocp.args.PyTreeRestore(wanted, restore_args=jax.tree.map(how, wanted), partial_restore=True)
+    def restore(part: dict[str, Any]) -> dict[str, Any]:
+        request = ocp.args.PyTreeRestore(part, restore_args=jax.tree.map(how, part), partial_restore=True)
+        return checkpointer.restore(folder / "arrays", args=request)
+
     with _quiet_orbax(), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
         stored = checkpointer.metadata(folder / "arrays").item_metadata.tree
         check_shapes(stored["params"], wanted["params"], str(folder))
@@ -147,7 +163,7 @@ def read_arrays(folder: Path, wanted: dict[str, Any]) -> dict[str, Any]:
             raise UserError(
                 f"{folder} holds the state of another optimizer. Resume with the one it began with."
             )
-        return checkpointer.restore(folder / "arrays", args=request)
+        yield restore
 
 
 def _checksum(path: Path) -> str:

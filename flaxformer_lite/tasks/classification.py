@@ -103,7 +103,8 @@ class Classification(Task):
                 else "a table of texts and labels"
             )
             raise UserError(
-                f"This model is an encoder, so it learns from and is scored on {needs}. {text.name} is not one."
+                f"This model is an encoder, so it learns from and is scored on {needs}. "
+                f"{text.name} is not one."
             )
 
     def settings_from_data(self, texts: Sequence[Any], start: ModelConfig | None) -> Settings:
@@ -117,7 +118,8 @@ class Classification(Task):
             return {}
         if not 2 <= len(names) <= min(MAX_LABELS, max(10, texts[0].count // 2)):
             raise UserError(
-                f"{texts[0].name} has {len(names):,} different label(s), such as {names[0][:40]!r}, in {texts[0].count:,} "
+                f"{texts[0].name} has {len(names):,} different label(s), such as {names[0][:40]!r}, in "
+                f"{texts[0].count:,} "
                 "examples. Name the text and then the label with --columns (data.columns in a recipe)."
             )
         settings: Settings = {"model.labels": names}

@@ -21,7 +21,7 @@ class Completion(Task):
         tokenizer = shape.tokenizer
 
         def encode(pair: Pair) -> list[tuple[list[int], list[bool]]]:
-            # Some tokenizers put a space before every text, so the completion is cut from the whole if it can be.
+            # Some tokenizers put a space before every text, so the completion is cut from the whole.
             prompt = _prompt(text, pair)
             first, whole = tokenizer.encode(prompt), tokenizer.encode(prompt + pair[1])
             second = whole[len(first) :] if whole[: len(first)] == first else tokenizer.encode(pair[1])

@@ -45,7 +45,8 @@ class OwnBatches(Task):
         rows = Generated(text.read, shape.config.vocab_size, text.first_step)  # type: ignore[arg-type]
         if rows.length > shape.length:
             raise UserError(
-                f"The batch function's rows have {rows.length} tokens, more than {shape.setting} ({shape.length})."
+                f"The batch function's rows have {rows.length} tokens, more than {shape.setting} "
+                f"({shape.length})."
             )
         return rows
 

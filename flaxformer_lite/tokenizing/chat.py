@@ -50,7 +50,8 @@ def render(
     """The ids of a conversation. With `reply`, they end where the assistant's next words begin."""
     if not (template := tokenizer.chat_template(tools=bool(tools))):
         raise UserError(
-            "This model has no chat template. Use an instruction-tuned model, or tune this one on conversations."
+            "This model has no chat template. Use an instruction-tuned model, or tune this one on "
+            "conversations."
         )
     markers = _any_of(tuple(tokenizer.markers))
 
@@ -72,7 +73,7 @@ def render(
 def render_with_mask(
     tokenizer: Tokenizer, messages: Sequence[Message], *, tools: Any = None, first: int = 0
 ) -> tuple[list[int], list[bool]]:
-    """The ids, and True at the assistant's turns from message `first` on, each with the token that ends it."""
+    """The ids, and True at the assistant's turns from message `first` on, with their end tokens."""
     ids, ends = render(tokenizer, messages, tools=tools), turn_ends(tokenizer)
     mask = [False] * len(ids)
     for index, message in enumerate(messages):

@@ -157,7 +157,8 @@ def fingerprint_files(kind: str, files: Mapping[str, bytes]) -> str:
 
 def describe_loss(lost: collections.Counter[str]) -> str:
     listed = ", ".join(f"{character!r} × {count:,}" for character, count in lost.most_common(8))
-    return f"this tokenizer cannot hold {lost.total():,} characters, which are lost: {listed}{', ...' * (len(lost) > 8)}"
+    listed += ", ..." * (len(lost) > 8)
+    return f"this tokenizer cannot hold {lost.total():,} characters, which are lost: {listed}"
 
 
 def warn_of_loss(tokenizer: Tokenizer, texts: Iterable[Any]) -> None:

@@ -15,6 +15,7 @@ from flaxformer_lite.layers.parameters import Specs, flatten, role_of
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.scope import compute_dtype, matmul_precision
 from flaxformer_lite.model.specs import active_size
+from flaxformer_lite.model.storing import is_quantized
 from flaxformer_lite.training.loss import default_chunk
 
 
@@ -83,6 +84,7 @@ class Workload:
     trained: Specs
     """The parameters that the optimizer updates: `specs` itself, or adapters."""
     keeps_base: bool = False
+    base_dtype: Any = np.float32
     muon: bool = True
     own_attention: bool = False
     loss_chunk: int | None = None
@@ -92,7 +94,10 @@ class Workload:
 
     def memory(self, layout: Layout, *, rows: int, length: int, packed: bool = False) -> TrainingMemory:
         """For `rows` in one microbatch on one device."""
-        model = sum(4 * layout.values_each(spec) for spec in flatten(self.specs).values())
+        model = sum(
+            (1 if is_quantized(path, spec, self.base_dtype) else 4) * layout.values_each(spec)
+            for path, spec in flatten(self.specs).items()
+        )
         each = [(4 * layout.values_each(spec), role_of(spec)) for spec in flatten(self.trained).values()]
         trained = sum(size for size, _ in each)
         moments = sum(size * (1 if self.muon and role == "matrix" else 2) for size, role in each)

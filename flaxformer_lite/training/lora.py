@@ -3,13 +3,15 @@
 import fnmatch
 import math
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 import jax.numpy as jnp
+import numpy as np
 import pydantic
 from pydantic import Field
 
 from flaxformer_lite.errors import UserError, suggestion
+from flaxformer_lite.layers.kernels.quantized import Quantized
 from flaxformer_lite.layers.parameters import Param, Params, Specs, as_matrices, flatten, role_of, unflatten
 from flaxformer_lite.model.parts import Parts
 
@@ -23,6 +25,8 @@ class Lora(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
 
     rank: Annotated[int, Field(ge=0, le=2**16)] = 0
     alpha: Annotated[float, Field(gt=0)] = 16.0
+    dtype: Literal["float32", "int8"] = "float32"
+    """Of the frozen base."""
     targets: Annotated[
         tuple[str, ...],
         pydantic.BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
@@ -32,8 +36,15 @@ class Lora(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
     def freezes_base(self) -> bool:
         return self.rank > 0
 
+    @property
+    def base_dtype(self) -> np.dtype:
+        return np.dtype(self.dtype if self.rank else "float32")
+
     def trained(self, specs: Specs) -> Specs:
-        """What the optimizer updates. B starts at zero, so training starts from the base. A head trains whole."""
+        """What the optimizer updates.
+
+        B starts at zero, so training starts from the base. A head trains whole.
+        """
         if not self.rank:
             return specs
         adapters = {path: spec for path, spec in flatten(specs).items() if path.startswith("head.")}
@@ -90,8 +101,12 @@ def merge_adapters(base: Params, adapters: Params, alpha: float) -> Params:
     merged, thin = flatten(base), flatten(adapters)
     for path, weights in merged.items():
         merged[path] = thin.get(path, weights)
-        if f"{path}.a" in thin:
-            a, b = thin[f"{path}.a"], thin[f"{path}.b"]
-            change = jnp.matmul(a * (alpha / a.shape[-1]), b, precision="highest")
+        if f"{path}.a" not in thin:
+            continue
+        a, b = thin[f"{path}.a"] * (alpha / thin[f"{path}.a"].shape[-1]), thin[f"{path}.b"]
+        if isinstance(weights, Quantized):
+            merged[path] = weights.replace(adapter=(a, b))
+        else:
+            change = jnp.matmul(a, b, precision="highest")
             merged[path] = (weights + change.reshape(weights.shape)).astype(weights.dtype)
     return unflatten(merged)

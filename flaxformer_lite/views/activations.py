@@ -29,7 +29,10 @@ _HEADS = ("queries", "keys", "values", "heads")
 
 
 def activations(decoder: Decoder, inputs: Any, source: list[int] | None) -> dict[str, np.ndarray]:
-    """By tap name, for one row of ids or one picture. Rows are padded, so that nearby lengths compile once."""
+    """By tap name, for one row of ids or one picture.
+
+    Rows are padded, so that nearby lengths compile once.
+    """
     config = decoder.config
     if config.patch_size:
         return jax.device_get(_look(decoder, inputs, {}))
@@ -43,7 +46,7 @@ def activations(decoder: Decoder, inputs: Any, source: list[int] | None) -> dict
 
 
 @jax.jit
-def _look(decoder: Decoder, inputs: Array, options: dict[str, Array]) -> dict[str, Array]:
+def _look(decoder: Decoder, inputs: Array, options: dict[str, Any]) -> dict[str, Array]:
     params, config = decoder.params, decoder.config
     with tracing_on(decoder.mesh):
         outputs, seen = probe(params, config, inputs, capture="*", parts=dict(decoder.parts), **options)
@@ -63,10 +66,11 @@ def _look(decoder: Decoder, inputs: Array, options: dict[str, Array]) -> dict[st
     for stack in ("encoder", "decoder"):
         if "relative_bias" in params.get(stack, {}):
             places = jnp.arange(seen[f"{stack}.output"].shape[1])[None]
-            reach = dict(causal=stack == "decoder", max_distance=config.relative_max_distance)
-            kept[f"{stack}.bias"] = relative_position_bias(
-                params[stack]["relative_bias"], places, places, **reach
-            )[0]  # type: ignore[arg-type]
+            table, reach = params[stack]["relative_bias"], config.relative_max_distance
+            bias = relative_position_bias(
+                table, places, places, causal=stack == "decoder", max_distance=reach
+            )
+            kept[f"{stack}.bias"] = bias[0]
     return {name: x if x.dtype.kind == "i" else x.astype(jnp.float32) for name, x in kept.items()}
 
 
@@ -76,7 +80,10 @@ def _sketch(x: Float[Array, "*rows width"], channels: int) -> Float[Array, "*row
 
 
 def _guesses(decoder: Decoder, outputs: Array, seen: dict[str, Array]) -> dict[str, Array]:
-    """The likeliest answers. For a decoder also the logit lens: each layer's output read as if it were the last."""
+    """The likeliest answers.
+
+    For a decoder also the logit lens: each layer's output read as if it were the last.
+    """
     params, config = decoder.params, decoder.config
     if not (config.layers or config.labels or config.masked_head):
         return {}

@@ -31,7 +31,8 @@ class Page:
     def _repr_html_(self) -> str:
         """In a frame of its own, so that the page's script and styles touch nothing in the notebook."""
         dark = "<style>html[theme=dark] .flaxformer-lite { color-scheme: dark }</style>"  # As Colab marks it.
-        frame = 'class="flaxformer-lite" title="Inside the model" sandbox="allow-scripts" style="width:100%;height:860px;border:0"'
+        frame = 'class="flaxformer-lite" title="Inside the model" sandbox="allow-scripts"'
+        frame += ' style="width:100%;height:860px;border:0"'
         return f'{dark}<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
 
@@ -61,7 +62,7 @@ def _data(model: Model, prompt: Any) -> dict[str, Any]:
     config, decoder = model.config, decoder_of(model)
     inputs, source, labels = _inputs(model, prompt)
     seen = activations(decoder, inputs, source)
-    counts = {stack: len(labels[stack]) for stack in ("encoder", "decoder") if stack in labels}
+    counts = {stack: len(names) for stack, names in labels.items()}
     followed = 0 if not config.layers else counts["decoder"] - 1
     trimmed = {name: _trimmed(name, array, counts) for name, array in seen.items()}
     is_exact = sum(array.size for name, array in trimmed.items() if name.endswith(".weights")) <= MAX_EXACT

@@ -18,6 +18,7 @@ from flaxformer_lite.hardware.layout import mesh_of
 from flaxformer_lite.hardware.target import targeting
 from flaxformer_lite.inference.loading import inference_layout
 from flaxformer_lite.model.specs import count_parameters, model_specs
+from flaxformer_lite.model.storing import abstract_params
 from flaxformer_lite.runs.description import compiled_bytes
 from tests.helpers import plan_for
 
@@ -39,11 +40,12 @@ def step_text(device, recipe):
         return plan_for(recipe).lower().compile().as_text()
 
 
-def decoder_on(config, tensor=None):
-    layout = inference_layout(config, 2 * count_parameters(specs := model_specs(config)), tensor)
-    params = layout.abstract(specs, jax.numpy.bfloat16)
+def decoder_on(config, tensor=None, dtype="bfloat16"):
+    specs, dtype = model_specs(config), jax.numpy.dtype(dtype)
+    layout = inference_layout(config, dtype.itemsize * count_parameters(specs), tensor)
+    params = abstract_params(layout, specs, dtype)
     mask = jax.ShapeDtypeStruct((config.vocab_size,), bool, sharding=layout.whole)
-    return Decoder(params, mask, mask, config, (), mesh_of(params["embedding"]))
+    return Decoder(params, mask, mask, config, (), mesh_of(jax.tree.leaves(params)[0]))
 
 
 def lowered_sampling(decoder, prompt, size):
@@ -157,3 +159,13 @@ def test_an_8b_llama_generates_and_tunes_with_lora_on_a_v5e_8():
         needed, fits = compiled_bytes(lowered_sampling(decoder_on(config, 8), 1024, 8192))
     print(f"LoRA: {compiled}; generating: {needed:,} bytes on each chip")
     assert compiled["fits"] and compiled["kernel"] == "splash" and fits and needed < 4e9
+
+
+@tpu
+@pytest.mark.large
+def test_in_int8_an_8b_llama_generates_on_one_v5e():
+    with targeting(described_target("v5e-1")):
+        decoder = decoder_on(fl.preset("llama3-8b"), dtype="int8")
+        needed, fits = compiled_bytes(lowered_sampling(decoder, 1024, 8192))
+    print(f"Generating in int8: {needed:,} bytes")
+    assert fits and needed < 12e9

@@ -1,4 +1,4 @@
-"""An accelerator's branches, traced and run on the simulated devices. test_compiling.py uses real compilers."""
+"""An accelerator's branches, traced and run on the simulated devices, with no vendor's compiler."""
 
 import dataclasses
 import logging

@@ -5,24 +5,12 @@ import numpy as np
 import pytest
 
 import flaxformer_lite as fl
-from flaxformer_lite.layers.kernels.grouped import grouped_matmul
 from flaxformer_lite.training.objective import Objective
 from flaxformer_lite.training.step import gradients
 from tests import reference
-from tests.helpers import assert_close, assert_matches_reference, ids, normal, random_params
+from tests.helpers import assert_close, ids, random_params
 
 SHAPE = dict(vocab_size=23, width=16, heads=2, layers=1, context=12, ff_width=24, experts=4)
-
-
-def test_groups_that_are_empty_or_span_several_tiles_get_their_own_matrix():
-    sizes = np.array([0, 290, 1, 0, 9], np.int32)
-    groups = np.repeat(np.arange(5), sizes)
-    assert_matches_reference(
-        lambda x, kernels: grouped_matmul(x, kernels, jax.numpy.asarray(sizes)),
-        lambda x, kernels: np.einsum("ri,rio->ro", x, kernels[groups]),
-        normal(300, 3),
-        normal(5, 3, 2, seed=1),
-    )
 
 
 def test_no_token_is_dropped_when_all_choose_one_expert():
@@ -36,7 +24,7 @@ def test_the_load_and_the_balancing_loss_count_real_tokens_only():
     config, real = fl.ModelConfig(**SHAPE, balance_weight=0.5), np.arange(12)[None] < 7
     params, tokens = random_params(config), ids(1, 12)
     batch = dict(tokens=tokens, targets=tokens, segments=1 * real, weights=1.0 * real, rows=np.arange(1))
-    stacked = {name: array[None] for name, array in batch.items()}
+    stacked = jax.device_put({name: array[None] for name, array in batch.items()})
     _, sums = jax.jit(lambda p: gradients(Objective(config), p, {}, stacked, 0))(params)
 
     (chances,) = fl.probe(params, config, tokens[:, :7], capture="*.router")[1].values()

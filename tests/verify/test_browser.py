@@ -116,7 +116,9 @@ def test_keyboard_touch_and_a_narrow_dark_window(show):
 
 
 def test_a_translators_rows_are_the_words_being_written_inside_colabs_dark_frame(show, translator):
-    page = show("<html theme=dark>" + fl.inspect(translator, "trois un cinq")._repr_html_())
+    page = show(
+        "<html theme=dark>" + fl.inspect(translator, "trois un cinq")._repr_html_(), color_scheme="null"
+    )
     frame, tokenizer = page.frame_locator("iframe"), translator.tokenizer
     frame.locator("#map tbody tr").first.wait_for()
     assert frame.locator("body").evaluate("b => getComputedStyle(b).color") == "rgb(230, 233, 238)"

@@ -74,8 +74,10 @@ def test_ids_equal_apply_chat_template_with_tools_and_tojson(chatty, tmp_path):
         == theirs.apply_chat_template(TALK[:3], add_generation_prompt=True)["input_ids"]
     )
     template = (
-        "{% for tool in tools %}{{ tool | tojson }}{{ tool | tojson(indent=2) }}{% endfor %}{% for m in messages %}\n"
-        "  <|im_start|>{{ m.role }} {{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}{{ eos_token }}\n  {% endfor %}"
+        "{% for tool in tools %}{{ tool | tojson }}{{ tool | tojson(indent=2) }}{% endfor %}"
+        "{% for m in messages %}\n"
+        "  <|im_start|>{{ m.role }} {{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
+        "{{ eos_token }}\n  {% endfor %}"
     )
     tools = [{"type": "function", "function": {"name": "z", "description": "é <b> & 'q'"}}]
     calls = [
@@ -184,10 +186,14 @@ def test_the_harness_gives_what_its_own_back_end_does(model, run, tmp_path):
     ]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     kinds = {
-        "choice": dict(output_type="multiple_choice", doc_to_text="{{start}}", doc_to_target="label", doc_to_choice="ends", metric_list=[dict(metric="acc"), dict(metric="acc_norm")]),
-        "last": dict(output_type="loglikelihood", doc_to_text="{{start}}", doc_to_target="{{answer}}", metric_list=[dict(metric="perplexity"), dict(metric="acc")]),
-        "write": dict(output_type="generate_until", doc_to_text="{{start}}", doc_to_target="{{answer}}", generation_kwargs=dict(until=["."], max_gen_toks=8), metric_list=[dict(metric="exact_match")]),
-        "read": dict(output_type="loglikelihood_rolling", doc_to_text="", doc_to_target="{{text}}", metric_list=[dict(metric="bits_per_byte")]),
+        "choice": dict(output_type="multiple_choice", doc_to_text="{{start}}", doc_to_target="label",
+            doc_to_choice="ends", metric_list=[dict(metric="acc"), dict(metric="acc_norm")]),
+        "last": dict(output_type="loglikelihood", doc_to_text="{{start}}", doc_to_target="{{answer}}",
+            metric_list=[dict(metric="perplexity"), dict(metric="acc")]),
+        "write": dict(output_type="generate_until", doc_to_text="{{start}}", doc_to_target="{{answer}}",
+            generation_kwargs=dict(until=["."], max_gen_toks=8), metric_list=[dict(metric="exact_match")]),
+        "read": dict(output_type="loglikelihood_rolling", doc_to_text="", doc_to_target="{{text}}",
+            metric_list=[dict(metric="bits_per_byte")]),
     }  # fmt: skip
     data = dict(
         dataset_path="json",

@@ -62,10 +62,12 @@ TINY = {
     "gemma3": (CAUSAL, hf.Gemma3TextConfig(
         **LLAMA, head_dim=6, sliding_window=5, query_pre_attn_scalar=11, rms_norm_eps=0.03,
         layer_types=["sliding_attention", "full_attention", "sliding_attention"],
-        rope_parameters=dict(full_attention=LINEAR, sliding_attention=dict(rope_type="default", rope_theta=50.0)),
+        rope_parameters=dict(
+            full_attention=LINEAR, sliding_attention=dict(rope_type="default", rope_theta=50.0)
+        ),
     )),
     "gpt-neox": (CAUSAL, hf.GPTNeoXConfig(**SIZE, rotary_pct=0.5)),
-    "gpt-neox, in series": (CAUSAL, hf.GPTNeoXConfig(**SIZE, use_parallel_residual=False, rotary_emb_base=77)),
+    "neox, in series": (CAUSAL, hf.GPTNeoXConfig(**SIZE, use_parallel_residual=False, rotary_emb_base=77)),
     "mixtral": (CAUSAL, hf.MixtralConfig(**LLAMA, num_local_experts=5, sliding_window=7)),
     "bert": (hf.AutoModel, hf.BertConfig(**SIZE)),
     "bert, masked": (MASKED, hf.BertConfig(**SIZE)),
@@ -75,10 +77,14 @@ TINY = {
     "distilbert, masked": (MASKED, hf.DistilBertConfig(**DISTIL)),
     "distilbert, labels": (LABELS, hf.DistilBertConfig(**DISTIL)),
     "bart": (hf.AutoModelForSeq2SeqLM, hf.BartConfig(**BOTH, max_position_embeddings=40)),
-    "marian": (hf.AutoModelForSeq2SeqLM, hf.MarianConfig(**BOTH, scale_embedding=True, activation_function="swish")),
+    "marian": (hf.AutoModelForSeq2SeqLM, hf.MarianConfig(
+        **BOTH, scale_embedding=True, activation_function="swish"
+    )),
     "vit": (hf.AutoModel, hf.ViTConfig(**VIT)),
     "vit, labels": (hf.AutoModelForImageClassification, hf.ViTConfig(**VIT, num_labels=5)),
-    "whisper": (hf.AutoModelForSpeechSeq2Seq, hf.WhisperConfig(**BOTH, num_mel_bins=5, max_source_positions=6, begin_suppress_tokens=None)),
+    "whisper": (hf.AutoModelForSpeechSeq2Seq, hf.WhisperConfig(
+        **BOTH, num_mel_bins=5, max_source_positions=6, begin_suppress_tokens=None
+    )),
 }  # fmt: skip
 TEXTS = [
     "A warm, funny and clever film.",
@@ -260,8 +266,10 @@ def test_roberta_predicts_masked_tokens():
 def test_bart_summarizes():
     name = "facebook/bart-large-cnn"
     text = (
-        "The town's old bridge will close for two years from March, the council said on Monday. Engineers found cracks in three of "
-        "its piers last autumn. A ferry will carry walkers across, and drivers face a detour of nine miles. Shopkeepers fear for trade."
+        "The town's old bridge will close for two years from March, the council said on Monday. "
+        "Engineers found cracks in three of "
+        "its piers last autumn. A ferry will carry walkers across, and drivers face a detour of nine miles. "
+        "Shopkeepers fear for trade."
     )
     ours, theirs, tokenizer = (
         fl.load(name),

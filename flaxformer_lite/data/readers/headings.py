@@ -21,7 +21,8 @@ LABELS = ("label", "labels", "class", "category", "sentiment")
 _LANGUAGES = (
     "ar arabic, bg, cs czech, da, de deu german deutsch, el, en eng english anglais englisch, es spa spanish "
     "español, et, fa, fi, fr fra french français francais, he, hi hindi, hu, it italian, ja japanese, "
-    "ko korean, nl dutch, no, pl polish, pt portuguese, ro, ru russian, sv swedish, tr turkish, uk ukrainian, "
+    "ko korean, nl dutch, no, pl polish, pt portuguese, ro, ru russian, sv swedish, tr turkish, "
+    "uk ukrainian, "
     "vi, zh chinese"
 )
 _CODES = {name: names.split()[0] for names in _LANGUAGES.split(", ") for name in names.split()}

@@ -76,7 +76,8 @@ def _invalid(file: TextFile, line: int, error: Exception) -> UserError:
     place = f"Line {line} of {file.name}"
     if isinstance(error, json.JSONDecodeError):
         return UserError(
-            f"{place} is not valid JSON ({error.msg}). The file must have one object on each line, or one array of them."
+            f"{place} is not valid JSON ({error.msg}). "
+            "The file must have one object on each line, or one array of them."
         )
     if isinstance(error, RecursionError):
         return UserError(f"{place} is nested more than {MAX_NESTING} deep.")

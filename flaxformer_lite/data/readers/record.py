@@ -15,7 +15,10 @@ class Record(NamedTuple):
     number: int
     origin: str
     fields: dict[str, Any]
-    """By name in lower case, in the order of the file. A nested field is named by its path: `translation.en`."""
+    """By name in lower case, in the order of the file.
+
+    A nested field is named by its path: `translation.en`.
+    """
 
     @property
     def place(self) -> str:

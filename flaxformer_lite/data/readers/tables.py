@@ -1,4 +1,4 @@
-"""CSV and TSV files, as spreadsheets and scripts write them: which row is the header, and what is above it."""
+"""CSV and TSV files: which row is the header, and what is above it."""
 
 import collections
 import dataclasses
@@ -62,8 +62,10 @@ def _survey(file: TextFile, data: Data) -> dict[str, Any]:
         # An unquoted delimiter inside a sentence would move the rest of it into the next column.
         if row.line >= top.line and not ragged and "".join(row.cells[width:]).strip():
             raise UserError(
-                f"Line {row.line} of {file.name} has {len(row.cells)} columns where {width} are expected. Put double "
-                f"quotes around a cell that holds {dialect.delimiter!r}, or set data.delimiter, data.quote or data.escape."
+                f"Line {row.line} of {file.name} has {len(row.cells)} columns where {width} are "
+                "expected. Put double "
+                f"quotes around a cell that holds {dialect.delimiter!r}, or set data.delimiter, data.quote "
+                "or data.escape."
             )
     if strays:
         logger.warning(
@@ -132,7 +134,8 @@ def _top(file: TextFile, sample: Sequence[Row], data: Data) -> tuple[int, bool]:
             return index, True
         if sum(map(is_known, others)) == 1:
             raise UserError(
-                f"Line {row.line} of {file.name}, {row.raw[:80]!r}, may be a header under a title, or a pair. {_HEADER_HINT}"
+                f"Line {row.line} of {file.name}, {row.raw[:80]!r}, may be a header under a title, or a "
+                f"pair. {_HEADER_HINT}"
             )
     if data.header:
         return first, True

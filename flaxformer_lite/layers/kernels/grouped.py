@@ -51,8 +51,8 @@ def _tiled(x: Array, kernels: Array, sizes: Array) -> Array:
     return _products(x, kernels, sizes, "ri,io->ro", kernels.shape[2])
 
 
-def _backward(saved: tuple[Array, Array, Array], d_out: Any) -> tuple[Array, Array, None]:
-    x, kernels, sizes = saved
+def _backward(saved: tuple, d_out: Any) -> tuple[Array, Array, None]:
+    x, kernels, sizes = map(jnp.asarray, saved)
     height, count, groups, starts, ends = _tiles(x, sizes)
     padded = [jnp.pad(array, ((0, height), (0, 0))) for array in (x, d_out)]
 

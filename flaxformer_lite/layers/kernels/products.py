@@ -7,14 +7,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from flaxformer_lite.hardware.target import current_target
+from flaxformer_lite.layers.kernels.quantized import Quantized, quantized_product
 
 
 def matmul(x: Float[Array, "*batch inputs"], kernel: Any) -> Float[Array, "*batch outputs"]:
     """x @ kernel, in the precision of `x`."""
     # As one matrix of tokens: on a CPU, the gradient of a product with batch axes is far slower.
-    return _rows_times(x.reshape(-1, x.shape[-1]), jnp.asarray(kernel)).reshape(
-        *x.shape[:-1], kernel.shape[1]
+    rows = x.reshape(-1, x.shape[-1])
+    y = (
+        quantized_product(rows, kernel)
+        if isinstance(kernel, Quantized)
+        else _rows_times(rows, jnp.asarray(kernel))
     )
+    return y.astype(x.dtype).reshape(*x.shape[:-1], kernel.shape[1])
 
 
 def _rows_times(
@@ -31,9 +36,11 @@ def _rows_times(
 
 
 def times_table(
-    x: Float[Array, "tokens width"], table: Float[Array, "vocab width"]
+    x: Float[Array, "tokens width"], table: Float[Array, "vocab width"] | Quantized
 ) -> Float[Array, "tokens vocab"]:
     """x Eᵀ, in float32."""
+    if isinstance(table, Quantized):
+        return quantized_product(x, table, transposed=True)
     if 1 < len(x) <= 64 and current_target().is_cpu:
         # The right side is repacked on every call, so while decoding the table must stand on the left.
         barrier = jax.lax.optimization_barrier

@@ -38,7 +38,8 @@ def read_shape(theirs: Json) -> Json:
 def write_shape(config: ModelConfig) -> Json:
     return write_sizes(config, _SIZES) | dict(
         encoder_layers=config.encoder_layers or 1, encoder_attention_heads=config.heads,
-        encoder_ffn_dim=config.hidden_width, activation_function=their_activation(config), is_encoder_decoder=True,
+        encoder_ffn_dim=config.hidden_width, activation_function=their_activation(config),
+        is_encoder_decoder=True,
     )  # fmt: skip
 
 
@@ -69,7 +70,8 @@ def _read_config(theirs: Json) -> ModelConfig:
     if theirs["model_type"] == "bart":
         positions = dict(positions="learned", position_offset=2, embedding_norm=True)
     return ModelConfig(
-        **read_shape(theirs), **positions, context=theirs.get("max_position_embeddings", 1024), norm_position="post",
+        **read_shape(theirs), **positions, context=theirs.get("max_position_embeddings", 1024),
+        norm_position="post",
         scale_embeddings=theirs.get("scale_embedding", False), output_bias=True,
     )  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""BERT, RoBERTa, XLM-R and DistilBERT: the 2017 encoder, with learned positions and a norm on the embeddings."""
+"""BERT, RoBERTa, XLM-R and DistilBERT: the 2017 encoder, with learned positions and normed embeddings."""
 
 import dataclasses
 import functools
@@ -23,7 +23,8 @@ from flaxformer_lite.pretrained.family import (
 )
 
 _SIZES = dict(
-    vocab_size="vocab_size", context="max_position_embeddings", width="hidden_size", heads="num_attention_heads",
+    vocab_size="vocab_size", context="max_position_embeddings", width="hidden_size",
+    heads="num_attention_heads",
     encoder_layers="num_hidden_layers", ff_width="intermediate_size", norm_epsilon="layer_norm_eps",
     token_types="type_vocab_size",
 )  # fmt: skip
@@ -56,7 +57,8 @@ class _Variant:
 
 _BERT = _Variant(
     "Bert", ("bert",), ("bert.pooler.dense", "classifier"),
-    tuple(f"cls.predictions.{name}" for name in ("transform.dense", "transform.LayerNorm", "bias", "decoder.weight")),  # type: ignore[arg-type]
+    ("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm", "cls.predictions.bias",
+     "cls.predictions.decoder.weight"),
 )  # fmt: skip
 _ROBERTA = _Variant(
     "Roberta", ("roberta", "xlm-roberta"), ("classifier.dense", "classifier.out_proj"),

@@ -1,4 +1,4 @@
-"""Gemma 3's text model: a norm on both sides of each sublayer, and windowed layers with their own rotary base."""
+"""Gemma 3's text model: norms on both sides of each sublayer, and windows with their own rotary base."""
 
 import dataclasses
 

@@ -39,8 +39,10 @@ def _read_config(theirs: Json) -> ModelConfig:
         raise ValueError("an image_size that the patches do not fill is not implemented.")
     classifies = str((theirs.get("architectures") or [""])[0]).endswith("Classification")
     return ModelConfig(
-        **read_sizes(theirs, _SIZES), context=(theirs["image_size"] // theirs["patch_size"]) ** 2 + 1, vocab_size=0,
-        layers=0, activation=our_activation(theirs.get("hidden_act", "gelu")), norm="layer", positions="learned",
+        **read_sizes(theirs, _SIZES), context=(theirs["image_size"] // theirs["patch_size"]) ** 2 + 1,
+        vocab_size=0,
+        layers=0, activation=our_activation(theirs.get("hidden_act", "gelu")), norm="layer",
+        positions="learned",
         bias=True, qk_norm=False, pooling="first", labels=read_labels(theirs) if classifies else (),
     )  # fmt: skip
 

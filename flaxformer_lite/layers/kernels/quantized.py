@@ -1,0 +1,106 @@
+"""Matrices in a byte for each weight, and products with them."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float
+
+from flaxformer_lite.hardware.target import current_target
+
+FEW_ROWS = 64
+"""Up to this many tokens, a CPU multiplies whole numbers sooner than it could widen the matrix."""
+
+
+class Quantized(struct.PyTreeNode):
+    """W ≈ rows ⊙ values ⊙ columns + A B. With both scales, a large row or column hurts no other."""
+
+    values: Any  # Int8[*copies, m, n]
+    rows: Any  # Float[*copies, m, 1]
+    columns: Any  # Float[*copies, 1, n]
+    adapter: Any = None  # LoRA's (A, B), which rounding would lose.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(dequantize(self), dtype)
+
+
+def quantize(matrix: Float[np.ndarray, "*copies m n"]) -> Quantized:
+    """A few rows at a time, so that no second copy of a large table is made."""
+    blocks = [np.s_[..., start : start + 256, :] for start in range(0, matrix.shape[-2], 256)]
+    rows = np.empty((*matrix.shape[:-1], 1), np.float32)
+    columns = np.full((*matrix.shape[:-2], 1, matrix.shape[-1]), 1e-12, np.float32)
+    for block in blocks:
+        part = matrix[block].astype(np.float32)
+        # A typical size, which the few large values hardly move.
+        rows[block] = np.sqrt(np.abs(part)).mean(axis=-1, keepdims=True) ** 2 + 1e-12
+        columns = np.maximum(columns, np.abs(part / rows[block]).max(axis=-2, keepdims=True))
+    values = np.empty(matrix.shape, np.int8)
+    for block in blocks:
+        part = matrix[block].astype(np.float32) / columns
+        rows[block] = np.abs(part).max(axis=-1, keepdims=True) / 127 + 1e-20
+        values[block] = np.rint(part / rows[block])
+    return Quantized(values, rows, columns)
+
+
+def dequantize(kernel: Any) -> Array:
+    """An ordinary array, whether or not it was quantized."""
+    if not isinstance(kernel, Quantized):
+        return jnp.asarray(kernel)
+    whole = jnp.asarray(kernel.values) * kernel.rows * kernel.columns
+    return whole if kernel.adapter is None else whole + jnp.matmul(*kernel.adapter, precision="highest")
+
+
+def look_up(table: Any, ids: Any) -> Float[Array, "*batch width"]:
+    """Rows of a table, in float32. An id outside it gives NaN."""
+
+    def rows(array: Any) -> Array:
+        return jnp.asarray(array).at[ids].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
+
+    if not isinstance(table, Quantized):
+        return rows(table)
+    return rows(table.values) * rows(table.rows) * jnp.expand_dims(table.columns[0], range(jnp.ndim(ids)))
+
+
+def quantized_product(
+    x: Float[Array, "tokens inputs"], kernel: Quantized, *, transposed: bool = False
+) -> Float[Array, "tokens outputs"]:
+    """x W, or x Wᵀ, in float32. The scales are applied to the activations, which are far smaller."""
+    before, after = (kernel.columns, kernel.rows.T) if transposed else (kernel.rows.T, kernel.columns)
+    y = _times_bytes((x * before).astype(x.dtype), kernel.values, int(transposed)) * after
+    return y if kernel.adapter is None else y + x @ kernel.adapter[0] @ kernel.adapter[1]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _times_bytes(x: Array, values: Any, axis: int) -> Array:
+    """Contracts `axis` of the values."""
+    axes = (((1,), (axis,)), ((), ()))
+    if current_target().is_cpu and len(x) <= FEW_ROWS:
+        # Each activation as two bytes, a coarse and a fine one: in one, outliers would drown the rest.
+        step = jnp.abs(x).max(axis=1, keepdims=True).astype(jnp.float32) / 127 + 1e-30
+        coarse = jnp.rint(x / step)
+        both = jnp.concatenate([coarse, jnp.rint(254 * (x / step - coarse))]).astype(jnp.int8)
+        sums = jax.lax.dot_general(both, values, axes, preferred_element_type=jnp.int32).astype(jnp.float32)
+        return (sums[: len(x)] + sums[len(x) :] / 254) * step
+    # Tied to `x`, the matrix is widened only when it is needed, and is not kept for the backward pass.
+    x, values = jax.lax.optimization_barrier((x, values))
+    return jax.lax.dot_general(x, values.astype(x.dtype), axes, preferred_element_type=jnp.float32)
+
+
+def _backward(axis: int, saved: tuple, d_out: Any) -> tuple[Array, None]:
+    like, values = saved
+    return _times_bytes(jnp.asarray(d_out, like.dtype), values, 1 - axis).astype(like.dtype), None
+
+
+_times_bytes.defvjp(lambda x, values, axis: (_times_bytes(x, values, axis), (x[:0], values)), _backward)

@@ -1,0 +1,70 @@
+"""The precision in which parameters are held, and putting them on the devices in it."""
+
+import dataclasses
+import re
+from typing import Any
+
+import jax
+import numpy as np
+
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.hardware.layout import Layout
+from flaxformer_lite.layers.kernels.quantized import Quantized, quantize
+from flaxformer_lite.layers.parameters import Param, Params, Specs, flatten, role_of, unflatten
+from flaxformer_lite.model.parts import Parts
+
+
+def is_quantized(path: str, spec: Param, dtype: Any) -> bool:
+    """int8 is for the blocks' matrices and the token tables. The rest is small, and stays in float32."""
+    in_block = role_of(spec) == "matrix" and bool({"heads", "hidden"} & set(spec.axes))
+    is_table = role_of(spec) == "table" and spec.axes[0] == "vocab"
+    is_users = re.search(r"\.part\.|(norm|residual)\.", path)
+    return dtype == np.int8 and (in_block or is_table) and not is_users
+
+
+def check_parts(dtype: Any, parts: Parts) -> None:
+    if dtype == np.int8 and "feed_forward" in parts:
+        raise UserError("int8 weights need the built-in feed_forward: a part would read them as arrays.")
+
+
+def _pieces(spec: Param) -> Quantized:
+    rows, columns = (
+        dataclasses.replace(spec, shape=shape)
+        for shape in ((*spec.shape[:-1], 1), (*spec.shape[:-2], 1, spec.shape[-1]))
+    )
+    return Quantized(spec, rows, columns)
+
+
+def put(layout: Layout, path: str, spec: Param, array: Any, dtype: Any) -> Any:
+    """One array, from the host onto the devices."""
+    if is_quantized(path, spec, dtype):
+        return jax.tree.map(layout.put, quantize(np.asarray(array)), _pieces(spec))
+    return layout.put(np.asarray(array, np.float32 if dtype == np.int8 else dtype, order="C"), spec)
+
+
+def abstract_params(layout: Layout, specs: Specs, dtype: Any) -> Params:
+    """The shapes, dtypes and shardings of what `put` gives."""
+
+    def abstract(path: str, spec: Param) -> Any:
+        if is_quantized(path, spec, dtype):
+            return layout.abstract(_pieces(spec)).replace(values=layout.abstract(spec, dtype))
+        return layout.abstract(spec, np.float32 if dtype == np.int8 else dtype)
+
+    return unflatten({path: abstract(path, spec) for path, spec in flatten(specs).items()})
+
+
+def as_dicts(params: Params) -> Params:
+    """For a checkpoint, which holds only dicts and arrays."""
+    flat = flatten(params)
+    for path, x in flat.items():
+        flat[path] = dict(values=x.values, rows=x.rows, columns=x.columns) if isinstance(x, Quantized) else x
+    return unflatten(flat)
+
+
+def from_dicts(stored: Params, like: Params) -> Params:
+    return jax.tree.map(
+        lambda leaf, x: Quantized(**x) if isinstance(leaf, Quantized) else x,
+        like,
+        stored,
+        is_leaf=lambda leaf: isinstance(leaf, Quantized),
+    )
