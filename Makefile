@@ -11,7 +11,7 @@ install: $(VENV)/.with-pretrained
 
 # Needs neither PyTorch nor a network.
 test: $(VENV)/.with-test
-	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/verify $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/verify --ignore tests/compilers $(ARGS)
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .
@@ -19,7 +19,7 @@ lint: $(VENV)/.with-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Against PyTorch and transformers, in Chromium, in a notebook kernel, and from a wheel.
+# Against PyTorch and transformers, in Chromium and llama.cpp, in a notebook kernel, and from a wheel.
 verify: $(VENV)/.with-verify
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/verify $(ARGS)
 

@@ -143,6 +143,7 @@ def evaluate(
     stride: int | None = None,
     prefix: str = "",
     split_sentences: bool = False,
+    exact: bool = False,
     bleu_tokenizer: str | None = None,
     tasks: Locations | None = None,
     limit: int | None = None,
@@ -165,7 +166,7 @@ def evaluate(
     }
     request = make_request(reading, overrides, files=dict(data=data, source=source, target=target))
     scoring = Scoring(
-        beam, length_penalty, prefix, split_sentences, tokenized, bleu_tokenizer, window, stride
+        beam, length_penalty, prefix, split_sentences, exact, tokenized, bleu_tokenizer, window, stride
     )
     return evaluate_on(_loaded(model, "auto"), request, scoring)
 

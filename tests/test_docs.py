@@ -19,13 +19,15 @@ PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md",
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["formulas.md", "extending.md"])
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run(page, tmp_path, monkeypatch, invoke):
     """They make their own assertions. Those that download GPT-2 are run by tests/verify."""
     monkeypatch.chdir(tmp_path)
     offline = [code for code in examples(f"docs/{page}") if "gpt2" not in code]
     assert sum("assert" in code for code in offline) >= 4
     with jax.numpy_rank_promotion("allow"):
         exec("\n".join(offline), {"__name__": "example"})
+    for line in re.findall(r"^flaxformer-lite (.*)", PAGES[ROOT / "docs" / page], re.MULTILINE):
+        assert "joy" in invoke(*shlex.split(line))
 
 
 @pytest.mark.parametrize("module", ["model.transformer", "model.presets"])
@@ -63,7 +65,7 @@ def test_the_reference_is_complete():
             assert re.findall(r"\w+", listed[1]) == [p.name for p in interface.parameters(function)], name
     for command, options in interface.flags().items():
         shared = reference[reference.index("Commands that load") :].partition("\n\n")[0]
-        row = re.search(rf"^\| `{command} .*", reference, re.MULTILINE)[0] + shared
+        row = re.search(rf"^\| `{command}[ `].*", reference, re.MULTILINE)[0] + shared
         assert [option for option in options if option.startswith("--") and f"`{option}" not in row] == []
     assert [key for key in KEY_TYPES if f"`{key}`" not in recipes] == []
     assert make_request(tomllib.loads(re.search(r"```toml\n(.*?)```", recipes, re.DOTALL)[1])).settings

@@ -31,6 +31,7 @@ Dtype = Annotated[
 Tensor = Annotated[int | None, Option(metavar="N", help="This many devices share each layer.")]
 Prefix = Annotated[str, Option(metavar="TEXT", help="Put before each source, as T5 wants.")]
 SplitSentences = Annotated[bool, Option("--split-sentences", help="Translate a line's sentences one by one.")]
+Exact = Annotated[bool, Option("--exact", help="Search while any hypothesis can still win.")]
 PartNames = Annotated[
     list[str] | None,
     Option("--part", metavar="NAME=MODULE:FUNCTION", help="A part that the run swapped. Repeatable."),

@@ -15,6 +15,7 @@ from flaxformer_lite.cli.options import (
     Data,
     Dtype,
     Encoding,
+    Exact,
     LengthPenalty,
     ModelName,
     PartNames,
@@ -80,7 +81,7 @@ def translate(
     ] = None,
     prefix: Prefix = "",
     split_sentences: SplitSentences = False,
-    exact: Annotated[bool, Option("--exact", help="Search while any hypothesis can still win.")] = False,
+    exact: Exact = False,
     encoding: Encoding = None,
     checkpoint: Checkpoint = "best",
     dtype: Dtype = None,
@@ -121,6 +122,7 @@ def evaluate(
     ] = None,
     prefix: Prefix = "",
     split_sentences: SplitSentences = False,
+    exact: Exact = False,
     window: Annotated[int | None, Option(help="Tokens seen at once; by default the context.")] = None,
     stride: Annotated[int | None, Option(help="Tokens from one window to the next; by default all.")] = None,
     tasks: Annotated[
@@ -144,6 +146,7 @@ def evaluate(
         length_penalty=length_penalty, tokenized=tokenized, columns=columns, encoding=encoding,
         overrides=sets, window=window, stride=stride, prefix=typed_text(prefix),
         split_sentences=split_sentences,
+        exact=exact,
         bleu_tokenizer=bleu_tokenizer, tasks=",".join(tasks) if tasks else None, limit=limit, fewshot=fewshot,
     )  # fmt: skip
     flat = (

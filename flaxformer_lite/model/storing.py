@@ -32,7 +32,7 @@ def _pieces(spec: Param) -> Quantized:
         dataclasses.replace(spec, shape=shape)
         for shape in ((*spec.shape[:-1], 1), (*spec.shape[:-2], 1, spec.shape[-1]))
     )
-    return Quantized(spec, rows, columns)
+    return Quantized(spec, rows, columns, columns)
 
 
 def put(layout: Layout, path: str, spec: Param, array: Any, dtype: Any) -> Any:
@@ -57,7 +57,7 @@ def as_dicts(params: Params) -> Params:
     """For a checkpoint, which holds only dicts and arrays."""
     flat = flatten(params)
     for path, x in flat.items():
-        flat[path] = dict(values=x.values, rows=x.rows, columns=x.columns) if isinstance(x, Quantized) else x
+        flat[path] = {n: a for n, a in vars(x).items() if a is not None} if isinstance(x, Quantized) else x
     return unflatten(flat)
 
 

@@ -58,6 +58,7 @@ class Scoring:
     length_penalty: float
     prefix: str = ""
     split_sentences: bool = False
+    exact: bool = False
     tokenized: bool = False
     bleu_tokenizer: str | None = None
     window: int | None = None

@@ -100,7 +100,7 @@ class Translation(Task):
         )  # A wrong name is refused before the long part.
         outputs = model.translate(
             sources, beam=scoring.beam, length_penalty=scoring.length_penalty, prefix=scoring.prefix,
-            split_sentences=scoring.split_sentences,
+            split_sentences=scoring.split_sentences, exact=scoring.exact,
         )  # fmt: skip
         return translation_scores(outputs, targets, tokenizer)
 

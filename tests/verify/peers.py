@@ -8,6 +8,8 @@ import torch
 import transformers as hf
 from PIL import Image
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def perturbed(kind, config):
     """No weight is left at zero or one, where a mistake could hide."""

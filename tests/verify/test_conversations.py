@@ -24,10 +24,9 @@ from flaxformer_lite.inference.model import prompt_ids
 from flaxformer_lite.tokenizing.chat import render, with_template
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from tests.helpers import FAMILY_SHAPES, TINY, ids, metrics, random_params, story
-from tests.verify.peers import assert_agrees, loaded, perturbed, tensors
+from tests.verify.peers import SMOL, assert_agrees, loaded, perturbed, tensors
 from tests.verify.test_families import CAUSAL, LLAMA, SIZE
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TALK = [
     {"role": role, "content": text}
     for role, text in zip(
@@ -36,22 +35,6 @@ TALK = [
 ]
 FEW = {"train.steps": 3, "train.batch_size": 2, "parallel.strategy": "single"}
 large = pytest.mark.large
-
-
-@pytest.fixture(scope="module")
-def chatty(once):
-    """A tiny random Llama with SmolLM2's tokenizer and template."""
-
-    def make(folder):
-        config = hf.LlamaConfig(
-            **LLAMA | dict(vocab_size=49152, max_position_embeddings=256, num_hidden_layers=1),
-            bos_token_id=1,
-            eos_token_id=2,
-        )
-        perturbed(CAUSAL, config).save_pretrained(folder)
-        hf.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
-
-    return once("chatty", make)
 
 
 def masked_labels(tokenizer, messages, first=0):

@@ -35,7 +35,7 @@ def on_any_devices(settings):
 
 def test_a_transformer_from_its_parts(tmp_path):
     shown = execute("1_transformer_from_parts", tmp_path, 1, MODEL="distilbert/distilgpt2")
-    assert len(shown["image/png"]) == 5 and "John" in shown["text/html"][-1]
+    assert len(shown["image/png"]) == 7 and "John" in shown["text/html"][-1]
 
 
 def test_training_shows_progress_and_resumes_on_other_devices(text, tmp_path):
@@ -54,7 +54,22 @@ def test_french_to_english(pairs, tmp_path):
     files = {name: str(path) for name, path in pairs.items()}
     settings = on_any_devices(TINY_TRANSLATOR) | {"model.context": 64}
     shown = execute("3_french_to_english", tmp_path, 8, FILES=files, SETTINGS=settings)
-    assert "BLEU" in shown["text"] and "Cross-attention" in shown["text/html"][-1]
+    assert "BLEU" in shown["text"] and "cross_attention.weights" in shown["text/html"][-1]
+
+
+def test_tuning_a_chat_model(chatty, tmp_path):
+    settings = {"lora.rank": 2, "train.steps": 3, "train.batch_size": 2, "train.sequence_length": 128}
+    shown = execute("4_tune_a_chat_model", tmp_path, 1, MODEL=str(chatty), SETTINGS=settings)
+    assert "step 3: validation loss" in shown["text"]
+    assert (tmp_path / "shop.gguf").read_bytes()[:4] == b"GGUF"
+    assert (tmp_path / "shop-adapter/adapter_model.safetensors").exists()
+
+
+@pytest.mark.large
+def test_smollm2_learns_the_shop_assistants_manner_and_stops(tmp_path):
+    text = execute("4_tune_a_chat_model", tmp_path, 1)["text"]
+    print(text)
+    assert re.search(r"^Oranges: try the [a-z ]+\. Next, please!$", text, re.M)
 
 
 @pytest.mark.large

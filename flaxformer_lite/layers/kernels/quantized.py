@@ -17,11 +17,16 @@ FEW_ROWS = 64
 
 
 class Quantized(struct.PyTreeNode):
-    """W ≈ rows ⊙ values ⊙ columns + A B. With both scales, a large row or column hurts no other."""
+    """W ≈ rows ⊙ values ⊙ columns + means + A B.
+
+    With both scales, a large row or column hurts no other. The means matter for columns that are nearly
+    constant and meet huge activations, as five in GPT-2's embeddings do.
+    """
 
     values: Any  # Int8[*copies, m, n]
     rows: Any  # Float[*copies, m, 1]
     columns: Any  # Float[*copies, 1, n]
+    means: Any  # Float[*copies, 1, n]
     adapter: Any = None  # LoRA's (A, B), which rounding would lose.
 
     @property
@@ -41,24 +46,25 @@ def quantize(matrix: Float[np.ndarray, "*copies m n"]) -> Quantized:
     blocks = [np.s_[..., start : start + 256, :] for start in range(0, matrix.shape[-2], 256)]
     rows = np.empty((*matrix.shape[:-1], 1), np.float32)
     columns = np.full((*matrix.shape[:-2], 1, matrix.shape[-1]), 1e-12, np.float32)
+    means = matrix.mean(axis=-2, keepdims=True, dtype=np.float32)
     for block in blocks:
-        part = matrix[block].astype(np.float32)
+        part = matrix[block].astype(np.float32) - means
         # A typical size, which the few large values hardly move.
         rows[block] = np.sqrt(np.abs(part)).mean(axis=-1, keepdims=True) ** 2 + 1e-12
         columns = np.maximum(columns, np.abs(part / rows[block]).max(axis=-2, keepdims=True))
     values = np.empty(matrix.shape, np.int8)
     for block in blocks:
-        part = matrix[block].astype(np.float32) / columns
+        part = (matrix[block].astype(np.float32) - means) / columns
         rows[block] = np.abs(part).max(axis=-1, keepdims=True) / 127 + 1e-20
         values[block] = np.rint(part / rows[block])
-    return Quantized(values, rows, columns)
+    return Quantized(values, rows, columns, means)
 
 
 def dequantize(kernel: Any) -> Array:
     """An ordinary array, whether or not it was quantized."""
     if not isinstance(kernel, Quantized):
         return jnp.asarray(kernel)
-    whole = jnp.asarray(kernel.values) * kernel.rows * kernel.columns
+    whole = jnp.asarray(kernel.values) * kernel.rows * kernel.columns + kernel.means
     return whole if kernel.adapter is None else whole + jnp.matmul(*kernel.adapter, precision="highest")
 
 
@@ -70,7 +76,8 @@ def look_up(table: Any, ids: Any) -> Float[Array, "*batch width"]:
 
     if not isinstance(table, Quantized):
         return rows(table)
-    return rows(table.values) * rows(table.rows) * jnp.expand_dims(table.columns[0], range(jnp.ndim(ids)))
+    columns, means = (jnp.expand_dims(x[0], range(jnp.ndim(ids))) for x in (table.columns, table.means))
+    return rows(table.values) * rows(table.rows) * columns + means
 
 
 def quantized_product(
@@ -79,6 +86,10 @@ def quantized_product(
     """x W, or x Wᵀ, in float32. The scales are applied to the activations, which are far smaller."""
     before, after = (kernel.columns, kernel.rows.T) if transposed else (kernel.rows.T, kernel.columns)
     y = _times_bytes((x * before).astype(x.dtype), kernel.values, int(transposed)) * after
+    if transposed:
+        y += (x * kernel.means).sum(axis=1, keepdims=True)
+    else:
+        y += x.sum(axis=1, keepdims=True, dtype=jnp.float32) * kernel.means
     return y if kernel.adapter is None else y + x @ kernel.adapter[0] @ kernel.adapter[1]
 
 
