@@ -10,7 +10,11 @@ from tests import interface
 from tests.helpers import ROOT, assert_close, metrics
 
 FIXTURES = ROOT / "tests/fixtures"
-EXPECTED = json.loads((FIXTURES / "format_1/expected.json").read_text(encoding="utf-8"))
+EXPECTED = {
+    f"{path.parent.name}/{name}": expected
+    for path in sorted(FIXTURES.glob("format_*/expected.json"))
+    for name, expected in json.loads(path.read_text(encoding="utf-8")).items()
+}
 
 
 def test_the_interface_is_the_pinned_one():
@@ -20,10 +24,15 @@ def test_the_interface_is_the_pinned_one():
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_a_run_of_format_1_loads_writes_the_same_and_resumes(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURES / "format_1", tmp_path / "copy"))
-    expected, run = EXPECTED[name], tmp_path / "copy" / name
-    assert fl.load(run).generate([expected["prompt"]], max_tokens=12, temperature=0) == [expected["text"]]
+def test_a_stored_run_loads_answers_the_same_and_resumes(name, tmp_path, monkeypatch):
+    expected, run = EXPECTED[name], tmp_path / name
+    monkeypatch.chdir(shutil.copytree((FIXTURES / name).parent, run.parent))
+    if "labels" in expected:
+        assert_close(fl.load(run).classify([expected["prompt"]]), [expected["labels"]])
+    else:
+        assert fl.load(run).generate([expected["prompt"]], max_tokens=12, temperature=0) == [expected["text"]]
+    if "resumed" not in expected:  # A saved model.
+        return
 
     before = metrics(run)
     steps = expected["resumed"][-1]["step"]

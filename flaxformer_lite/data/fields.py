@@ -27,6 +27,7 @@ _CONTEXTS = ("input", "context")
 class _Fields:
     kind: str
     names: tuple[str, ...] = ()
+    guessed: bool = False
 
     def read(self, record: Record) -> Any:
         if self.kind == "running text":
@@ -35,6 +36,11 @@ class _Fields:
         if self.kind in ("conversations", "preferences"):
             return conversation(record, *self.names) if self.names else preference(record)
         first, second = self.names
+        if self.guessed and first == "input" and record.fields.get("instruction"):
+            raise UserError(
+                f"{record.place} has an instruction, and the first record has none. Give every record that "
+                "field, even if it is empty."
+            )
         source, label = record.text(first), record.get(second)
         target = str(label) if self.kind == "labels" and isinstance(label, int) else record.text(second)
         if self.kind == "instructions":
@@ -112,7 +118,8 @@ def _choose(source: Source, data: Data, labels: bool) -> _Fields | None:
     if all(name in names for name in headings.PREFERENCES):
         return _Fields("preferences")
     if talk or roles:
-        return _Fields("conversations", (talk[0],)) if talk else _pair(roles or (), top, labels)
+        found = _Fields("conversations", (talk[0],)) if talk else _pair(roles or (), top, labels)
+        return dataclasses.replace(found, guessed=True)
     if form.ordered and len(names) > 2:  # Leave out columns of numbers, and empty ones.
         worded = [
             name for name in names if any(re.search(r"[^\W\d]", record.fields[name]) for record in sample)

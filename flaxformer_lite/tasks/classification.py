@@ -1,5 +1,6 @@
 """Labelling texts or pictures, with an encoder alone."""
 
+import collections
 import logging
 import math
 from collections.abc import Sequence
@@ -122,6 +123,10 @@ class Classification(Task):
                 f"{texts[0].count:,} "
                 "examples. Name the text and then the label with --columns (data.columns in a recipe)."
             )
+        counts = collections.Counter(label for text in texts for _, label in text)
+        if rare := [name for name in names if counts[name] == 1 and counts.total() > 10 * len(names)]:
+            listed = ", ".join(repr(name[:40]) for name in rare[:5])
+            logger.warning(f"{len(rare):,} label(s) have only one example, and may be mistakes: {listed}.")
         settings: Settings = {"model.labels": names}
         if isinstance(texts[0], Pictures) and not start:
             settings |= {"model.patch_size": 4, "model.context": 65, "model.positions": "learned"}

@@ -287,3 +287,9 @@ def test_records_from_python_train_as_their_file_does(model, translator, pairs, 
     assert fl.evaluate(translator, data=records)["bleu"] > 80
     with pytest.raises(fl.UserError, match="Record 2 of data= has no field 'text'"):
         fl.evaluate(model, data=[{"text": "a"}, {"txt": "b"}])
+
+
+def test_an_instruction_that_only_later_records_have_is_not_dropped():
+    records = '{"input": "a", "output": "b"}\n{"instruction": "Count.", "input": "a", "output": "1"}\n'
+    with pytest.raises(fl.UserError, match=r"Line 2 of a\.jsonl has an instruction"):
+        list(read_text(("a.jsonl", records)))

@@ -12,7 +12,15 @@ from flaxformer_lite.decoding import generate
 from flaxformer_lite.tokenizing.chat import render, render_with_mask, with_template
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from tests import reference
-from tests.helpers import FAMILY_SHAPES, TINY, assert_close, metrics, random_params, read_text
+from tests.helpers import (
+    FAMILY_SHAPES,
+    TINY,
+    assert_close,
+    foreign_tokenizer,
+    metrics,
+    random_params,
+    read_text,
+)
 
 ANSWERS = {"A colour?": "Green.", "A number?": "Seven.", "A bird?": "The wren."}
 BYTES = with_template(ByteTokenizer())
@@ -170,16 +178,16 @@ def test_old_turns_go_whole_and_the_system_prompt_stays(chat_run, monkeypatch, c
 
 
 def test_the_models_own_sampling_settings_fill_in_what_is_unsaid(tmp_path):
-    greedy = exported(tmp_path).chat(talk("a"), max_tokens=9)
+    greedy = exported(tmp_path, with_template(foreign_tokenizer())).chat(talk("a"), max_tokens=9)
     advice = dict(
-        do_sample=True, temperature=3.0, top_k=200, top_p=0.9, repetition_penalty=1.2, max_new_tokens=9
+        do_sample=True, temperature=3.0, top_k=7, top_p=0.9, repetition_penalty=1.2, max_new_tokens=9
     )
     (path := tmp_path / "generation_config.json").write_text(
         json.dumps(json.loads(path.read_text()) | advice)
     )
     model, options = (
         fl.load(tmp_path),
-        dict(temperature=3.0, top_k=200, top_p=0.9, repetition_penalty=1.2, max_tokens=9),
+        dict(temperature=3.0, top_k=7, top_p=0.9, repetition_penalty=1.2, max_tokens=9),
     )
     assert greedy != model.chat(talk("a"), seed=1) == model.generate(["a"], chat=True, seed=1, **options)[0]
     assert model.chat(talk("a"), temperature=0, repetition_penalty=1) == greedy

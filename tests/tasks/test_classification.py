@@ -123,3 +123,10 @@ def test_a_classifier_resumes(reader, tmp_path):
     out = shutil.copytree(reader, tmp_path / "run")
     fl.train(out=out, overrides={"train.steps": 62, "parallel.strategy": "pmap"}, progress=False)
     assert (metrics(out)[-1]["step"], metrics(out)[-1]["valid_accuracy"]) == (62, 1)
+
+
+def test_a_stray_label_gets_a_warning(tmp_path, caplog):
+    (data := tmp_path / "a.csv").write_text("text,label\nSo so,n/a\n" + "Good,1\nBad,0\n" * 30)
+    (recipe := tmp_path / "a.toml").write_text(f"data.train = '{data}'")
+    assert fl.describe(recipe)["config"]["labels"] == ("n/a", "0", "1")
+    assert "1 label(s) have only one example, and may be mistakes: 'n/a'" in caplog.text
