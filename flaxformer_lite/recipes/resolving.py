@@ -183,6 +183,7 @@ def _workload(known: Settings, request: Request, task: Task, began_in_format: in
         muon=known.get("optimizer.kind", "muon") == "muon" and not known.get("optimizer.function"),
         own_attention="attention" in request.parts,
         loss_chunk=known.get("train.loss_chunk"),
+        passes=2 if known.get("train.consistency") else 1,
     )
 
 
@@ -222,6 +223,10 @@ def _check_trainable(
         raise UserError(
             f"A loss of your own takes logits and target tokens, and {tasks[0].name} has its own loss."
         )
+    if known.get("train.consistency") and not tasks[0].predicts_tokens:
+        raise UserError(f"train.consistency is for models that predict tokens, not for {tasks[0].name}.")
+    if known.get("train.consistency") and not (config.dropout or config.attention_dropout):
+        raise UserError("train.consistency compares two passes with dropout, so it needs model.dropout.")
     if (known.get("train.sequence_length") or 0) > config.context:
         raise UserError(f"train.sequence_length is more than model.context ({config.context}).")
 

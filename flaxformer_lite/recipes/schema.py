@@ -41,6 +41,7 @@ class Train(Section, frozen=True):
     sequence_length: Count | None = None
     microbatches: Count | None = None
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    consistency: Annotated[float, Field(ge=0)] = 0.0
     loss: str | None = None
     dpo_beta: Annotated[float, Field(gt=0)] = 0.1
     callback: str | None = None

@@ -26,7 +26,7 @@ from flaxformer_lite.recipes.schema import FUNCTION_KEYS, make_recipe, section
 from flaxformer_lite.runs.placement import choose_strategy
 from flaxformer_lite.runs.plan import Plan
 from flaxformer_lite.storage.directory import RunDirectory
-from flaxformer_lite.training.costs import cache_bytes, check_tensor, flops_per_token, training_kernel
+from flaxformer_lite.training.costs import cache_bytes, check_tensor, training_kernel
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ def _counts(resolved: Resolved, layout: Layout, devices: int, pieces: int) -> di
     return {
         "parameters": count_parameters(workload.specs),
         "active_parameters": sum(active_size(config, spec) for spec in flatten(workload.specs).values()),
-        "flops_per_token": flops_per_token(config, workload.specs, length),
+        "flops_per_token": workload.flops_per_token(length),
         "devices": devices,
         "rows_per_device": rows,
         "sequence_length": length,

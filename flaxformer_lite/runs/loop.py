@@ -27,7 +27,6 @@ from flaxformer_lite.storage import checkpoints
 from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.storage.functions import code_fingerprint
 from flaxformer_lite.storage.snapshot import discard, read_progress
-from flaxformer_lite.training.costs import flops_per_token
 from flaxformer_lite.training.objective import Sums
 
 logger = logging.getLogger(__name__)
@@ -75,9 +74,7 @@ class _Loop:
         if self.newest and not self.progress.rows:  # Format 1 did not count them.
             self.progress.rows = self.progress.step * run.read_config().settings["train.batch_size"]
         resolved, peak = self.resolved, current_target().peak_flops
-        self.flops = flops_per_token(
-            resolved.recipe.model, resolved.workload.specs, resolved.train_rows.length
-        )
+        self.flops = resolved.workload.flops_per_token(resolved.train_rows.length)
         self.speed = Speedometer(peak and peak * len(plan.strategy.devices) / self.flops)
         self.stops, self.asked_to_log = StopRequests(), dict[str, float]()
         valid_text = resolved.validation[0][0]

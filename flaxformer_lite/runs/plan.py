@@ -42,6 +42,7 @@ class Plan:
             lora=recipe.lora,
             seed=recipe.train.seed,
             label_smoothing=recipe.train.label_smoothing,
+            consistency=recipe.train.consistency,
             loss_chunk=recipe.train.loss_chunk,
             clip=recipe.optimizer.clip,
         )

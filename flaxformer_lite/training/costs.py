@@ -88,6 +88,11 @@ class Workload:
     muon: bool = True
     own_attention: bool = False
     loss_chunk: int | None = None
+    passes: int = 1
+    """How often a step runs the model on each row."""
+
+    def flops_per_token(self, length: int) -> int:
+        return self.passes * flops_per_token(self.config, self.specs, length)
 
     def state_bytes(self, layout: Layout) -> int:
         return self.memory(layout, rows=0, length=0).total
@@ -101,7 +106,7 @@ class Workload:
         each = [(4 * layout.values_each(spec), role_of(spec)) for spec in flatten(self.trained).values()]
         trained = sum(size for size, _ in each)
         moments = sum(size * (1 if self.muon and role == "matrix" else 2) for size, role in each)
-        activations = rows and self._activation_bytes(rows, length, packed, layout.tensor)
+        activations = rows and self._activation_bytes(rows * self.passes, length, packed, layout.tensor)
         return TrainingMemory(trained + model * self.keeps_base, trained, moments, activations)
 
     def _activation_bytes(self, rows: int, length: int, packed: bool, tensor: int) -> int:

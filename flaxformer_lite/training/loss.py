@@ -1,5 +1,6 @@
 """Cross-entropy, summed over real tokens, without ever holding all the logits of a large vocabulary."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float, Int, Key
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import constrain, rows_per_device
+from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.heads import to_logits
@@ -25,7 +27,7 @@ TokenLoss = Callable[[Array, Array], Array]
 """From logits and targets to a loss for each position."""
 
 LOGITS_AT_ONCE = 2**26
-"""How many logits a device holds, unless the chunk is given: 256 MB in float32."""
+"""How many logits a CPU holds, unless the chunk is given: 256 MB in float32."""
 
 
 def token_losses(
@@ -37,34 +39,40 @@ def token_losses(
     dropout_keys: Key[Array, " rows"] | None = None,
     taps: Taps | None = None,
     label_smoothing: float = 0.0,
+    consistency: float = 0.0,
     loss: TokenLoss | None = None,
     chunk: int | None = None,
 ) -> tuple[Float[Array, "rows time"], Float[Array, "rows time"]]:
     """For each target, the loss to descend and the plain loss in nats; 0 where it has no weight.
 
     Logits are made for `chunk` positions of each row at a time, and made again in the backward pass.
+    With `consistency`, training makes two passes with different dropout, and so much of their disagreement
+    is added to their mean loss (R-Drop, Liang et al. 2021).
     """
     packing = {name: batch[name] for name in ("segments", "source", "source_segments") if name in batch}
-    hidden = final_states(
-        params, config, batch["tokens"], dropout_key=dropout_keys, parts=parts, taps=taps, **packing
-    )
+    states = functools.partial(final_states, params, config, batch["tokens"], parts=parts, **packing)
+    passes = [states(dropout_key=dropout_keys, taps=taps)]
+    if consistency and dropout_keys is not None:
+        passes.append(states(dropout_key=jax.vmap(jax.random.fold_in, (0, None))(dropout_keys, 1)))
 
-    def losses(piece: tuple[Array, Array]) -> tuple[Array, Array]:
-        return position_losses(
-            to_logits(params, config, constrain(piece[0], "batch")), piece[1], label_smoothing, loss
-        )
+    def losses(piece: tuple[list[Array], Array]) -> tuple[Array, Array]:
+        logits = [to_logits(params, config, constrain(hidden, "batch")) for hidden in piece[0]]
+        each = [position_losses(one, piece[1], label_smoothing, loss) for one in logits]
+        if len(each) == 1:
+            return each[0]
+        return (each[0][0] + each[1][0]) / 2 + consistency * disagreement(*logits), each[0][1]
 
-    rows, time, _ = hidden.shape
-    chunk = chunk or default_chunk(config, rows_per_device(rows))
+    (rows, time), whole = batch["targets"].shape, (passes, batch["targets"])
+    chunk = chunk or default_chunk(config, rows_per_device(rows) * len(passes))
     if chunk >= time:
-        smoothed, plain = losses((hidden, batch["targets"]))
+        smoothed, plain = losses(whole)
     else:
 
         def in_chunks(x: Array) -> Array:
             x = jnp.pad(x, [(0, 0), (0, -time % chunk)] + [(0, 0)] * (x.ndim - 2))
             return constrain(x.reshape(rows, -1, chunk, *x.shape[2:]).swapaxes(0, 1), None, "batch")
 
-        pieces = jax.lax.map(jax.checkpoint(losses), (in_chunks(hidden), in_chunks(batch["targets"])))
+        pieces = jax.lax.map(jax.checkpoint(losses), jax.tree.map(in_chunks, whole))
         smoothed, plain = (x.swapaxes(0, 1).reshape(rows, -1)[:, :time] for x in pieces)
     return smoothed * batch["weights"], plain * batch["weights"]
 
@@ -87,8 +95,13 @@ def position_losses(
 
 
 def default_chunk(config: ModelConfig, rows: int) -> int:
-    """The largest power of two of positions whose logits fit in `LOGITS_AT_ONCE`."""
-    return 1 << (max(1, LOGITS_AT_ONCE // (rows * config.vocab_size or 1)).bit_length() - 1)
+    """The largest power of two of positions whose logits a device may hold.
+
+    Chunks cost a second product with the output table, so an accelerator spares an eighth of its memory.
+    """
+    target = current_target()
+    logits = LOGITS_AT_ONCE if target.is_cpu else target.memory // 32
+    return 1 << (max(1, logits // (rows * config.vocab_size or 1)).bit_length() - 1)
 
 
 def cross_entropy(
@@ -102,3 +115,11 @@ def cross_entropy(
     if not smoothing:
         return plain, plain
     return (1 - smoothing) * plain + smoothing * (log_total - logits.mean(axis=-1)), plain
+
+
+def disagreement(
+    first: Float[Array, "*batch vocab"], second: Float[Array, "*batch vocab"]
+) -> Float[Array, "*batch"]:
+    """(KL(p‖q) + KL(q‖p)) / 2 = Σ (p - q)(log p - log q) / 2, for the softmaxes p and q of two logits."""
+    p, q = (jnp.exp(logits - jax.nn.logsumexp(logits, axis=-1, keepdims=True)) for logits in (first, second))
+    return ((p - q) * (first - second)).sum(axis=-1) / 2  # Σ (p - q) = 0, so the normalizers drop out.

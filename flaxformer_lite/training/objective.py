@@ -38,6 +38,7 @@ def next_token_loss(
         dropout_keys=dropout_keys,
         taps=taps,
         label_smoothing=objective.label_smoothing,
+        consistency=objective.consistency,
         loss=objective.token_loss,
         chunk=objective.loss_chunk,
     )
@@ -55,6 +56,7 @@ class Objective:
     lora: Lora = dataclasses.field(default_factory=Lora)
     seed: int = 0
     label_smoothing: float = 0.0
+    consistency: float = 0.0
     loss_chunk: int | None = None
     clip: float = 0.0
 

@@ -1,6 +1,7 @@
 """The vendors' own compilers, without the hardware. Each test runs where its compiler is installed."""
 
 import dataclasses
+import json
 import logging
 import re
 from importlib import metadata
@@ -140,6 +141,20 @@ def test_with_an_old_libtpu_training_and_decoding_fall_back_with_one_warning(cap
 def test_train_steps_compile_for_gpus(device, changes, fused):
     program = step_text(device, settings(**changes))
     assert ("__cudnn$fmha" in program) == ("bf16" in program) == fused
+
+
+@gpu
+def test_long_packed_rows_reach_cudnn_without_a_dense_mask(tmp_path):
+    chat = [{"role": "user", "content": "a " * 700}, {"role": "assistant", "content": "b"}]
+    (data := tmp_path / "chats.jsonl").write_text((json.dumps({"messages": chat}) + "\n") * 40)
+    changes = {
+        "data.train": str(data),
+        "tokenizer.kind": "bytes",
+        "model.vocab_size": 512,
+        "model.context": 2048,
+    }
+    program = step_text("h100", settings(**changes))
+    assert "__cudnn$fmha" in program and "s32[8,2048]" in program and "2048,2048]" not in program
 
 
 @tpu

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,12 @@ import flaxformer_lite as fl
 from flaxformer_lite.hardware.strategies import Sharded, Single
 from flaxformer_lite.hardware.target import Target, targeting
 from flaxformer_lite.inference.model import decoder_of
+from flaxformer_lite.layers.kernels.products import times_table
 from flaxformer_lite.model.scope import compute_dtype
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from flaxformer_lite.training.objective import Objective
 from flaxformer_lite.training.step import gradients
-from tests.helpers import assert_close, ids, plan_for, pretending, random_params, spread
+from tests.helpers import assert_close, ids, normal, plan_for, pretending, random_params, spread
 
 CONFIG = fl.ModelConfig(
     vocab_size=264, width=32, heads=4, kv_heads=2, layers=2, context=128, window=40, full_every=2
@@ -142,3 +144,21 @@ def test_the_sharded_405b_step_traces_without_allocating():
     assert sum(x.size for x in jax.tree.leaves(traced.out_info[0].params)) == 405_853_388_800
     held = sum(np.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(plan.abstract_state.params))
     assert held == 405_853_388_800 // 8
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_the_logits_are_float32_and_their_backward_products_are_not(platform):
+    x, table, d_out = normal(80, 16).astype("bfloat16"), normal(24, 16, seed=1), normal(80, 24, seed=2)
+
+    def both_passes(x, table):
+        logits, pull_back = jax.vjp(times_table, x, table)
+        return logits, *pull_back(d_out)
+
+    with pretending(platform, 9.0 * (platform == "gpu")):
+        lowered = jax.jit(both_passes).lower(x, table)
+    operands = re.findall(r"dot_general.*: \((.*)\) ->", lowered.as_text())
+    assert len(operands) == 3 and "f32" not in "".join(operands)
+    found, x = lowered.compile()(x, table), np.asarray(x, np.float64)
+    assert found[0].dtype == np.float32
+    for ours, right in zip(found, (x @ table.T, d_out @ table, d_out.T @ x), strict=True):
+        assert np.abs(np.asarray(ours, np.float64) - right).max() < 0.02 * np.abs(right).max()

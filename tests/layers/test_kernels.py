@@ -26,6 +26,11 @@ MASKS = {
     "two-sided window": Mask(window=50),
     "padding": PADDING,
     "segments": SEGMENTS,
+    "packed": causal_mask(window=70) & segment_mask(jnp.array([PLACES // 100 << 20, -(PLACES % 7)])),
+    "a segment to each token": segment_mask(jnp.array([PLACES, PLACES[::-1]])),
+    "segments without keys": segment_mask(
+        SEGMENTS.key_segments, key_segments=2 * SEGMENTS.key_segments[::-1]
+    ),
     "all": causal_mask(window=70) & PADDING & SEGMENTS,
 }
 KERNELS = {

@@ -45,7 +45,7 @@ def batch_for(config, rows):
 @functools.cache
 def raw_gradients(config, kind, microbatches):
     strategy = kind(jax.devices())
-    objective = Objective(config, seed=1, label_smoothing=0.1)
+    objective = Objective(config, seed=1, label_smoothing=0.1, consistency=0.5 * config.encoder_layers)
     run = strategy.compile(
         lambda params, base, batch, axis_name=None: gradients(objective, params, base, batch, 3, axis_name)
     )
@@ -170,3 +170,23 @@ def test_a_step_that_is_not_finite_changes_nothing_but_the_count():
     assert not np.isfinite(result["loss"]) and state.step == 1
     assert_identical(state.params, params)
     assert not any(np.any(x) for x in jax.tree.leaves(state.opt_state))
+
+
+@pytest.mark.parametrize("chunk", [None, 32])
+def test_consistency_adds_the_symmetric_divergence_of_two_passes(chunk):
+    params, batch = random_params(DECODER), batch_for(DECODER, np.arange(3))
+    keys = jax.random.split(jax.random.key(0), 3)
+    others = jnp.stack([jax.random.fold_in(key, 1) for key in keys])
+    run = jax.jit(
+        lambda k: fl.forward(params, DECODER, batch["tokens"], segments=batch["segments"], dropout_key=k)
+    )
+    p, q = (np.exp(np.asarray(run(k), np.float64)) for k in (keys, others))
+    p, q = p / p.sum(-1, keepdims=True), q / q.sum(-1, keepdims=True)
+    nats = -np.log(np.take_along_axis(p * q, batch["targets"][..., None], -1))[..., 0] / 2
+    divergence = (p * np.log(p / q) + q * np.log(q / p)).sum(-1) / 2
+    losses = jax.jit(
+        lambda k: token_losses(params, DECODER, batch, dropout_keys=k, consistency=3, chunk=chunk)
+    )
+    assert divergence.mean() > 0.01
+    assert_close(losses(keys)[0], (nats + 3 * divergence) * batch["weights"], 1e-4)
+    assert_identical(*losses(None))  # Validation makes one pass.

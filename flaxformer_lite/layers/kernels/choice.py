@@ -14,7 +14,7 @@ from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.attention import Keys, Queries, dot_product_attention
 from flaxformer_lite.layers.hooks import Tap, Transform, no_tap, unchanged
 from flaxformer_lite.layers.kernels.blockwise import blockwise_attention
-from flaxformer_lite.layers.kernels.cudnn import cudnn_attention, needs_dense_mask
+from flaxformer_lite.layers.kernels.cudnn import LARGEST_HEAD, cudnn_attention, needs_dense_mask
 from flaxformer_lite.layers.kernels.derivatives import in_precision
 from flaxformer_lite.layers.masks import Mask
 
@@ -65,7 +65,7 @@ def choose_kernel(asked: str, queries: Shape, keys: Shape, mask: Mask, need: str
         return asked
 
     fused, long = target.fused_kernel, queries.shape[2] * keys.shape[2] > LONG**2
-    quadratic = fused == "cudnn" and needs_dense_mask(mask)
+    quadratic = fused == "cudnn" and needs_dense_mask(mask, *queries.shape[2:])
     if fused and not (long and quadratic) and not _obstacle(fused, queries, keys, mask):
         if not (failure := _failure(fused, queries, keys, mask)):
             return fused
@@ -86,8 +86,8 @@ def _obstacle(kernel: str, queries: Shape, keys: Shape, mask: Mask) -> str | Non
         return f"the length, {length}, is not a multiple of 128" if length % 128 else None
     if queries.dtype not in (jnp.bfloat16, jnp.float16):
         return "it needs model.dtype=bfloat16"
-    if head_dim % 8 or head_dim > 128:
-        return f"the head size, {head_dim}, is not a multiple of 8 up to 128"
+    if head_dim % 8 or head_dim > LARGEST_HEAD:
+        return f"the head size, {head_dim}, is not a multiple of 8 up to {LARGEST_HEAD}"
     if length % 2:
         return f"the length, {length}, is odd"
     if target.fused_kernel != "cudnn":

@@ -1,4 +1,4 @@
-"""Matrix products, arranged as XLA's CPU kernels like them. Elsewhere they are the plain products."""
+"""Matrix products, arranged as XLA's kernels like them."""
 
 from typing import Any
 
@@ -45,11 +45,27 @@ def times_table(
         # The right side is repacked on every call, so while decoding the table must stand on the left.
         barrier = jax.lax.optimization_barrier
         return barrier(_product("vw,wt->vt", table.astype(x.dtype), barrier(x.T))).T
-    return _product("tw,vw->tv", x, table)
+    if x.dtype != jnp.bfloat16:
+        return _product("tw,vw->tv", x, table)
+    return _bfloat16_product(x, table.T) if current_target().is_cpu else _logits(x, table.astype(x.dtype))
 
 
 def _product(subscripts: str, left: Array, right: Array) -> Array:
     return jnp.einsum(subscripts, left, right.astype(left.dtype), preferred_element_type=jnp.float32)
+
+
+@jax.custom_jvp
+def _logits(
+    x: Float[Array, "tokens width"], table: Float[Array, "vocab width"]
+) -> Float[Array, "tokens vocab"]:
+    """Logits need float32. Their gradient does not, and in bfloat16 its two products are faster."""
+    return _product("tw,vw->tv", x, table)
+
+
+_logits.defjvps(
+    lambda d_x, out, x, table: (d_x @ table.T).astype(out.dtype),
+    lambda d_table, out, x, table: (x @ d_table.T).astype(out.dtype),
+)
 
 
 @jax.custom_vjp
@@ -58,11 +74,11 @@ def _bfloat16_product(
 ) -> Float[Array, "tokens outputs"]:
     """A CPU's bfloat16 instructions are used only where the result is float32 and the left side is not
     transposed. Autodiff would break both rules, so the backward products are written out."""
-    return _product("ti,io->to", x, kernel).astype(x.dtype)
+    return _product("ti,io->to", x, kernel)
 
 
 def _backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
-    x, kernel = saved
+    (x, kernel), d_out = saved, d_out.astype(jnp.bfloat16)
     transposed = jax.lax.optimization_barrier(x.T)  # Or XLA folds the transpose back into the product.
     d_x, d_kernel = _product("to,io->ti", d_out, kernel), _product("it,to->io", transposed, d_out)
     return d_x.astype(x.dtype), d_kernel.astype(kernel.dtype)
