@@ -75,10 +75,11 @@ def rotary_positions(
             [rotary_positions(x[..., :size], positions, frequencies=frequencies), x[..., size:]], -1
         )
     angles = _angles(positions, rotary_frequencies(x.shape[-1]) if frequencies is None else frequencies)
-    cos, sin = jnp.cos(angles)[:, None, :, None], jnp.sin(angles)[:, None, :, None]
+    angles = angles[:, None, :, None]
+    # Joining the halves last makes them tables. Otherwise XLA takes the cosine again for every head.
+    cos, sin = (jnp.concatenate([wave(-angles), wave(angles)], axis=-2) for wave in (jnp.cos, jnp.sin))
     pairs = in_float32(x).reshape(*x.shape[:-1], 2, -1)
-    # (a, b) becomes (a cos - b sin, b cos + a sin).
-    rotated = pairs * cos + jnp.flip(pairs, axis=-2) * jnp.concatenate([-sin, sin], axis=-2)
+    rotated = pairs * cos + jnp.flip(pairs, axis=-2) * sin  # (a, b) becomes (a cos - b sin, b cos + a sin).
     return rotated.reshape(x.shape).astype(x.dtype)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float
 
 from flaxformer_lite.hardware.target import current_target
@@ -32,7 +33,7 @@ def _rows_times(
         # One token's product is bound by memory, and XLA reads a large matrix faster in bands of rows.
         bands = kernel.astype(x.dtype).reshape(4, -1, kernel.shape[1])
         return jnp.einsum("bi,bio->bo", x.reshape(4, -1), bands).sum(axis=0, keepdims=True)
-    return x @ kernel.astype(x.dtype)
+    return (_cpu_product if on_cpu else jnp.matmul)(x, kernel.astype(x.dtype))
 
 
 def times_table(
@@ -41,13 +42,14 @@ def times_table(
     """x Eᵀ, in float32."""
     if isinstance(table, Quantized):
         return quantized_product(x, table, transposed=True)
-    if 1 < len(x) <= 64 and current_target().is_cpu:
+    if not current_target().is_cpu:
+        return _logits(x, table.astype(x.dtype))
+    if 1 < len(x) <= 64:
         # The right side is repacked on every call, so while decoding the table must stand on the left.
-        barrier = jax.lax.optimization_barrier
         return barrier(_product("vw,wt->vt", table.astype(x.dtype), barrier(x.T))).T
-    if x.dtype != jnp.bfloat16:
-        return _product("tw,vw->tv", x, table)
-    return _bfloat16_product(x, table.T) if current_target().is_cpu else _logits(x, table.astype(x.dtype))
+    return (
+        _bfloat16_product(x, table.T) if x.dtype == jnp.bfloat16 else _cpu_product(x, table.T.astype(x.dtype))
+    )
 
 
 def _product(subscripts: str, left: Array, right: Array) -> Array:
@@ -58,7 +60,7 @@ def _product(subscripts: str, left: Array, right: Array) -> Array:
 def _logits(
     x: Float[Array, "tokens width"], table: Float[Array, "vocab width"]
 ) -> Float[Array, "tokens vocab"]:
-    """Logits need float32. Their gradient does not, and in bfloat16 its two products are faster."""
+    """Logits need float32. Their gradient's two products do not, so they keep the precision of `x`."""
     return _product("tw,vw->tv", x, table)
 
 
@@ -79,9 +81,26 @@ def _bfloat16_product(
 
 def _backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     (x, kernel), d_out = saved, d_out.astype(jnp.bfloat16)
-    transposed = jax.lax.optimization_barrier(x.T)  # Or XLA folds the transpose back into the product.
+    transposed = barrier(x.T)
     d_x, d_kernel = _product("to,io->ti", d_out, kernel), _product("it,to->io", transposed, d_out)
     return d_x.astype(x.dtype), d_kernel.astype(kernel.dtype)
 
 
 _bfloat16_product.defvjp(lambda x, kernel: (_bfloat16_product(x, kernel), (x, kernel)), _backward)
+
+
+@jax.custom_jvp
+def _cpu_product(
+    x: Float[Array, "tokens inputs"], kernel: Float[Array, "inputs outputs"]
+) -> Float[Array, "tokens outputs"]:
+    """The kernel's gradient is xᵀ d_out, and a CPU's fast routine takes no transposed left side.
+
+    So xᵀ is made as an array of its own. The barriers keep XLA from folding it back into the product.
+    """
+    return x @ kernel
+
+
+_cpu_product.defjvps(
+    lambda d_x, _, x, kernel: d_x @ kernel,
+    lambda d_kernel, _, x, kernel: jnp.einsum("it,io->to", barrier(x.T), barrier(d_kernel)),
+)
