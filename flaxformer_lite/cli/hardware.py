@@ -38,7 +38,7 @@ def describe(
         "shape": ", ".join(f"{key} {config[key]:,}" for key in sizes if config[key]),
         "parameters": f"{facts['parameters']:,}"
         + f", of which {active:,} are active" * (active != facts["parameters"]),
-        "FLOPs per token": f"{facts['flops_per_token']:,} in training, a third of that to generate",
+        "FLOPs per token": f"{facts['flops_per_token']:,} in training",
         "training memory": f"about {memory['training']} on each of {facts['devices']} device(s), "
         f"with {facts['rows_per_device']} × {facts['sequence_length']} tokens each",
         **{f"  {part}": memory[part] for part in ("weights", "gradients", "optimizer", "activations")},

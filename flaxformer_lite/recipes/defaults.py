@@ -36,7 +36,7 @@ _ORIGINAL_SCHEDULE = {
 }
 
 
-def fitted_defaults(given: Settings, task: Task, size: int) -> Settings:
+def fitted_defaults(given: Settings, task: Task, size: int, of_format: int) -> Settings:
     """For a model trained from scratch on `size` bytes."""
     _, width, heads, layers, context, batch_tokens = next(row for row in _SIZES if size <= row[0])
     # About a piece for every 800 bytes: a piece that is rarely seen is never learnt.
@@ -54,7 +54,10 @@ def fitted_defaults(given: Settings, task: Task, size: int) -> Settings:
         shape |= dict(dropout=0.1 if size <= 1e8 else 0.0)
         settings |= {f"model.{field}": value for field, value in shape.items()}
         settings |= task.defaults(given, settings)
-    if (given.get("optimizer.kind") == "adamw" or given.get("optimizer.function")) and name != "original":
+    is_muon = given.get("optimizer.kind") != "adamw" and not given.get("optimizer.function")
+    if is_muon and not name and size <= 2e6 and of_format > 1:
+        settings["optimizer.weight_decay"] = task.decay_for_little_data
+    if not is_muon and name != "original":
         settings["optimizer.learning_rate"] = 0.4 / (settings | given)["model.width"]
     return settings
 

@@ -22,6 +22,7 @@ from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.parts import Parts, checked_parts
 from flaxformer_lite.model.presets import PRESETS
 from flaxformer_lite.recipes.schema import FUNCTION_KEYS, checked_settings
+from flaxformer_lite.storage.directory import FORMAT
 from flaxformer_lite.storage.functions import names_of
 from flaxformer_lite.tasks.task import Settings
 
@@ -45,6 +46,8 @@ class Request:
     records: Mapping[str, InMemory] = dataclasses.field(default_factory=dict)
     model: Model | None = None
     """The model to start from, if it has no folder."""
+    defaults_of_format: int = FORMAT
+    """A sweep keeps the defaults that it began with, so that its trials can be compared."""
 
     @property
     def parts(self) -> Parts:

@@ -109,7 +109,11 @@ def resolve(
             start_from.config if start_from else None,
             sum(text.size for text in texts) or ASSUMED_BYTES,
         )
-        defaults = tuning_defaults(given, task, start) if start else fitted_defaults(given, task, size)
+        defaults = (
+            tuning_defaults(given, task, start)
+            if start
+            else fitted_defaults(given, task, size, request.defaults_of_format)
+        )
         known = override(defaults | task.settings_from_data(texts, start), given)
     if known.get("optimizer.function"):
         known = {"optimizer.clip": 0.0} | known  # The user's optimizer gets the gradient as it is.

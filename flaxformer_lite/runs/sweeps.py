@@ -36,7 +36,7 @@ from flaxformer_lite.runs.events import Callback, Event
 from flaxformer_lite.runs.loop import run_training
 from flaxformer_lite.runs.progress import DivergedError
 from flaxformer_lite.runs.sweep_tables import csv_table, markdown_table, summary
-from flaxformer_lite.storage.directory import RunConfig, RunDirectory
+from flaxformer_lite.storage.directory import FORMAT, RunConfig, RunDirectory
 from flaxformer_lite.storage.files import write_atomically
 from flaxformer_lite.storage.functions import code_fingerprint
 from flaxformer_lite.tasks.task import Settings
@@ -122,7 +122,11 @@ class Sweep:
         seeds = list(dict.fromkeys(trial.folder.name for trial in self.trials))
         write_atomically(marker, json.dumps({"variants": folders, "seeds": seeds}))
         results: dict[str, list[dict[str, float] | None]] = {}
+        begun = (run for run in map(RunDirectory, self.out.glob("*/seed-*/")) if run.has_trained)
+        oldest = min((run.read_config().began_in_format for run in begun), default=FORMAT)
         for number, trial in enumerate(self.trials, 1):
+            request = dataclasses.replace(trial.request, defaults_of_format=oldest)
+            trial = dataclasses.replace(trial, request=request)
             logger.info(f"[{number}/{len(self.trials)}] {trial.variant}, {trial.folder.name}")
             results.setdefault(trial.variant, []).append(self._result(trial, train))
         rows = [summary(name, found) for name, found in results.items()]

@@ -14,6 +14,7 @@ from flaxformer_lite.tasks.task import RowShape, Scoring, Settings, Task, loss_s
 
 class LanguageModelling(Task):
     name = "language modelling"
+    decay_for_little_data = 0.4
 
     def accepts(self, text: Text | None, shape: Settings) -> bool:
         return True

@@ -71,6 +71,8 @@ class Task(abc.ABC):
     """Whether its loss compares with the frozen starting model."""
     predicts_tokens = True
     """Whether its loss is on target tokens, so that other such tasks may be mixed in."""
+    decay_for_little_data = 0.1
+    """Muon's default weight decay, where the data is so small that it is read many times."""
 
     @abc.abstractmethod
     def accepts(self, text: Text | None, shape: Settings) -> bool:

@@ -135,7 +135,7 @@ def test_presets_have_their_published_sizes(name, count):
 )
 def test_the_length_of_a_run_follows_the_documented_rules(data, batches_in_a_pass, steps):
     task = task_for(None, data)
-    settings = fitted_defaults(data, task, 300_000) | data | {"train.batch_size": 16}
+    settings = fitted_defaults(data, task, 300_000, 2) | data | {"train.batch_size": 16}
     rows = SimpleNamespace(count=16 * batches_in_a_pass, length=128, tokens=2048 * batches_in_a_pass)
     fitted = fitted_length(settings, task, rows, rows.count, parameters=700_000, is_demo=not data)
     assert fitted["train.steps"] == steps

@@ -1,11 +1,13 @@
 import csv
 import functools
 import json
+import shutil
 import statistics
 
 import pytest
 
 import flaxformer_lite as fl
+from flaxformer_lite.recipes.resolving import resolve
 from flaxformer_lite.runs.sweeps import Sweep
 from tests.helpers import ROOT, TINY, contents, metrics
 
@@ -121,3 +123,17 @@ def test_the_shipped_ablations_are_valid(file, tmp_path):
         == 3 * len({json.dumps(trial.request.settings | {"train.seed": 0}) for trial in trials})
         >= 6
     )
+
+
+@pytest.mark.parametrize(("began_in_format", "decay"), [(1, 0.1), (2, 0.4)])
+def test_a_sweeps_later_trials_keep_the_defaults_it_began_with(began_in_format, decay, text, tmp_path):
+    (file := tmp_path / "sweep.toml").write_text("[variants.later]")
+    earlier = {1: "format_1/language_model", 2: "format_2/experts"}[began_in_format]
+    shutil.copytree(ROOT / "tests/fixtures" / earlier, tmp_path / "out/earlier/seed-0")
+    (tmp_path / "out/.sweep").touch()
+
+    def train(request, *_):
+        raise LookupError(resolve(request, lambda _: 1, tokenize=False).recipe.optimizer.weight_decay)
+
+    with pytest.raises(LookupError, match=f"^{decay}$"):
+        Sweep(file, tmp_path / "out", {"data.train": [str(text)]}).run(train)
