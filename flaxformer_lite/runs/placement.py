@@ -1,6 +1,7 @@
 """Choosing how a run is laid over the devices, and refusing one that cannot fit."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 import jax
@@ -57,14 +58,26 @@ def choose_microbatches(
     workload: Workload, strategy: Strategy, rows: Rows, batch_size: int, asked: int | None
 ) -> int:
     """As asked, or else the fewest that are expected to fit."""
-    most, limit = (
-        -(-batch_size // strategy.row_shards),
-        0.8 * current_target().memory_each(len(strategy.devices)),
-    )
+    most, limit = -(-batch_size // strategy.row_shards), _budget(strategy)
     count = min(asked or 1, most)
     while not asked and count < most and estimated_bytes(workload, strategy, rows, batch_size, count) > limit:
         count = min(2 * count, most)
     return count
+
+
+def choose_loss_chunk(
+    workload: Workload, strategy: Strategy, rows: Rows, batch_size: int, microbatches: int
+) -> Workload:
+    """Chunks cost a second product with the output table, so an accelerator with room does without them."""
+    if workload.loss_chunk or current_target().is_cpu:
+        return workload
+    whole = dataclasses.replace(workload, loss_chunk=rows.length)
+    fits = estimated_bytes(whole, strategy, rows, batch_size, microbatches) <= _budget(strategy) / 1.5
+    return whole if fits else workload
+
+
+def _budget(strategy: Strategy) -> float:
+    return 0.8 * current_target().memory_each(len(strategy.devices))
 
 
 def check_fits(workload: Workload, strategy: Strategy, needed: int) -> None:

@@ -14,7 +14,13 @@ from flaxformer_lite.model.storing import abstract_params
 from flaxformer_lite.recipes.request import Request
 from flaxformer_lite.recipes.resolving import Resolved, resolve
 from flaxformer_lite.recipes.schema import section
-from flaxformer_lite.runs.placement import check_fits, choose_microbatches, choose_strategy, estimated_bytes
+from flaxformer_lite.runs.placement import (
+    check_fits,
+    choose_loss_chunk,
+    choose_microbatches,
+    choose_strategy,
+    estimated_bytes,
+)
 from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.training.costs import Workload
 from flaxformer_lite.training.objective import Objective
@@ -32,6 +38,7 @@ class Plan:
         self.microbatches = choose_microbatches(
             workload, strategy, rows, self.batch_size, recipe.train.microbatches
         )
+        workload = choose_loss_chunk(workload, strategy, rows, self.batch_size, self.microbatches)
         self.estimated_bytes = estimated_bytes(workload, strategy, rows, self.batch_size, self.microbatches)
         self.local_rows = strategy.local_rows(self.batch_size, self.microbatches)
         self.objective = Objective(
@@ -43,7 +50,7 @@ class Plan:
             seed=recipe.train.seed,
             label_smoothing=recipe.train.label_smoothing,
             consistency=recipe.train.consistency,
-            loss_chunk=recipe.train.loss_chunk,
+            loss_chunk=workload.loss_chunk,
             clip=recipe.optimizer.clip,
         )
 

@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, Int, Key
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import constrain, rows_per_device
-from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.heads import to_logits
@@ -27,7 +26,7 @@ TokenLoss = Callable[[Array, Array], Array]
 """From logits and targets to a loss for each position."""
 
 LOGITS_AT_ONCE = 2**26
-"""How many logits a CPU holds, unless the chunk is given: 256 MB in float32."""
+"""How many logits a device holds, unless the chunk is given: 256 MB in float32."""
 
 
 def token_losses(
@@ -95,13 +94,8 @@ def position_losses(
 
 
 def default_chunk(config: ModelConfig, rows: int) -> int:
-    """The largest power of two of positions whose logits a device may hold.
-
-    Chunks cost a second product with the output table, so an accelerator spares an eighth of its memory.
-    """
-    target = current_target()
-    logits = LOGITS_AT_ONCE if target.is_cpu else target.memory // 32
-    return 1 << (max(1, logits // (rows * config.vocab_size or 1)).bit_length() - 1)
+    """The largest power of two of positions whose logits fit in `LOGITS_AT_ONCE`."""
+    return 1 << (max(1, LOGITS_AT_ONCE // (rows * config.vocab_size or 1)).bit_length() - 1)
 
 
 def cross_entropy(

@@ -57,6 +57,14 @@ def test_auto_chooses_the_strategy_and_the_fewest_microbatches(
         assert plan.estimated_bytes <= 0.8e9 * gigabytes < fewer
 
 
+@pytest.mark.parametrize(
+    ("platform", "gigabytes", "chunk"), [("gpu", 64, 1024), ("gpu", 5, None), ("cpu", 640, None)]
+)
+def test_only_an_accelerator_with_room_holds_all_the_logits(platform, gigabytes, chunk):
+    with pretending(platform, 9.0 * (platform == "gpu"), gigabytes * 10**9):
+        assert plan_for({"preset": "gpt2", "train.batch_size": 64}).objective.loss_chunk == chunk
+
+
 def test_the_default_batch_leaves_no_device_with_only_padding():
     for context in (1024, 228, 64):
         plan = plan_for({"model.context": context})
