@@ -18,7 +18,7 @@ import pydantic
 from flaxformer_lite.errors import UserError, argument, check_whole, first_problem
 from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.hardware.target import current_target
-from flaxformer_lite.inference.model import Model, with_adapter
+from flaxformer_lite.inference.model import Model, unseen, with_adapter
 from flaxformer_lite.layers.parameters import Params, Specs, flatten, unflatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts, checked_parts
@@ -175,7 +175,7 @@ def load_model(
     layout = inference_layout(config, count_parameters(model_specs(config, parts)) * storage.itemsize, tensor)
     tokenizer = stored.read_tokenizer()
     model = Model(stored.read_params(layout, storage), config, tokenizer, checked_parts(parts))
-    return with_adapter(model, next(iter(stored.adapters), None))
+    return with_adapter(unseen(model), next(iter(stored.adapters), None))
 
 
 def inference_layout(config: ModelConfig, weight_bytes: int, tensor: int | None = None) -> Layout:

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flaxformer_lite.decoding.decoder import Decoder, make_decoder
+from flaxformer_lite.decoding.transposing import transpose_back, transpose_for_decoding
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference import encoding, transcription
 from flaxformer_lite.inference.abilities import require
@@ -17,7 +19,7 @@ from flaxformer_lite.inference.generation import continue_all, make_options, str
 from flaxformer_lite.inference.saving import save_model
 from flaxformer_lite.inference.scoring import pair_log_probs, text_log_probs
 from flaxformer_lite.inference.translation import BEAM, LENGTH_PENALTY, Translator
-from flaxformer_lite.layers.parameters import Params, flatten
+from flaxformer_lite.layers.parameters import Params, flatten, unflatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.pretrained.peft import Adapter
@@ -37,9 +39,10 @@ class Model:
     tokenizer: Tokenizer
     parts: Parts = dataclasses.field(default_factory=dict)
     _adapter: Adapter | None = dataclasses.field(default=None, init=False)
+    _unseen: Params | None = dataclasses.field(default=None, init=False)
 
     def __repr__(self) -> str:
-        count = sum(array.size for array in flatten(self.params).values())
+        count = sum(math.prod(array.shape) for array in (self._unseen or flatten(self.params)).values())
         return f"<Model: {count:,} parameters, {self.tokenizer.kind} tokenizer>"
 
     def save(self, out: str | os.PathLike) -> None:
@@ -219,12 +222,32 @@ class Model:
 
     @functools.cached_property
     def _decoder(self) -> Decoder:
+        params = unflatten(transpose_for_decoding(self._unseen)) if self._unseen else self.params
         masks = self.tokenizer.vocabulary_masks(self.config.vocab_size)
-        return make_decoder(self.params, self.config, self.parts, *masks)
+        return make_decoder(params, self.config, self.parts, *masks)
 
     @functools.cached_property
     def _chat(self) -> Chat:
         return Chat(self._decoder, self.tokenizer)
+
+    if not TYPE_CHECKING:  # Or a type checker would accept any attribute.
+
+        def __getattr__(self, name: str) -> Params:
+            """The first look at the `params` of a model that was made `unseen`."""
+            if name != "params" or not self._unseen:
+                raise AttributeError(f"'Model' object has no attribute {name!r}")
+            state = vars(self)
+            for cached in ("_decoder", "_chat"):
+                state.pop(cached, None)
+            state.update(params=unflatten(transpose_back(self._unseen)), _unseen=None)
+            return self.params
+
+
+def unseen(model: Model) -> Model:
+    """Promise that nobody else holds these arrays. Until `params` is read, decoding may rearrange them."""
+    if not model.parts:  # A part reads its own kernels.
+        vars(model)["_unseen"] = flatten(vars(model).pop("params"))
+    return model
 
 
 def decoder_of(model: Model) -> Decoder:

@@ -1,10 +1,16 @@
+import dataclasses
+import gc
+
+import jax
 import numpy as np
 import pytest
 
 import flaxformer_lite as fl
 from flaxformer_lite.decoding import generate
+from flaxformer_lite.inference.model import decoder_of
+from flaxformer_lite.layers.kernels.products import Transposed
 from flaxformer_lite.tokenizing.plain import IdTokenizer
-from tests.helpers import ids, random_params
+from tests.helpers import assert_identical, ids, random_params
 
 
 @pytest.mark.parametrize("stop", [".\nA", ["moon", "ri"], "never"])
@@ -27,3 +33,22 @@ def test_a_cache_that_grows_and_prompts_of_mixed_lengths_change_no_token(monkeyp
         padded = np.pad(row, ((0, 0), (0, 150 - row.size)))
         best = np.asarray(fl.forward(params, config, padded))[0].argmax(-1)
         assert row.size == len(prompt) + 80 and (best[len(prompt) - 1 : row.size - 1] == row[0, -80:]).all()
+
+
+def test_a_loaded_model_decodes_from_one_transposed_copy_until_its_params_are_read(tmp_path):
+    config = fl.ModelConfig(vocab_size=23, width=16, heads=2, layers=1, ff_width=4096)
+    made, prompts = fl.Model(random_params(config), config, IdTokenizer(23)), [[3, 4], [5], ids(70).tolist()]
+    made.save(tmp_path / "model")
+
+    def copies():
+        gc.collect()
+        return [sum(x.shape == shape for x in jax.live_arrays()) for shape in ((16, 4096), (4096, 16))]
+
+    expected, before = made.generate(prompts, max_tokens=8, temperature=0), copies()
+    loaded = fl.load(tmp_path / "model")
+    for layout in ("transposed", "as declared"):
+        assert loaded.generate(prompts, max_tokens=8, temperature=0) == expected
+        assert copies() == [count + 1 for count in before] and repr(loaded) == repr(made)
+        kernel = type(decoder_of(loaded).params["decoder"]["blocks"]["0"]["feed_forward"]["up"]["kernel"])
+        assert (kernel is Transposed) == (layout == "transposed")
+        assert_identical(dataclasses.replace(loaded).params, made.params)

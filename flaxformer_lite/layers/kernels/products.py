@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float
 
@@ -11,15 +12,30 @@ from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.kernels.quantized import Quantized, quantized_product
 
 
+class Transposed(struct.PyTreeNode):
+    """A kernel that is stored as its transpose."""
+
+    table: Float[Array, "outputs inputs"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.table.shape[::-1]
+
+    @property
+    def dtype(self) -> Any:
+        return self.table.dtype
+
+
 def matmul(x: Float[Array, "*batch inputs"], kernel: Any) -> Float[Array, "*batch outputs"]:
     """x @ kernel, in the precision of `x`."""
     # As one matrix of tokens: on a CPU, the gradient of a product with batch axes is far slower.
     rows = x.reshape(-1, x.shape[-1])
-    y = (
-        quantized_product(rows, kernel)
-        if isinstance(kernel, Quantized)
-        else _rows_times(rows, jnp.asarray(kernel))
-    )
+    if isinstance(kernel, Quantized):
+        y = quantized_product(rows, kernel)
+    elif isinstance(kernel, Transposed):
+        y = times_table(rows, kernel.table)
+    else:
+        y = _rows_times(rows, jnp.asarray(kernel))
     return y.astype(x.dtype).reshape(*x.shape[:-1], kernel.shape[1])
 
 
@@ -44,7 +60,7 @@ def times_table(
         return quantized_product(x, table, transposed=True)
     if not current_target().is_cpu:
         return _logits(x, table.astype(x.dtype))
-    if 1 < len(x) <= 64:
+    if 1 < len(x) <= (64 if len(table) < 2**14 else 32):  # A large result is slow to transpose.
         # The right side is repacked on every call, so while decoding the table must stand on the left.
         return barrier(_product("vw,wt->vt", table.astype(x.dtype), barrier(x.T))).T
     return (
