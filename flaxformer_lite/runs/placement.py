@@ -21,6 +21,8 @@ MEMORY_ADVICE = (
 )
 CPU_PMAP_PARAMETERS = 30_000_000
 """Above this, updating a copy of the weights on each core costs more than splitting the rows saves."""
+CPU_SCRATCH = 2**28
+"""A CPU's scratch memory is mapped afresh in every step. Above this many bytes, that is slow."""
 
 
 def choose_strategy(workload: Workload, parallel: Parallel) -> Strategy:
@@ -57,10 +59,18 @@ def estimated_bytes(
 def choose_microbatches(
     workload: Workload, strategy: Strategy, rows: Rows, batch_size: int, asked: int | None
 ) -> int:
-    """As asked, or else the fewest that are expected to fit."""
-    most, limit = -(-batch_size // strategy.row_shards), _budget(strategy)
+    """As asked, or else the fewest that are expected to fit, or more where that is faster."""
+    most = -(-batch_size // strategy.row_shards)
+
+    def is_too_few(count: int) -> bool:
+        each = -(-most // count)
+        memory = workload.memory(strategy.layout, rows=each, length=rows.length, packed=rows.packed)
+        # Halving must leave the products large, and save more than adding up the gradients costs.
+        wasteful = each * rows.length >= 512 and memory.activations > max(CPU_SCRATCH, 4 * memory.gradients)
+        return memory.total > _budget(strategy) or (wasteful and current_target().is_cpu)
+
     count = min(asked or 1, most)
-    while not asked and count < most and estimated_bytes(workload, strategy, rows, batch_size, count) > limit:
+    while not asked and count < most and is_too_few(count):
         count = min(2 * count, most)
     return count
 
