@@ -81,10 +81,9 @@ def _ctranslate2(name: str, folder: Path, dtype: str) -> Work:
 def _compare(name: str, inputs: Inputs, rounds: int, cases: list[list[str]]) -> list[dict[str, Result]]:
     folder = inputs.scratch / Path(name).name
     alone(_convert, name, folder)
+    dtypes = ("float32",) if name == T5 else ("float32", "bfloat16", "int8")
     contenders: dict[str, Any] = {
-        "ours, float32": functools.partial(_ours, name, "float32"),
-        "ours, bfloat16": functools.partial(_ours, name, "bfloat16"),
-        "ours, int8": functools.partial(_ours, name, "int8"),
+        **{f"ours, {dtype}": functools.partial(_ours, name, dtype) for dtype in dtypes},
         "transformers, float32": functools.partial(_transformers, name),
         "CTranslate2, float32": functools.partial(_ctranslate2, name, folder, "float32"),
         "CTranslate2, int8": functools.partial(_ctranslate2, name, folder, "int8"),
