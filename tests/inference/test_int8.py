@@ -32,6 +32,12 @@ def test_a_large_row_or_column_or_offset_costs_the_others_no_precision():
     assert error.mean(axis=0).max() < 0.02 and not np.asarray(quantize(0 * matrix)).any()
 
 
+def test_a_columns_rounding_errors_cancel():
+    matrices = np.asarray(normal(2, 600, 40))
+    error = np.asarray(quantize(matrices)) - matrices
+    assert np.abs(error).max() > 1e-3 and np.abs(error.sum(axis=1)).max() < 1e-3
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("tokens", [1, 70])
 def test_products_and_their_gradients_are_those_of_the_widened_matrix(tokens, transposed):

@@ -52,12 +52,14 @@ def quantize(matrix: Float[np.ndarray, "*copies m n"]) -> Quantized:
         # A typical size, which the few large values hardly move.
         rows[block] = np.sqrt(np.abs(part)).mean(axis=-1, keepdims=True) ** 2 + 1e-12
         columns = np.maximum(columns, np.abs(part / rows[block]).max(axis=-2, keepdims=True))
-    values = np.empty(matrix.shape, np.int8)
+    values, lost = np.empty(matrix.shape, np.int8), np.zeros_like(means)
     for block in blocks:
         part = (matrix[block].astype(np.float32) - means) / columns
         rows[block] = np.abs(part).max(axis=-1, keepdims=True) / 127 + 1e-20
         values[block] = np.rint(part / rows[block])
-    return Quantized(values, rows, columns, means)
+        lost += (part - values[block] * rows[block]).sum(axis=-2, keepdims=True)
+    # Inputs such as GELU's share an offset, which would add up a column's rounding errors.
+    return Quantized(values, rows, columns, means + lost * columns / matrix.shape[-2])
 
 
 def dequantize(kernel: Any) -> Array:
