@@ -115,10 +115,10 @@ class _Loop:
             if resolved.start_from:
                 discard(base)  # From an attempt that never reached a checkpoint.
             parameters = count_parameters(resolved.workload.specs)
+            rows, unit = resolved.train_rows, "examples" if resolved.recipe.model.labels else "tokens"
             logger.info(
                 f"{parameters:,} parameters; {self.plan.steps:,} steps of {self.plan.batch_size} × "
-                f"{resolved.train_rows.length} over {resolved.train_rows.tokens:,} tokens; strategy "
-                f"{strategy.name} "
+                f"{rows.length} over {rows.tokens:,} {unit}; strategy {strategy.name} "
                 f"on {len(strategy.devices)} × {current_target().kind}."
             )
             if self.newest:

@@ -81,6 +81,15 @@ def test_an_encoder_is_tuned_to_new_labels(reader, tmp_path, rank):
     assert np.array_equal(tuned.params["embedding"], fl.load(reader).params["embedding"]) == bool(rank)
 
 
+def test_consistency_is_refused_where_it_would_do_nothing(pictures, text, tmp_path):
+    for data, dropout, message in (
+        (pictures, 0.1, "that predict tokens"),
+        (text, 0.0, "needs model.dropout"),
+    ):
+        with pytest.raises(fl.UserError, match=message):
+            fl.train({"train.consistency": 1.0, "model.dropout": dropout}, data=data, out=tmp_path / "run")
+
+
 def test_pictures_are_learnt_from_a_folder_for_each_class(viewer, pictures, invoke, tmp_path):
     model, paths = fl.load(viewer), [pictures / "red/1.JPG", pictures / "green/2.png"]
     assert [next(iter(chances)) for chances in model.classify(paths)] == ["red", "green"]
