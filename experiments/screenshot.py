@@ -17,7 +17,7 @@ def main() -> None:
     with sync_playwright() as playwright:
         flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page(viewport={"width": 1200, "height": 860})
+        page = browser.new_page(viewport={"width": 1200, "height": 820})
         page.set_content(html)
         page.get_by_role("button", name="layer 5, head 5, an induction head").click()
         page.get_by_label("Hide the first token").check()
