@@ -13,6 +13,7 @@ from flaxformer_lite.layers.kernels.blockwise import blockwise_attention
 from flaxformer_lite.layers.kernels.choice import choose_kernel, kernel_attention
 from flaxformer_lite.layers.kernels.cudnn import cudnn_attention
 from flaxformer_lite.layers.kernels.grouped import grouped_matmul
+from flaxformer_lite.layers.kernels.products import Transposed, matmul
 from flaxformer_lite.layers.kernels.splash import splash_attention
 from tests.helpers import assert_close, assert_matches_reference, normal, pretending
 
@@ -130,3 +131,12 @@ def test_a_grouped_product_gives_each_row_its_groups_matrix(sizes):
         normal(len(groups), 6),
         normal(5, 6, 3, seed=1),
     )
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 64, 65])
+def test_a_product_with_a_transposed_kernel_makes_no_copy_of_it(tokens):
+    x, table, bias = normal(tokens, 512), normal(1024, 512), normal(1, 1024)
+    arguments = x, Transposed(table), bias
+    program = jax.jit(lambda x, kernel, bias: matmul(x, kernel) + bias).lower(*arguments).compile()
+    assert program.memory_analysis().temp_size_in_bytes < table.nbytes / 2
+    np.testing.assert_allclose(program(*arguments), np.asarray(x) @ np.asarray(table).T + bias, atol=1e-3)

@@ -60,7 +60,7 @@ def times_table(
         return quantized_product(x, table, transposed=True)
     if not current_target().is_cpu:
         return _logits(x, table.astype(x.dtype))
-    if 1 < len(x) <= (64 if len(table) < 2**14 else 32):  # A large result is slow to transpose.
+    if len(x) <= (64 if len(table) < 2**14 else 32):  # A large result is slow to transpose.
         # The right side is repacked on every call, so while decoding the table must stand on the left.
         return barrier(_product("vw,wt->vt", table.astype(x.dtype), barrier(x.T))).T
     return (
