@@ -41,13 +41,14 @@ BENCHMARKS = {
     "experts": scaling.experts,
     "tokenizing": scaling.tokenizing,
     "streaming": streaming.streaming,
+    "depth": scaling.depth,
     "accelerator": accelerator.check_and_time,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"{', '.join(BENCHMARKS)}; by default all but the last")
+    parser.add_argument("names", nargs="*", help=f"{', '.join(BENCHMARKS)}; by default all but the last two")
     parser.add_argument("--text", help="a local copy of tiny Shakespeare")
     parser.add_argument("--sentences", help="a local copy of Multi30k's val.en.gz")
     parser.add_argument("--captions", help="a folder with Multi30k's train and val, in .en.gz and .de.gz")
@@ -71,7 +72,7 @@ def main() -> None:
             Path(folder),
             arguments.captions,
         )
-        for name in arguments.names or list(BENCHMARKS)[:-1]:
+        for name in arguments.names or list(BENCHMARKS)[:-2]:
             BENCHMARKS[name](inputs)
 
 

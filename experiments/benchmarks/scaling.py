@@ -69,6 +69,31 @@ def experts(inputs: Inputs) -> None:
     table("Two experts for each of 4,096 tokens, forward and backward", ("experts", "ms", "against 4"), rows)
 
 
+def _compile(settings: dict[str, Any]) -> tuple[float, dict[str, Any]]:
+    jax.config.update("jax_enable_compilation_cache", False)
+    start = time.process_time()
+    found = fl.describe("gpt2", on="h100", overrides={"train.batch_size": 8} | settings)
+    return time.process_time() - start, found
+
+
+def depth(inputs: Inputs) -> None:
+    """Needs the extra cuda13, and no card."""
+    cases = [{"model.layers": 4}, {"model.layers": 48}, {"model.layers": 48, "model.scan": False}]
+    results = [alone(_compile, settings) for settings in cases]
+    rows = [
+        (
+            found["config"]["layers"],
+            found["config"]["scan"],
+            f"{seconds:.0f}",
+            f"{seconds / results[0][0]:.1f}×",
+            f"{found['compiled']['bytes_per_device'] / 1e9:.1f}",
+        )
+        for seconds, found in results
+    ]
+    header = ("layers", "scanned", "s of processor time", "against 4 layers", "GB")
+    table("Compiling a step of GPT-2's width for the H100", header, rows)
+
+
 def _tokenize(inputs: Inputs, copies: int) -> tuple[float, float, float]:
     text, path = Path(inputs.text).read_text(), inputs.scratch / f"{copies}.txt"
     os.environ["FLAXFORMER_LITE_CACHE"] = str(inputs.scratch / "tokenizing")

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,8 +61,19 @@ def _isolated(
         )
 
     # A probed value cannot leave `checkpoint`, and decoding has no backward pass.
-    recomputes = context.config.remat and not outer.active and state is None
-    return (jax.checkpoint(run) if recomputes else run)(params, x, context.memory)
+    if context.config.remat and not outer.active and state is None:
+        return jax.checkpoint(run)(params, x, context.memory)
+    if context.scanned_layer is not None:
+        return jax.checkpoint(run, policy=_is_product, prevent_cse=False)(params, x, context.memory)
+    return run(params, x, context.memory)
+
+
+def _is_product(primitive: Any, *_: Any, **__: Any) -> bool:
+    """What a scan keeps for the backward pass: the results of matrix products and of attention's kernels.
+
+    It would otherwise keep every value between them, which the compiler fuses away in unrolled layers.
+    """
+    return primitive.name.startswith(("dot_", "ragged_dot", "pallas_call"))
 
 
 def period_of(config: ModelConfig, parts: Parts) -> int:

@@ -5,7 +5,10 @@ import math
 
 from flaxformer_lite.data.batches import Rows
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.hardware.target import current_target
+from flaxformer_lite.layers.parameters import unflatten
 from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.parts import Parts, any_asks
 from flaxformer_lite.model.presets import preset
 from flaxformer_lite.recipes.budgets import sized_for
 from flaxformer_lite.recipes.schema import Train, model_settings, section
@@ -24,6 +27,8 @@ _SIZES = (
     (1e8, 256, 4, 6, 256, 8192),
     (math.inf, 512, 8, 8, 512, 32768),
 )
+
+UNROLLED = 12
 
 _ORIGINAL_SCHEDULE = {
     "optimizer.kind": "adamw",
@@ -85,6 +90,19 @@ def tuning_defaults(given: Settings, task: DataTask, config: ModelConfig) -> Set
     rate = 2e-3 if given.get("lora.rank") else 1e-4
     usual = {"optimizer.kind": "adamw", "optimizer.learning_rate": rate, "train.batch_tokens": 1024}
     return model_settings(config) | usual | task.tuning_defaults(given, config)
+
+
+def execution_defaults(settings: Settings, parts: Parts) -> Settings:
+    """An accelerator's compiler takes seconds for each layer, unless they are scanned.
+
+    A scan stacks a copy of the blocks' weights and gradients, which must fit in what a plan leaves spare.
+    """
+    target, shape = current_target(), unflatten(settings)["model"]
+    depths, width = [shape.get(key, 0) for key in ("layers", "encoder_layers")], shape["width"]
+    hidden = (shape.get("ff_width") or 4 * width) * (shape.get("experts") or 1)
+    has_room = 8 * sum(depths) * width * (4 * width + 3 * hidden) <= target.memory / 8
+    suits = max(depths) > UNROLLED and has_room and not any_asks(parts, "layer", "earlier")
+    return {"model.scan": True} if suits and not target.is_cpu else {}
 
 
 def fitted_batch(train: Train, rows: Rows, *, row_shards: int, is_default: bool) -> Train:

@@ -24,6 +24,7 @@ from flaxformer_lite.model.specs import count_parameters, model_specs
 from flaxformer_lite.model.storing import check_parts
 from flaxformer_lite.recipes import checks, teachers
 from flaxformer_lite.recipes.defaults import (
+    execution_defaults,
     fitted_batch,
     fitted_defaults,
     fitted_length,
@@ -199,6 +200,7 @@ def _task(origin: Origin, data: DataStage) -> TaskStage:
         )
         if origin.teacher:
             defaults = teachers.within_context(defaults, given, origin.teacher.config, is_new=not start)
+        defaults |= execution_defaults(defaults | given, request.parts)
         settings = override(defaults | reader.settings_from_data(data.texts, start, given), given)
     task = request.task or _built_in(readers[0], origin.teacher).configured(section(Train, settings))
     if isinstance(task, DataTask):  # Its settings may shape its rows, and it may keep what it reads.

@@ -78,6 +78,9 @@ def train_step(
     does, so that the step can be tried again.
     """
     grads, sums = gradients(objective, dict(state.params), base, batch, state.step, axis_name)
+    if objective.config.scan:
+        # Cut from their stack here, the layers' updates are the same kernels, which compile once.
+        grads = jax.lax.optimization_barrier(grads)
     norm = optax.tree.norm(grads)
     if objective.clip:
         grads = optax.tree.scale(objective.clip / jnp.maximum(norm, objective.clip), grads)

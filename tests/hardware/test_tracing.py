@@ -164,3 +164,35 @@ def test_the_logits_are_float32_and_their_backward_products_are_not(platform):
     assert found[0].dtype == np.float32
     for ours, right in zip(found, (x @ table.T, d_out @ table, d_out.T @ x), strict=True):
         assert np.abs(np.asarray(ours, np.float64) - right).max() < 0.02 * np.abs(right).max()
+
+
+def test_an_accelerator_scans_a_deep_model_unless_it_cannot_or_is_told_not_to():
+    def scans(layers, settings=None, **options):
+        return plan_for({"model.layers": layers} | (settings or {}), **options).objective.config.scan
+
+    assert not scans(24)
+    with pretending("tpu"):
+        assert scans(24) and not scans(12) and not scans(24, {"model.scan": False})
+        assert not scans(24, parts={"feed_forward": lambda params, x, *, layer: x * layer})
+        assert not scans(24, {"model.width": 2048})  # A stacked copy of its weights would not fit.
+
+
+@pytest.mark.parametrize("kernel", ["plain", "splash"])
+def test_a_scan_keeps_little_for_the_backward_pass_and_repeats_no_product(kernel):
+    config = dataclasses.replace(CONFIG, kernel=kernel, window=None, full_every=None, dtype="float32")
+
+    def traced(**changes):
+        changed = dataclasses.replace(config, **changes)
+        params = jax.eval_shape(lambda: fl.init(jax.random.key(0), changed))
+
+        def total(params):
+            return fl.forward(params, changed, ids(1, 128)).sum()
+
+        with pretending("tpu"):
+            kept = jax.eval_shape(lambda params: jax.vjp(total, params)[1], params)
+            return str(jax.make_jaxpr(jax.grad(total))(params)), sum(x.size for x in jax.tree.leaves(kept))
+
+    (one, _), (_, unrolled), (scanned, kept) = traced(layers=1), traced(layers=3), traced(layers=3, scan=True)
+    assert kept < 0.8 * unrolled and ("pallas_call" in one) == (kernel == "splash")
+    for work in ("dot_general", "pallas_call"):
+        assert scanned.count(work) == one.count(work)
