@@ -203,7 +203,7 @@ def remember_source(
             )
             for layer in range(config.layers)
         )
-    return memories, seen
+    return memories, seen.replace(query_positions=None, key_positions=None)  # The queries are others now.
 
 
 def _encoder(
