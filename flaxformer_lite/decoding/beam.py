@@ -16,6 +16,8 @@ from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.model.cached import Cache
 
 HYPOTHESES_AT_ONCE = 64
+LEAST_SLOTS = 2048
+"""For all hypotheses together. A smaller cache would save less time than it takes to compile for."""
 
 
 class Hypotheses(struct.PyTreeNode):
@@ -44,6 +46,10 @@ class _Search(struct.PyTreeNode):
     def searching(self) -> Bool[Array | np.ndarray, " batch"]:
         return self.live.scores.max(axis=1) > -np.inf
 
+    def under_way(self) -> Int[np.ndarray, " searching"]:
+        """How many tokens each unfinished search has written."""
+        return np.asarray(self.written)[np.asarray(self.searching)]
+
 
 def beam_search(
     decoder: Decoder,
@@ -60,6 +66,7 @@ def beam_search(
     """The `n_best` outputs for each source. A row's hypotheses are cut off at its limit, at most `length`.
 
     Some searches take twice as long as others, so one that ends hands its place in the batch to the next.
+    Each step reads the whole cache, so on a CPU it grows and shrinks with the longest search under way.
     """
     total = len(limits)
     size = bucket(total, max(1, HYPOTHESES_AT_ONCE // beam), least=1)
@@ -69,20 +76,26 @@ def beam_search(
     tokens = np.full((len(limits), n_best, length), -1, np.int32)
     scores = np.full((len(limits), n_best), -np.inf, np.float32)
     owners = np.arange(size)  # Which source each place in the batch belongs to.
+    on_cpu = current_target().is_cpu
+    least = bucket(LEAST_SLOTS // (size * beam), length, least=32) if on_cpu else length
 
     def begin(first: int) -> _Search:
         rows = slice(first, first + size)
-        return _begin(
-            decoder, jax.tree.map(lambda x: x[rows], source), start, limits[rows], length, beam, n_best
-        )
+        own = jax.tree.map(lambda x: x[rows], source)
+        return _begin(decoder, own, start, limits[rows], length, least, beam, n_best)
+
+    def with_room(search: _Search, capacity: int) -> _Search:
+        return search.replace(cache=decoder.with_room(search.cache, capacity))
 
     def run(search: _Search, *, until_free: int) -> _Search:
-        search = _advance(decoder, rules or Rules(), search, float(length_penalty), size - until_free)
+        while len(written := search.under_way()) > size - until_free:
+            search = with_room(search, bucket(int(written.max()) + 1, length, least=least))
+            search = _advance(decoder, rules or Rules(), search, float(length_penalty), size - until_free)
         tokens[owners], scores[owners] = jax.device_get((search.finished.tokens, search.finished.scores))
         return search
 
     # On an accelerator, a return to the host costs as much as a step.
-    search, together = begin(0), 1 if current_target().is_cpu else max(1, size // 4)
+    search, together = begin(0), 1 if on_cpu else max(1, size // 4)
     for first in range(size, total, size):
         fresh, waiting = begin(first), np.arange(min(size, total - first))
         while len(waiting):
@@ -90,14 +103,22 @@ def beam_search(
             free = np.flatnonzero(~np.asarray(search.searching))[: len(waiting)]
             taken = np.full(size, -1, np.int32)
             taken[free], waiting = waiting[: len(free)], waiting[len(free) :]
+            fresh = with_room(fresh, search.cache.capacity)
             owners[free], search = first + taken[free], _refill(search, fresh, taken)
     run(search, until_free=size)
     return Hypotheses(tokens[:total], scores[:total])
 
 
-@functools.partial(jax.jit, static_argnames=("length", "beam", "n_best"))
+@functools.partial(jax.jit, static_argnames=("length", "capacity", "beam", "n_best"))
 def _begin(
-    decoder: Decoder, source: Padded, start: Any, limits: Array, length: int, beam: int, n_best: int
+    decoder: Decoder,
+    source: Padded,
+    start: Any,
+    limits: Array,
+    length: int,
+    capacity: int,
+    beam: int,
+    n_best: int,
 ) -> _Search:
     batch = len(limits)
 
@@ -106,7 +127,7 @@ def _begin(
 
     live = empty(jnp.where((limits[:, None] > 0) & (jnp.arange(beam)[None] == 0), 0.0, -jnp.inf))
     last, finished = jnp.full((batch, beam), start, jnp.int32), empty(jnp.full((batch, n_best), -jnp.inf))
-    cache = decoder.start(batch * beam, length, source)
+    cache = decoder.start(batch * beam, capacity, source)
     return _Search(
         jnp.zeros(batch, jnp.int32), limits, last, live, finished, jnp.zeros(batch, jnp.int32), cache
     )
@@ -120,9 +141,13 @@ def _refill(search: _Search, fresh: _Search, taken: Int[Array, " batch"]) -> _Se
 
 @functools.partial(jax.jit, donate_argnames="search")
 def _advance(decoder: Decoder, rules: Rules, search: _Search, length_penalty: Any, remaining: Any) -> _Search:
-    """Take steps until at most `remaining` searches go on."""
-    step = functools.partial(_step, decoder, rules, length_penalty)
-    return jax.lax.while_loop(lambda search: search.searching.sum() > remaining, step, search)
+    """Take steps until at most `remaining` searches go on, or one of them has filled the cache."""
+
+    def goes_on(search: _Search) -> Bool[Array, ""]:
+        is_full = search.searching & (search.written >= search.cache.capacity)
+        return (search.searching.sum() > remaining) & ~is_full.any()
+
+    return jax.lax.while_loop(goes_on, functools.partial(_step, decoder, rules, length_penalty), search)
 
 
 def _step(decoder: Decoder, rules: Rules, length_penalty: Any, search: _Search) -> _Search:

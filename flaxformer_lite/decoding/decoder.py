@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from flaxformer_lite.hardware.layout import mesh_of, tracing_on
 from flaxformer_lite.layers.kernels.quantized import Quantized
 from flaxformer_lite.layers.parameters import Own, Params, flatten, role_of, unflatten
-from flaxformer_lite.model.cached import Cache, cached_states, init_cache
+from flaxformer_lite.model.cached import Cache, cached_states, init_cache, resized
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.heads import to_logits
 from flaxformer_lite.model.parts import Parts
@@ -21,6 +21,8 @@ from flaxformer_lite.model.specs import model_specs
 
 Padded = tuple[Int[np.ndarray, "rows length"], Bool[np.ndarray, "rows length"]]
 """Token ids, and True where they are real."""
+
+_resized = jax.jit(resized, static_argnums=(1, 2))
 
 
 class Decoder(struct.PyTreeNode):
@@ -43,6 +45,10 @@ class Decoder(struct.PyTreeNode):
                 source_mask=real,
                 parts=dict(self.parts),
             )
+
+    def with_room(self, cache: Cache, length: int) -> Cache:
+        """The cache, grown or cut to `length` tokens."""
+        return cache if length == cache.capacity else _resized(cache, self.config, length)
 
     def advance(
         self,

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from flaxformer_lite.decoding.decoder import Decoder, Padded, bucket, common_length, pad_rows
 from flaxformer_lite.decoding.sampling import Sampler, sample
-from flaxformer_lite.model.cached import Cache, grown, rewound
+from flaxformer_lite.model.cached import Cache, rewound
 
 BURST = 64
 """The most tokens written before control returns to Python, which is when Ctrl-C is noticed."""
@@ -80,7 +80,7 @@ def generate_tokens(
                 cache.capacity + 1 - max(len(window) for window, n in zip(windows, budget, strict=True) if n)
             )
             if room < 1:
-                cache, room = _grown(decoder, cache, min(2 * cache.capacity, context)), 1
+                cache, room = decoder.with_room(cache, min(2 * cache.capacity, context)), 1
             # From NumPy each time, so that the first burst and the later ones are one compiled program.
             rows = Rows(
                 np.array([w[-1] for w in windows], np.int32), budget, seen, max_tokens - left, numbers
@@ -117,7 +117,7 @@ def _holding(
     if cache is None or len(rows) > 1 or not kept or not cache.can_rewind(kept):
         longest = max(map(len, rows))
         return read_prompts(decoder, pad_rows(rows, longest and bucket(longest, size)), source, size)
-    cache = _grown(decoder, cache, size) if size > cache.capacity else cache
+    cache = decoder.with_room(cache, max(size, cache.capacity))
     return _read_more(
         decoder, cache, kept, pad_rows([rows[0][kept:]], bucket(len(rows[0]) - kept, size, least=32))
     )
@@ -133,11 +133,6 @@ def read_prompts(decoder: Decoder, prompts: Padded, source: Padded | None, size:
 @functools.partial(jax.jit, donate_argnames="cache")
 def _read_more(decoder: Decoder, cache: Cache, kept: Any, more: Padded) -> Cache:
     return decoder.advance(rewound(cache, kept), *map(jnp.asarray, more))[1]
-
-
-@functools.partial(jax.jit, static_argnames="size")
-def _grown(decoder: Decoder, cache: Cache, size: int) -> Cache:
-    return grown(cache, decoder.config, size)
 
 
 @functools.partial(jax.jit, donate_argnames="cache")

@@ -61,15 +61,22 @@ def rewound(cache: Cache, length: Int[Array, ""]) -> Cache:
     return cache.replace(layers=layers, lengths=jnp.minimum(cache.lengths, length))
 
 
-def grown(cache: Cache, config: ModelConfig, length: int) -> Cache:
-    """The same tokens, with room for `length`. Only a layer that has not yet wrapped around gets larger."""
+def resized(cache: Cache, config: ModelConfig, length: int) -> Cache:
+    """The same tokens, with room for `length`. A row that holds more is spoilt.
+
+    Only a layer that has not yet wrapped around changes size.
+    """
 
     def padded(number: int, layer: State) -> State:
         if not isinstance(layer, LayerCache):
             return layer
         more = keys_faced(config, number, length) - layer.keys.shape[2]
-        keys, values = (jnp.pad(x, ((0, 0), (0, 0), (0, more), (0, 0))) for x in (layer.keys, layer.values))
-        return LayerCache(keys, values, jnp.pad(layer.positions, ((0, 0), (0, more)), constant_values=-1))
+        same, slots = (0, 0, 0), (0, more, 0)  # `lax.pad` cuts where `more` is negative.
+        keys, values = (
+            jax.lax.pad(x, jnp.zeros((), x.dtype), (same, same, slots, same))
+            for x in (layer.keys, layer.values)
+        )
+        return LayerCache(keys, values, jax.lax.pad(layer.positions, jnp.int32(-1), (same, slots)))
 
     return cache.replace(layers=tuple(padded(*each) for each in enumerate(cache.layers)), capacity=length)
 

@@ -90,7 +90,7 @@ def test_the_decoding_loops_compile_without_a_second_copy_of_the_weights(device)
 
         def search(decoder):
             start = beam._begin.__wrapped__(
-                decoder, pad_rows([[1], [2]], 32), 0, np.ones(2, np.int32), 16, 2, 1
+                decoder, pad_rows([[1], [2]], 32), 0, np.ones(2, np.int32), 16, 16, 2, 1
             )
             return beam._advance.__wrapped__(decoder, beam.Rules(), start, 1.0, 0).finished
 

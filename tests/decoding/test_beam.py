@@ -81,6 +81,32 @@ def test_searches_that_take_over_a_place_find_what_they_would_alone():
     assert_close(run(slice(None)), jax.tree.map(lambda *x: np.concatenate(x), *alone))
 
 
+@pytest.mark.parametrize(
+    "changes", [{}, dict(layers=3, window=40, full_every=2, mixers=("attention", "attention", "convolution"))]
+)
+def test_a_cache_that_grows_and_shrinks_changes_no_result(changes, monkeypatch):
+    config, sizes = dataclasses.replace(CONFIG, context=70, **changes), []
+    decoder = Decoder(random_params(config, seed=3), np.ones(4, bool), np.zeros(4, bool), config)
+    sources = pad_rows([list(source) for source in itertools.product((1, 2, 3), repeat=2)], 5)
+    limits, with_room = np.array([50, 5, 33, 32, 2, 9, 4, 20, 70], np.int32), Decoder.with_room
+
+    def watched(decoder, cache, length):
+        sizes.append((cache.capacity, length))
+        return with_room(decoder, cache, length)
+
+    monkeypatch.setattr(Decoder, "with_room", watched)
+    found = beam_search(decoder, sources, END, limits, 0.0, length=70, beam=32)
+    assert {(32, 64), (64, 32), (64, 70)} <= set(sizes)
+    forward = jax.jit(
+        lambda tokens: fl.forward(decoder.params, config, tokens, source=sources[0], source_mask=sources[1])
+    )
+    texts = found.tokens[:, 0]
+    scores = reference.log_softmax(np.asarray(forward(np.pad(texts.clip(0), ((0, 0), (1, 0)))[:, :-1])))
+    each = np.take_along_axis(scores, texts.clip(0)[..., None], axis=2)[..., 0]
+    assert (texts >= 0).sum(axis=1).tolist() == limits.tolist()
+    assert_close(found.scores[:, 0], (each * (texts >= 0)).sum(axis=1))
+
+
 @pytest.mark.parametrize("penalty", [0.0, 5.0])
 def test_a_beam_of_one_is_greedy(penalty):
     for found, source, limit in zip(search(1, 1, penalty)[0], SOURCES, LIMITS, strict=True):
