@@ -6,7 +6,6 @@ import math
 from flaxformer_lite.data.batches import Rows
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.target import current_target
-from flaxformer_lite.layers.parameters import unflatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts, any_asks
 from flaxformer_lite.model.presets import preset
@@ -97,9 +96,9 @@ def execution_defaults(settings: Settings, parts: Parts) -> Settings:
 
     A scan stacks a copy of the blocks' weights and gradients, which must fit in what a plan leaves spare.
     """
-    target, shape = current_target(), unflatten(settings)["model"]
-    depths, width = [shape.get(key, 0) for key in ("layers", "encoder_layers")], shape["width"]
-    hidden = (shape.get("ff_width") or 4 * width) * (shape.get("experts") or 1)
+    names, target = ("width", "ff_width", "experts", "layers", "encoder_layers"), current_target()
+    width, ff_width, experts, *depths = (settings.get(f"model.{name}") or 0 for name in names)
+    hidden = (ff_width or 4 * width) * (experts or 1)
     has_room = 8 * sum(depths) * width * (4 * width + 3 * hidden) <= target.memory / 8
     suits = max(depths) > UNROLLED and has_room and not any_asks(parts, "layer", "earlier")
     return {"model.scan": True} if suits and not target.is_cpu else {}

@@ -135,6 +135,7 @@ def test_with_an_old_libtpu_training_and_decoding_fall_back_with_one_warning(cap
         ("h100", {"model.encoder_layers": 1}, True),
         ("a100", {"model.experts": 4, "optimizer.kind": "muon"}, True),
         ("h100x4", {"parallel.tensor": 2, "parallel.strategy": "fsdp"}, True),
+        ("h100x2", {"model.scan": True, "model.layers": 2, "parallel.strategy": "fsdp"}, True),
         ("h100x2", {"model.head_dim": 256}, True),
         ("t4", {}, False),
     ],
