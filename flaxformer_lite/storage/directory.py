@@ -1,7 +1,6 @@
 """The run directory: config.json, the tokenizer, metrics.jsonl and checkpoints/. It stands alone."""
 
 import contextlib
-import inspect
 import json
 import logging
 import os
@@ -10,14 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 import pydantic
 
 from flaxformer_lite.errors import UserError, argument, first_problem
 from flaxformer_lite.layers.parameters import flatten, unflatten
 from flaxformer_lite.storage.buckets import Bucket
-from flaxformer_lite.storage.files import UNSUPPORTED, write_atomically
+from flaxformer_lite.storage.files import write_atomically
+from flaxformer_lite.storage.locks import LOCK, take_lock
 from flaxformer_lite.storage.remote import is_remote
 from flaxformer_lite.storage.snapshot import is_present
 from flaxformer_lite.tokenizing.kinds import make_tokenizer
@@ -145,33 +144,17 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other trainers out. The system drops the lock when its process dies."""
-        is_new = not self.path.exists()
-        # Without locks, newer filelocks fall back to a file that would keep a killed job from restarting.
-        falls_back = "fallback_to_soft" in inspect.signature(filelock.FileLock.__init__).parameters
-        options: dict[str, Any] = {"fallback_to_soft": False} if falls_back else {}
-        lock = filelock.FileLock(
-            (self.path.parent if self.bucket else self.path) / ".lock", timeout=0, **options
-        )
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout as error:
-            raise UserError(
-                f"Another process is training in {self.name}. Wait, or choose another {OUT}."
-            ) from error
-        except (NotImplementedError, OSError) as error:
-            if isinstance(error, OSError) and error.errno not in UNSUPPORTED:
-                raise UserError(
-                    f"Cannot write to {self.name}: {error.strerror}. Choose another {OUT}."
-                ) from error
+        """Keep other trainers out."""
+        is_new, file = not self.path.exists(), (self.path.parent if self.bucket else self.path) / LOCK
+        lock = take_lock(self.path, file, self.name, "training")
+        if not lock.is_locked:
             logger.warning(f"{self.name} is on a file system without locks. Start only one trainer there.")
         try:
             yield
         finally:
             lock.release()
-            if is_new and self.path.exists() and set(os.listdir(self.path)) <= {".lock"}:
-                (self.path / ".lock").unlink(missing_ok=True)
+            if is_new and self.path.exists() and set(os.listdir(self.path)) <= {LOCK}:
+                (self.path / LOCK).unlink(missing_ok=True)
                 self.path.rmdir()
 
     def read_config(self) -> RunConfig:

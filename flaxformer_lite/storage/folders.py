@@ -5,20 +5,17 @@ rename a folder. They are listed before they move, so that the next attempt can 
 """
 
 import contextlib
-import inspect
 import json
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import filelock
 
 from flaxformer_lite.errors import UserError, argument
-from flaxformer_lite.storage.files import UNSUPPORTED, sync, write_atomically
+from flaxformer_lite.storage.files import sync, write_atomically
+from flaxformer_lite.storage.locks import LOCK, take_lock
 
-_LOCK, _LIST, _STAGES = ".lock", ".moving", ".partial-" + "[0-9a-f]" * 12
+_LIST, _STAGES = ".moving", ".partial-" + "[0-9a-f]" * 12
 
 
 @contextlib.contextmanager
@@ -50,7 +47,7 @@ def require_empty(folder: Path) -> None:
     """What an unfinished attempt left does not count."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} exists, and is a file. Choose a new folder with {argument('out')}.")
-    ours = {folder / _LOCK, *_moved(folder)}
+    ours = {folder / LOCK, *_moved(folder)}
     for stage in folder.glob(_STAGES):
         ours |= {stage, *stage.rglob("*")}
     if other := next((path for path in folder.rglob("*") if path not in ours), None):
@@ -85,29 +82,14 @@ def _stamp(path: Path) -> list[int] | None:
 
 @contextlib.contextmanager
 def _locked(out: Path) -> Iterator[None]:
-    """This is the lock that a trainer takes. The system drops it when its process dies."""
+    """This is the lock that a trainer takes."""
     is_new = not out.exists()
-    # Without locks, newer filelocks fall back to a file that would block the attempt after a kill.
-    falls_back = "fallback_to_soft" in inspect.signature(filelock.FileLock.__init__).parameters
-    options: dict[str, Any] = {"fallback_to_soft": False} if falls_back else {}
-    lock = filelock.FileLock(out / _LOCK, timeout=0, **options)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise UserError(
-            f"Another process is writing in {out}. Wait, or choose another {argument('out')}."
-        ) from error
-    except (NotImplementedError, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in UNSUPPORTED:
-            raise UserError(
-                f"Cannot write to {out}: {error.strerror}. Choose another {argument('out')}."
-            ) from error
+    lock = take_lock(out, out / LOCK, str(out), "writing")
     try:
         yield
     finally:
         lock.release()
         with contextlib.suppress(OSError):
-            (out / _LOCK).unlink(missing_ok=True)
+            (out / LOCK).unlink(missing_ok=True)
             if is_new:
                 out.rmdir()  # Only if nothing was written.
