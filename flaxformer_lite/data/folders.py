@@ -8,6 +8,7 @@ from pathlib import Path
 
 from flaxformer_lite.data.files import TextFile
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.storage.locks import LOCK
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def walk(folder: Path) -> Iterator[Path]:
     visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         # A run directory kept beside the data must not become part of it.
-        is_run = "config.json" in names and ("checkpoints" in folders or ".lock" in names)
+        is_run = "config.json" in names and ("checkpoints" in folders or LOCK in names)
         if is_run or (real := os.path.realpath(parent)) in visited:
             folders.clear()
             continue
