@@ -7,7 +7,7 @@ from typing import Any
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.pretrained.tokenizer_export import tokenizer_files
 from flaxformer_lite.tokenizing.chat import turn_ends
-from flaxformer_lite.tokenizing.sentencepiece import SPACE_MARK
+from flaxformer_lite.tokenizing.sentencepiece import SPACE_MARK, SentencePieceTokenizer
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -36,6 +36,8 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     tokens = dict.fromkeys(range(vocab_size), ("", UNUSED)) | {
         i: (name, NORMAL) for name, i in model["vocab"].items()
     }
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        tokens |= {token: (name, USER_DEFINED) for name, token in tokenizer.whole_pieces().items()}
     for added in description.get("added_tokens") or ():
         kind = (
             UNKNOWN

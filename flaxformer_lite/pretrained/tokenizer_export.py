@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from flaxformer_lite.errors import UserError, import_extra
+from flaxformer_lite.errors import UserError
 from flaxformer_lite.pretrained.family import Json
 from flaxformer_lite.tokenizing import marian
 from flaxformer_lite.tokenizing.adding import added_tokens
@@ -86,8 +86,7 @@ def tokenizer_files(
 
 
 def _sentencepiece(tokenizer: SentencePieceTokenizer) -> tuple[list[str], Json]:
-    proto = import_extra("sentencepiece.sentencepiece_model_pb2", "pretrained").ModelProto()
-    proto.ParseFromString(tokenizer.files["tokenizer.model"])
+    proto = tokenizer.proto()
     names = [piece.piece for piece in proto.pieces] + ["</s>"] * (tokenizer.size - len(proto.pieces))
     trainer, rules = proto.trainer_spec, proto.normalizer_spec
     if trainer.model_type == trainer.BPE:
@@ -117,8 +116,7 @@ def _sentencepiece(tokenizer: SentencePieceTokenizer) -> tuple[list[str], Json]:
         steps.append(dict(type="Prepend", prepend=" "))
     steps.append(dict(type="Replace", pattern={"String": " "}, content=SPACE_MARK))
     strip = [dict(type="Strip", content=" ", start=1, stop=0)] if rules.add_dummy_prefix else []
-    # Pieces that a user defined are cut out first, and stay whole.
-    whole = sorted((p.piece for p in proto.pieces if p.type == p.USER_DEFINED), key=len, reverse=True)
+    whole = sorted(tokenizer.whole_pieces(), key=len, reverse=True)
     pattern = {"Regex": "|".join(map(re.escape, whole))}
     cut = dict(type="Split", pattern=pattern, behavior="Isolated", invert=False) if whole else None
     return names, {

@@ -89,7 +89,7 @@ def _of_training(resolved: Resolved) -> Iterator[_Idle]:
         reading = "weights columns encoding header delimiter quote escape quoted tokenized stream"
         yield _Idle("data", reading, "data.function", "on a function's batches")
         yield _Idle("train", "batch_tokens", "data.function", "on a function's batches", True)
-    if recipe.tokenizer.path or recipe.tokenizer.kind != "sentencepiece" or recipe.teacher:
+    if not recipe.tokenizer.is_learnt or recipe.teacher:
         yield _Idle("tokenizer", "vocab_size", "", "where no tokenizer is learnt", True)
     if not recipe.parallel.coordinator:
         yield _Idle("parallel", "processes process_id", "", "without parallel.coordinator")

@@ -30,10 +30,14 @@ class Section(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fal
 
 
 class TokenizerSettings(Section, frozen=True):
-    kind: Literal["sentencepiece", "bytes", "ids"] = "sentencepiece"
+    kind: Literal["sentencepiece", "words", "bytes", "ids"] = "sentencepiece"
     vocab_size: Annotated[int, Field(ge=260, le=2**24)] | None = None
     path: str | None = None
     add: Names = ()
+
+    @property
+    def is_learnt(self) -> bool:
+        return self.kind in ("sentencepiece", "words") and not self.path
 
 
 class Train(Section, TaskSettings, frozen=True):

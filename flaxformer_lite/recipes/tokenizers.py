@@ -15,25 +15,26 @@ from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.storage.remote import RemoteFile, is_remote
 from flaxformer_lite.tasks.data_task import Settings
 from flaxformer_lite.tokenizing.plain import ByteTokenizer, IdTokenizer
-from flaxformer_lite.tokenizing.sentencepiece import SentencePieceTokenizer, train_sentencepiece
+from flaxformer_lite.tokenizing.sentencepiece import SentencePieceTokenizer, train_sentencepiece, train_words
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 
 def new_tokenizer(settings: TokenizerSettings, vocab_size: int, texts: Sequence[Text]) -> Tokenizer:
-    if settings.kind != "sentencepiece":
-        if settings.path:
-            raise UserError(f"tokenizer.path names a tokenizer, but tokenizer.kind is {settings.kind}.")
-        return ByteTokenizer() if settings.kind == "bytes" else IdTokenizer(vocab_size)
     if settings.path:
+        if settings.kind != "sentencepiece":
+            raise UserError(f"tokenizer.path names a tokenizer, but tokenizer.kind is {settings.kind}.")
         return named_tokenizer(settings.path)
-    return learn_tokenizer(texts, settings.vocab_size or max(260, vocab_size))
+    if not settings.is_learnt:
+        return ByteTokenizer() if settings.kind == "bytes" else IdTokenizer(vocab_size)
+    return learn_tokenizer(texts, settings.vocab_size or max(260, vocab_size), words=settings.kind == "words")
 
 
-def learn_tokenizer(texts: Sequence[Text], vocab_size: int) -> Tokenizer:
+def learn_tokenizer(texts: Sequence[Text], vocab_size: int, *, words: bool = False) -> Tokenizer:
     size = sum(text.pieces_size for text in texts)
-    tokenizer = train_sentencepiece((piece for text in texts for piece in text.pieces()), size, vocab_size)
+    pieces = (piece for text in texts for piece in text.pieces())
+    tokenizer = train_words(pieces, vocab_size) if words else train_sentencepiece(pieces, size, vocab_size)
     logger.info(f"Learnt a vocabulary of {tokenizer.size:,} pieces, fitted to {size:,} bytes of text.")
     return tokenizer
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from flaxformer_lite.errors import UserError, import_extra
+from flaxformer_lite.errors import UserError
 from flaxformer_lite.tokenizing.huggingface import HuggingFaceTokenizer
 from flaxformer_lite.tokenizing.kinds import make_tokenizer
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
@@ -68,8 +68,7 @@ def _into_description(tokenizer: HuggingFaceTokenizer, tokens: Sequence[str]) ->
 
 
 def _into_sentencepiece(tokenizer: SentencePieceTokenizer, tokens: Sequence[str]) -> dict[str, bytes]:
-    proto = import_extra("sentencepiece.sentencepiece_model_pb2", "pretrained").ModelProto()
-    proto.ParseFromString(tokenizer.files["tokenizer.model"])
+    proto = tokenizer.proto()
     if len(proto.pieces) != tokenizer.size:
         raise UserError("This SentencePiece model has no end token of its own, so it cannot take others.")
     pieces = [token.replace(" ", SPACE_MARK) for token in tokens]

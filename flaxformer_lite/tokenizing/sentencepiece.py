@@ -6,15 +6,18 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import sentencepiece
 
-from flaxformer_lite.errors import UserError
+from flaxformer_lite.errors import UserError, import_extra
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, fallback_byte
 
 SPACE_MARK = "\u2581"
 TRAINING_BYTES = 20_000_000
 """A tokenizer learns from an even sample of about this much text."""
+_WORD = re.compile(rf" ?(?:[^\s\0{SPACE_MARK}]{{1,100}}|\n)")  # SentencePiece refuses very long pieces.
+_RESERVED = re.compile("<unk>|</s>|<pad>|<0x[0-9A-F]{2}>")
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -65,11 +68,31 @@ class SentencePieceTokenizer(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         return self.processor.decode([token for token in ids if token < self._pieces])
 
+    def proto(self) -> Any:
+        """A copy of the model's description, to read or to edit."""
+        schema = import_extra("sentencepiece.sentencepiece_model_pb2", "pretrained")
+        return schema.ModelProto.FromString(self.files["tokenizer.model"])
+
+    def whole_pieces(self) -> dict[str, int]:
+        """Those that are cut out of a text first, and that no merge makes: words, and added tokens."""
+        return {p.piece: token for token, p in enumerate(self.proto().pieces) if p.type == p.USER_DEFINED}
+
 
 def train_sentencepiece(pieces: Iterable[str | None], size: int, vocab_size: int) -> SentencePieceTokenizer:
     """Learn at most `vocab_size` pieces by BPE from `size` bytes of text."""
     # Each character that SentencePiece sees takes a piece, and it fails if there are too many.
     sample = _without_rare(list(_sample(pieces, TRAINING_BYTES / size)), max(1, (vocab_size - 260) * 3 // 4))
+    return _train(sample, vocab_size)
+
+
+def train_words(pieces: Iterable[str | None], vocab_size: int) -> SentencePieceTokenizer:
+    """A piece for each of the commonest words, with the space before it. Bytes spell the rest."""
+    counts = collections.Counter(word for piece in pieces if piece for word in _WORD.findall(piece))
+    words = [word for word, _ in counts.most_common() if not _RESERVED.fullmatch(word)][: vocab_size - 260]
+    return _train([" "], vocab_size, [word.replace(" ", SPACE_MARK) for word in words])
+
+
+def _train(sample: list[str], vocab_size: int, whole: Sequence[str] = ()) -> SentencePieceTokenizer:
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -90,6 +113,7 @@ def train_sentencepiece(pieces: Iterable[str | None], size: int, vocab_size: int
             bos_id=-1,
             num_threads=min(16, os.cpu_count() or 1),
             minloglevel=2,
+            user_defined_symbols=list(whole),
         )
     except (RuntimeError, ValueError) as error:
         raise UserError(

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 import flaxformer_lite as fl
 from flaxformer_lite.inference.model import prompt_ids
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
-from flaxformer_lite.tokenizing.sentencepiece import train_sentencepiece
+from flaxformer_lite.tokenizing.sentencepiece import train_sentencepiece, train_words
 from tests.helpers import (
     FAMILY_SHAPES,
     assert_identical,
@@ -51,8 +51,13 @@ def test_a_model_comes_back_as_it_left(tmp_path, shape):
 
 @pytest.mark.parametrize(
     "make",
-    [ByteTokenizer, lambda: train_sentencepiece([story()], 9999, 320), foreign_tokenizer],
-    ids=["bytes", "ours", "unigram"],
+    [
+        ByteTokenizer,
+        lambda: train_sentencepiece([story()], 9999, 320),
+        lambda: train_words([story()], 320),
+        foreign_tokenizer,
+    ],
+    ids=["bytes", "ours", "words", "unigram"],
 )
 def test_tokenizers_survive_export(tmp_path, make):
     tokenizer = exported(tmp_path, tokenizer=make()).tokenizer

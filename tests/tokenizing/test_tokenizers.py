@@ -6,15 +6,18 @@ import flaxformer_lite as fl
 from flaxformer_lite.data import corpus
 from flaxformer_lite.data.tokens import text_store
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
-from flaxformer_lite.tokenizing.sentencepiece import SentencePieceTokenizer, train_sentencepiece
+from flaxformer_lite.tokenizing.sentencepiece import SentencePieceTokenizer, train_sentencepiece, train_words
 from flaxformer_lite.tokenizing.tokenizer import stream_text
-from tests.helpers import foreign_tokenizer, read_text, story
+from tests.helpers import TINY, foreign_tokenizer, read_text, story
 
 PIECES = train_sentencepiece([story()], len(story()), 8000)
-both = pytest.mark.parametrize("tokenizer", [PIECES, ByteTokenizer()], ids=["sentencepiece", "bytes"])
+WORDS = train_words([story(), '<unk>\n</s>\n<pad>\n<0x41>\n\0 "a,b" x\u2581y ' + "z" * 9000], 8000)
+ours = pytest.mark.parametrize(
+    "tokenizer", [PIECES, WORDS, ByteTokenizer()], ids=["sentencepiece", "words", "bytes"]
+)
 
 
-@both
+@ours
 @given(st.text())
 @example("A:\n\n  b\t")
 @example(" 👩‍🚀 \u2581 x\u2581\u2581<s></s><pad><unk><0x41>\0\r\n\ufeff\ufffd ")
@@ -24,7 +27,7 @@ def test_nothing_is_lost(tokenizer, text):
     assert not {*tokenizer.end_ids, *tokenizer.unused_ids} & set(ids)
 
 
-@both
+@ours
 @given(st.lists(st.integers(0, 257), max_size=200), st.integers(1, 9))
 def test_streamed_text_equals_the_whole(tokenizer, ids, burst):
     prompt = tokenizer.encode("Un café 日本語")
@@ -46,6 +49,24 @@ def test_an_alphabet_larger_than_the_vocabulary_spills_into_bytes(size):
     tokenizer = train_sentencepiece([text], len(text), size)
     assert tokenizer.size <= size and len(tokenizer.encode("的")) == 1
     assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_the_commonest_words_are_whole_and_the_rest_are_spelt():
+    tokenizer = train_words([" b b b <unk> <unk> \n \n rare"], 263)
+    pieces = map(tokenizer.piece, tokenizer.encode(" <unk> b rare \n"))
+    assert list(pieces) == [" <unk>", " b", " ", *"rare", " \n"]
+
+
+def test_a_run_on_words_counts_a_token_for_each_word_and_line(tmp_path):
+    text = "".join(f" {' '.join(line.split())} \n" for line in story().splitlines())
+    (tmp_path / "a.txt").write_text(text)
+    recipe = TINY | {"tokenizer.kind": "words"}
+    for steps in (2, 3):
+        fl.train(
+            recipe | {"train.steps": steps}, data=tmp_path / "a.txt", out=tmp_path / "run", progress=False
+        )
+    scores = fl.evaluate(tmp_path / "run", data=tmp_path / "a.txt")
+    assert scores["tokens"] == len(text.split()) + text.count("\n")
 
 
 def test_somebody_elses_model():

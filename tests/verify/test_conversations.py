@@ -21,8 +21,10 @@ from lm_eval.tasks import TaskManager
 
 import flaxformer_lite as fl
 from flaxformer_lite.inference.model import prompt_ids
+from flaxformer_lite.tokenizing.adding import with_tokens
 from flaxformer_lite.tokenizing.chat import render, with_template
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
+from flaxformer_lite.tokenizing.sentencepiece import train_sentencepiece, train_words
 from tests.helpers import FAMILY_SHAPES, TINY, ids, metrics, random_params, story
 from tests.verify.peers import SMOL, assert_agrees, loaded, perturbed, tensors
 from tests.verify.test_families import CAUSAL, LLAMA, SIZE
@@ -271,6 +273,25 @@ def test_a_llama_trained_here_runs_in_llama_cpp(text, model, tmp_path):
     assert (tmp_path / "8.gguf").stat().st_size < 0.6 * (tmp_path / "16.gguf").stat().st_size
     with pytest.raises(fl.UserError, match=r"needs model\.activation=silu \(it is squared_relu\)"):
         fl.export(model, out=tmp_path / "default.gguf", format="gguf")
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: train_words([story(), "The cat: 12 naïve"], 400),
+        lambda: with_tokens(train_sentencepiece([story()], 9999, 320), ["naïve", " 3456"]),
+    ],
+    ids=["words", "added"],
+)
+def test_whole_pieces_stay_whole_in_llama_cpp(make, tmp_path):
+    tokenizer, text = make(), story(3, lines=5) + "The cat: 12 naïve dogs, 3456."
+    config = dataclasses.replace(_WIDE, vocab_size=tokenizer.size)
+    fl.export(fl.Model(random_params(config), config, tokenizer), out=tmp_path / "a.gguf", format="gguf")
+    with llama_server(tmp_path / "a.gguf") as client:
+        found = client.post("../tokenize", body={"content": text}, cast_to=object)
+        assert found["tokens"] == tokenizer.encode(text)
+        assert client.post("../detokenize", body=found, cast_to=object)["content"] == text
 
 
 _WIDE = dataclasses.replace(
