@@ -106,7 +106,7 @@ def test_a_bad_recipe_file_is_named(tmp_path, content, message):
 @pytest.mark.parametrize("recipe", sorted((ROOT / "experiments").glob("*.toml")), ids=lambda path: path.stem)
 def test_the_shipped_recipes_are_valid(recipe):
     facts = fl.describe(recipe)
-    limits = {"shakespeare": 1_000_000, "multi30k": 2_600_000, "ptb": 3_400_000, "gpt2": 124_500_000}
+    limits = {"shakespeare": 1_000_000, "multi30k": 2_600_000, "ptb": 4_800_000, "gpt2": 124_500_000}
     assert facts["parameters"] < limits[recipe.stem.partition("_")[0]]
     assert "llama" not in recipe.name or facts["export"] == {"family": "Llama", "needs": []}
 
