@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
+# Containers often set this, and then every command that a test starts compiles JAX's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo install test test-slow lint verify benchmarks
 
 demo: install
@@ -32,10 +35,11 @@ verify: $(VENV)/.with-verify
 benchmarks: $(VENV)/.with-benchmarks
 	$(BIN)/python -m experiments.benchmarks $(ARGS)
 
-$(BIN)/python:
+$(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 
 # An empty file for each extra notes that it is installed.
-$(VENV)/.with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+$(VENV)/.with-%: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(VENV) --editable '.[$*]'
 	touch $@

@@ -1,7 +1,10 @@
 """Every test, and every command that a test starts, runs on eight simulated CPU devices and offline."""
 
+import contextlib
 import os
 import socket
+from importlib import metadata
+from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 # The models are tiny, so the time goes into compiling them.
@@ -10,6 +13,10 @@ os.environ["XLA_FLAGS"] = (
     " --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
     f" {os.environ.get('TEST_XLA_FLAGS', '')}"
 )
+if metadata.version("jaxlib").startswith("0.10."):  # Its older code generator takes half the time.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+# Otherwise the path of the compilation cache is part of every key in it.
+os.environ["JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES"] = "none"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 # Before any client of a bucket is imported, so that none asks a cloud's metadata server.
 os.environ |= dict(
@@ -27,6 +34,7 @@ jaxtyping.install_import_hook(["flaxformer_lite.layers", "flaxformer_lite.model"
 import filelock
 import hypothesis
 import jax
+import platformdirs
 import pytest
 from typer.testing import CliRunner
 
@@ -60,9 +68,17 @@ def once(shared):
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(shared):
-    folder = shared / "cache"
+    """Tokens and downloads are made afresh for each session. Compiled programs last, as they do for users."""
+    folder, compiled = (
+        shared / "cache",
+        Path(platformdirs.user_cache_dir("flaxformer_lite"), "compiled-tests"),
+    )
+    for each in (folder, compiled):
+        each.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        (folder / "compiled").symlink_to(compiled)
     os.environ["FLAXFORMER_LITE_CACHE"] = str(folder)
-    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    jax.config.update("jax_compilation_cache_dir", str(compiled))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     return folder
 

@@ -83,7 +83,7 @@ def _shown(example: Arrays, tokenizer: Tokenizer, config: ModelConfig) -> Json:
             texts[name] = _marked(tokens, None, tokenizer)
             shown |= {} if targets is None else {f"{side}targets": targets.tolist()}
         elif (tokens[1:] == targets[:-1]).all():
-            texts[name] = _marked(np.append(tokens, targets[-1]), np.append(0, weights), tokenizer)
+            texts[name] = _marked(np.append(tokens, targets[-1]), np.pad(weights, (1, 0)), tokenizer)
         else:
             texts[name] = _marked(tokens, None, tokenizer)
             texts[f"{side}targets"] = _marked(targets, weights, tokenizer)

@@ -91,7 +91,7 @@ class PolicyGradient(Sampling):
             self._warn(step, "cut", arrays["_cut_off"][:-1].all())
         self.show(step, replies, [f"  [reward {reward:.3g}]" for reward in rewards])
         per_reply = {"_advantages": advantages} | {_LOGGED + name: values for name, values in logged.items()}
-        arrays |= {name: np.append(values, 0).astype(np.float32) for name, values in per_reply.items()}
+        arrays |= {name: np.pad(np.asarray(values, np.float32), (0, 1)) for name, values in per_reply.items()}
         return {name: array[places] for name, array in arrays.items()} | {"weights": batch["weights"]}
 
     def loss(self, model: Network, batch: Batch) -> tuple[Array, dict[str, Array]]:
