@@ -1,6 +1,7 @@
 """The calls that join runs to views: what the commands do, from Python."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,18 +11,19 @@ from typing import Any, Literal, overload
 import jax
 import numpy as np
 
+from flaxformer_lite.addresses import is_remote, shown
 from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.text import Text
 from flaxformer_lite.errors import UserError, argument, check_whole
 from flaxformer_lite.hardware.process import Parallel, keep_freed_memory, start_devices, use_every_core
 from flaxformer_lite.inference.loading import load_model
-from flaxformer_lite.inference.model import Model, adapter_of, beside
-from flaxformer_lite.inference.translation import BEAM, LENGTH_PENALTY
+from flaxformer_lite.inference.model import Model, provenance_of
+from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.pretrained.gguf import write_gguf
-from flaxformer_lite.pretrained.peft import write_adapter
+from flaxformer_lite.pretrained.peft import Adapter, write_adapter
 from flaxformer_lite.pretrained.writing import write_pretrained
 from flaxformer_lite.recipes.checks import config_after
 from flaxformer_lite.recipes.request import (
@@ -45,7 +47,6 @@ from flaxformer_lite.storage.buckets import destination
 from flaxformer_lite.storage.cache import keep_compiled_programs
 from flaxformer_lite.storage.checkpoints import best_of_each_scale, folders
 from flaxformer_lite.storage.directory import RunDirectory
-from flaxformer_lite.storage.remote import is_remote
 from flaxformer_lite.storage.snapshot import read_progress
 from flaxformer_lite.tasks import task_for
 from flaxformer_lite.tasks.data_task import RowShape, Scoring
@@ -185,8 +186,8 @@ def evaluate(
     data: DataArgument = None,
     source: Location | None = None,
     target: Location | None = None,
-    beam: int = BEAM,
-    length_penalty: float = LENGTH_PENALTY,
+    beam: int | None = None,
+    length_penalty: float | None = None,
     tokenized: bool = False,
     columns: str | Sequence[str | int] | None = None,
     encoding: str | None = None,
@@ -248,15 +249,17 @@ def export(model: Model | Location, *, out: Location, format: str = "transformer
         raise UserError(
             f"This model has its own {', '.join(model.parts)}, which other libraries do not have."
         )
-    # A longer context alone changes no weight and no formula.
-    edits = [edit for edit in beside(model).get("edits", ()) if not edit.startswith("model.context ")]
-    if format == "peft" and edits:
-        raise UserError(f"An adapter cannot hold all of this model: {edits[0]}. Export the whole model.")
+    if model.task_params:
+        raise UserError(
+            f"This model's task has parameters of its own ({', '.join(flatten(model.task_params))}), which "
+            "other libraries have no place for. model.save keeps them. To leave them out, export "
+            "dataclasses.replace(model, task_params={})."
+        )
     with destination(
         out, last={"transformers": "config.json", "peft": "adapter_config.json"}.get(format)
     ) as path:
         if format == "peft":
-            write_adapter(adapter_of(model), model.config, model.tokenizer, path)
+            write_adapter(_adapter_of(model), model.config, model.tokenizer, path)
         elif format == "gguf":
             write_gguf(model.params, model.config, model.tokenizer, path, bits)
         else:
@@ -332,15 +335,22 @@ def default_out(recipe: Any, data: Any, init: Any) -> str:
     """`runs/` and a name made from the recipe's, the first file's and the starting model's."""
     first = data[0] if isinstance(data, list | tuple) and data else data
     # A model's name may hold dots, as Qwen2.5-0.5B does, and end in a revision.
-    names = [os.fspath(init).replace("@refs/pr/", "@pr")] if isinstance(init, Location) else []
-    names += [
-        Path(name).absolute().name.partition(".")[0] for name in (recipe, first) if isinstance(name, Location)
-    ]
+    names = [shown(os.fspath(init)).replace("@refs/pr/", "@pr")] if isinstance(init, Location) else []
+    files = [shown(os.fspath(name)) for name in (recipe, first) if isinstance(name, Location)]
+    names += [Path(name).absolute().name.partition(".")[0] for name in files]
     named = [Path(name).absolute().name for name in names if name]
     unnamed = "demo" if data is None else "run"
     return os.path.join(
         "runs", re.sub(r"[^\w-]+", "_", "-".join(dict.fromkeys(filter(None, named)))) or unnamed
     )
+
+
+def _adapter_of(model: Model) -> Adapter:
+    if (adapter := provenance_of(model).adapter) is None:
+        raise UserError(
+            "This model has no adapter to write. Only a run that was trained with lora.rank has one."
+        )
+    return dataclasses.replace(adapter, edits=(*adapter.edits, *provenance_of(model).edits))
 
 
 def _loaded(model: Model | Location, dtype: str | None) -> Model:

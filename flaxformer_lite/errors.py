@@ -8,6 +8,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from flaxformer_lite.addresses import redacted_text
+
 _ARGUMENT = re.compile("\ue000(\\w+)\ue001")
 
 
@@ -15,8 +17,8 @@ class UserError(ValueError):
     """Bad input or settings. The message names the cause; the command prints it without a traceback."""
 
     def __init__(self, message: str = "") -> None:
-        self.wording = message
-        super().__init__(_ARGUMENT.sub(r"\1=", message))
+        self.wording = redacted_text(message)
+        super().__init__(_ARGUMENT.sub(r"\1=", self.wording))
 
     def for_command(self) -> str:
         """The message, with flags in place of Python's arguments."""

@@ -1,6 +1,7 @@
-"""The public interface as lines of text. `python -m tests.interface` prints them."""
+"""The public interface as lines of text. `python -m tests.interface` writes fixtures/interface.txt."""
 
 import inspect
+from pathlib import Path
 
 import typer
 
@@ -10,12 +11,18 @@ from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.recipes.schema import KEY_TYPES
 
+FILE = Path(__file__).parent / "fixtures/interface.txt"
+
 
 def callables():
     found = {name: getattr(fl, name) for name in fl.__all__ if name != "layers"}
     found |= {f"layers.{name}": getattr(fl.layers, name) for name in fl.layers.__all__}
-    methods = {name: value for name, value in vars(fl.Model).items() if inspect.isfunction(value)}
-    return found | {f"Model.{name}": value for name, value in methods.items() if name[0] != "_"}
+    return found | methods(fl.Model)
+
+
+def methods(kind):
+    public = {name: value for name, value in vars(kind).items() if name[0] != "_"}
+    return {f"{kind.__name__}.{name}": value for name, value in public.items() if inspect.isfunction(value)}
 
 
 def parameters(function):
@@ -32,8 +39,11 @@ def flags():
 
 
 def lines():
-    """A line for each promise, so that an addition changes no line that was there."""
-    for name, function in callables().items():
+    """Yield a line for each documented name, argument, flag, key, tap and parameter path."""
+    for name, value in vars(fl.Task).items():
+        if name[0] != "_" and not inspect.isfunction(value):
+            yield f"attribute Task.{name}"
+    for name, function in (callables() | methods(fl.Task) | methods(fl.Event)).items():
         yield f"name {name}"
         for index, parameter in enumerate(parameters(function)):
             place = index if parameter.kind == parameter.POSITIONAL_OR_KEYWORD else "keyword"
@@ -47,5 +57,9 @@ def lines():
     yield from (f"parameter {path}" for path in flatten(model_specs(config)))
 
 
+def text():
+    return "".join(f"{line}\n" for line in sorted(lines()))
+
+
 if __name__ == "__main__":
-    print(*lines(), sep="\n")
+    FILE.write_text(text())

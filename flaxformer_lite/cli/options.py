@@ -3,7 +3,7 @@
 import sys
 from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 import flaxformer_lite as fl
 from flaxformer_lite.views.terminal import printable, say
@@ -42,8 +42,10 @@ PartNames = Annotated[
     list[str] | None,
     Option("--part", metavar="NAME=MODULE:FUNCTION", help="A part that the run swapped. Repeatable."),
 ]
-Beam = Annotated[int, Option(help="Hypotheses kept at each step; 1 is greedy.")]
-LengthPenalty = Annotated[float, Option(help="Scores are divided by length to this power.")]
+Beam = Annotated[int | None, Option(help="Hypotheses kept at each step; by default the model's own, or 4.")]
+LengthPenalty = Annotated[
+    float | None, Option(help="Scores are divided by length to this power; by default the model's own, or 1.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -79,17 +81,6 @@ def input_lines(name: str, encoding: str | None) -> list[str]:
         else open_file(name, encoding)
     )
     return list(file.lines())
-
-
-def search_options(context: Context, beam: int, length_penalty: float) -> tuple[int, float]:
-    """Where the user said nothing, the defaults that give way to the model's own."""
-    from flaxformer_lite.inference.translation import BEAM, LENGTH_PENALTY
-
-    said = [
-        getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
-        for name in ("beam", "length_penalty")
-    ]
-    return beam if said[0] else BEAM, length_penalty if said[1] else LENGTH_PENALTY
 
 
 def show(text: str, end: str = "\n") -> None:

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
 import flaxformer_lite as fl
 from flaxformer_lite.cli.options import (
@@ -27,7 +27,6 @@ from flaxformer_lite.cli.options import (
     Tensor,
     input_lines,
     load,
-    search_options,
     show,
     typed_text,
 )
@@ -35,13 +34,12 @@ from flaxformer_lite.views.terminal import in_blocks
 
 
 def translate(
-    context: Context,
     model: ModelName,
     input_file: Annotated[
         str, Option("--input", metavar="FILE", help="One sentence to a line; - is standard input.")
     ] = "-",
-    beam: Beam = 4,
-    length_penalty: LengthPenalty = 1.0,
+    beam: Beam = None,
+    length_penalty: LengthPenalty = None,
     n_best: Annotated[
         int | None, Option(help="Print this many for each line, as: line, score, text.")
     ] = None,
@@ -61,7 +59,6 @@ def translate(
     from flaxformer_lite.inference.model import decoder_of
     from flaxformer_lite.inference.translation import Translator
 
-    beam, length_penalty = search_options(context, beam, length_penalty)
     loaded = load(model, checkpoint, dtype, parts, tensor)
     translator = Translator(
         decoder_of(loaded), loaded.tokenizer, 1 if n_best is None else n_best, beam, length_penalty,
@@ -75,14 +72,13 @@ def translate(
 
 
 def evaluate(
-    context: Context,
     model: ModelName,
     data: Data = None,
     source: Source = None,
     target: Target = None,
     as_json: AsJson = False,
-    beam: Beam = 4,
-    length_penalty: LengthPenalty = 1.0,
+    beam: Beam = None,
+    length_penalty: LengthPenalty = None,
     tokenized: Annotated[
         bool, Option("--tokenized", help="The text is tokenized already: score it as it stands.")
     ] = False,
@@ -114,7 +110,6 @@ def evaluate(
     parts: PartNames = None,
 ) -> None:
     """Score a language model's loss, a translator's BLEU or a classifier's accuracy, or run tasks."""
-    beam, length_penalty = search_options(context, beam, length_penalty)
     scores = fl.evaluate(
         load(model, checkpoint, dtype, parts, tensor), data=data, source=source, target=target, beam=beam,
         length_penalty=length_penalty, tokenized=tokenized, columns=columns, encoding=encoding,

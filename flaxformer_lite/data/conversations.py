@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import json
-import logging
 import os
 import re
 from typing import Any, Self
@@ -11,8 +10,9 @@ from typing import Any, Self
 from flaxformer_lite.data.readers.record import Record
 from flaxformer_lite.data.text import Examples
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.storage.cache import Notices
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 Messages = list[dict[str, Any]]
 

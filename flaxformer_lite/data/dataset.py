@@ -1,13 +1,12 @@
 """From a recipe's `data` section to training and validation text."""
 
 import dataclasses
-import logging
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from flaxformer_lite.addresses import is_remote, shown
 from flaxformer_lite.data import earlier
 from flaxformer_lite.data.corpus import Corpus
 from flaxformer_lite.data.downloads import local_copy
@@ -29,10 +28,11 @@ from flaxformer_lite.data.streams.choosing import Streaming, read_whole
 from flaxformer_lite.data.streams.shard import Shard
 from flaxformer_lite.data.text import Examples, Text
 from flaxformer_lite.errors import UserError, argument
+from flaxformer_lite.storage.cache import Notices
 from flaxformer_lite.storage.directory import FORMAT
-from flaxformer_lite.storage.remote import RemoteFile, check_room, is_remote, shown
+from flaxformer_lite.storage.remote import RemoteFile, check_room, without_copies
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 DownloadBar = Callable[[str], Any]
 """Makes a progress bar, in pooch's protocol, for an address."""
@@ -146,8 +146,7 @@ class Dataset:
             return None
         found, offered = self._listed(paths), self._listed(valid_paths)
         held = (offered.valid or offered.train) if valid_paths else found.valid
-        taken = {os.path.realpath(file.address) for file in held}
-        chosen = [file for file in found.train if os.path.realpath(file.address) not in taken]
+        chosen = without_copies(found.train, held)
         if found.train and not chosen:
             logger.warning(
                 "The validation text is the training text, so its loss says nothing about new text."
@@ -323,7 +322,7 @@ class Dataset:
         if is_remote(location) and not is_pinned(location):
             return str(RemoteFile(location).local_copy())
         try:
-            return local_copy(location, argument(name), self.bar(location) if self.bar else False)
+            return local_copy(location, argument(name), self.bar(shown(location)) if self.bar else False)
         except UserError as error:
             raise UserError(f"{error.wording}{_other_downloads(self.data, location)}") from error
 

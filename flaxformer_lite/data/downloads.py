@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from flaxformer_lite.addresses import shown
 from flaxformer_lite.data.listing import is_pinned
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.storage.cache import cache_folder, unwritable_cache
@@ -17,25 +18,26 @@ def local_copy(location: str, flag: str, progress: Any = False) -> str:
     import requests
 
     address, _, checksum = location.partition("#sha256=")
+    name = shown(address)
     if not re.fullmatch("[0-9a-fA-F]{64}", checksum):
-        raise UserError(f"The address {address} needs its checksum as #sha256= and 64 hexadecimal digits.")
+        raise UserError(f"The address {name} needs its checksum as #sha256= and 64 hexadecimal digits.")
     pooch.get_logger().setLevel("WARNING")
     try:
         return pooch.retrieve(
             address,
             f"sha256:{checksum}",
-            fname=Path(address.partition("?")[0]).name,
+            fname=Path(name).name,
             path=cache_folder("downloads") / checksum[:16],
             downloader=pooch.HTTPDownloader(progressbar=progress, chunk_size=2**16, timeout=30),
         )
     except requests.RequestException as error:
         cause = f"status {error.response.status_code}" if error.response is not None else "no connection"
         raise UserError(
-            f"Cannot download {address} ({cause}). Get that file and pass it with {flag}."
-        ) from error
+            f"Cannot download {name} ({cause}). Get that file and pass it with {flag}."
+        ) from None  # The library's exceptions hold the whole address.
     except OSError as error:
         raise unwritable_cache(error) from error
-    except ValueError as error:
+    except ValueError:
         raise UserError(
-            f"{address} does not match its checksum, so it was not kept. Pass a good copy with {flag}."
-        ) from error
+            f"{name} does not match its checksum, so it was not kept. Pass a good copy with {flag}."
+        ) from None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,9 +17,9 @@ from flaxformer_lite.data.reading import Reading
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.text import Text, key_of, name_of
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.cache import remembered
+from flaxformer_lite.storage.cache import Notices, remembered
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 _PAIRS = ("sentences", "prompts", "instructions", "labels")
 _TEXTS: dict[str, Any] = {"running text": Corpus, "conversations": Conversations, "preferences": Preferences}

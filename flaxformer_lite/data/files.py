@@ -7,7 +7,6 @@ import functools
 import gzip
 import hashlib
 import io
-import logging
 import lzma
 import math
 import os
@@ -21,14 +20,14 @@ from typing import IO, Any
 import charset_normalizer
 
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.cache import remembered
+from flaxformer_lite.storage.cache import Notices, remembered
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 CHUNK = 2**18
 MAX_LINE = 2**26

@@ -1,6 +1,5 @@
 """Which files of a folder are data."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -8,9 +7,10 @@ from pathlib import Path
 
 from flaxformer_lite.data.files import TextFile
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.storage.cache import Notices
 from flaxformer_lite.storage.locks import LOCK
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 HIDDEN = re.compile(r"\..*|~\$.*|thumbs\.db|desktop\.ini|__macosx|__pycache__", re.IGNORECASE | re.DOTALL)
 BACKUP = re.compile(r".*(~|\.(bak|orig|sw[op]))|#.*#", re.IGNORECASE | re.DOTALL)

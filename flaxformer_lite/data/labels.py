@@ -1,7 +1,6 @@
 """Labelled texts: which fields hold them, and how their labels are spelt."""
 
 import collections
-import logging
 import numbers
 import re
 import unicodedata
@@ -10,8 +9,9 @@ from collections.abc import Collection, Sequence
 from flaxformer_lite.data.readers import headings
 from flaxformer_lite.data.readers.record import Record
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.storage.cache import Notices
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 _MISSING = ("-1", "-100", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-")
 _HINT = (

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from flaxformer_lite.addresses import is_remote, is_web, shown
 from flaxformer_lite.data.files import suffix_of
 from flaxformer_lite.data.folders import (
     ABOUT,
@@ -21,7 +22,7 @@ from flaxformer_lite.data.folders import (
 )
 from flaxformer_lite.data.splits import file_splits
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.remote import RemoteFile, files_under, is_remote, is_web, matching, shown
+from flaxformer_lite.storage.remote import RemoteFile, files_under, matching
 
 MAX_SHARDS = 1_000_000
 _RANGE = r"\{(\d{1,18})\.\.(\d{1,18})\}"

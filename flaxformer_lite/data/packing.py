@@ -1,7 +1,6 @@
 """Batches of examples. Several share a row, kept apart by segment ids, so one shape serves them all."""
 
 import hashlib
-import logging
 
 import numpy as np
 from jaxtyping import Int
@@ -9,9 +8,9 @@ from jaxtyping import Int
 from flaxformer_lite.data.batches import Arrays, Indices, Rows
 from flaxformer_lite.data.tokens import COUNTED, ID, LAST, Store
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.cache import cached_array
+from flaxformer_lite.storage.cache import Notices, cached_array
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 Lengths = Int[np.ndarray, "examples 2"]
 

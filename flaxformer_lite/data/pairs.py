@@ -2,16 +2,15 @@
 
 import dataclasses
 import itertools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 from flaxformer_lite.data.files import TextFile
 from flaxformer_lite.data.text import Examples, key_of
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.cache import remembered
+from flaxformer_lite.storage.cache import Notices, remembered
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 Pair = tuple[str, str]
 Form = Literal["sentences", "prompts", "instructions", "labels"]

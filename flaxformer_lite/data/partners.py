@@ -1,6 +1,5 @@
 """Texts that belong together, such as a query and its passage, perhaps with a third that only seems to."""
 
-import logging
 from collections.abc import Sequence
 from typing import Self
 
@@ -13,8 +12,9 @@ from flaxformer_lite.data.reading import Part, Reading
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.text import Examples, Text, key_of, name_of
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.storage.cache import Notices
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 _ROLES = (
     ("anchor", "query", "question", "sentence1", "sent0"),

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -16,8 +15,9 @@ from flaxformer_lite.data.reading import Reading
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.text import Examples, Text, key_of, name_of
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.storage.cache import Notices
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 QUESTIONS = ("question", "problem", "instruction", "query")
 """What these hold is asked of a model. The other fields' texts are continued."""

@@ -2,16 +2,15 @@
 
 import collections
 import functools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flaxformer_lite.data.readers import PLAIN, Format, Source
 from flaxformer_lite.data.readers.record import Record
 from flaxformer_lite.data.settings import Data
-from flaxformer_lite.storage.cache import remembered
+from flaxformer_lite.storage.cache import Notices, remembered
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 MAX_NAMES = 1000
 """Nested objects may have other keys in every record."""

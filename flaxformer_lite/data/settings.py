@@ -6,6 +6,8 @@ from typing import Annotated, ClassVar
 import pydantic
 from pydantic import Field
 
+from flaxformer_lite.addresses import shown
+
 Paths = Annotated[
     tuple[str, ...], pydantic.BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 ]
@@ -56,7 +58,7 @@ class Data(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
     @property
     def source_names(self) -> list[str]:
         """Each training file's name, with its number if names alone would not tell them apart."""
-        names = [PurePath(path.partition("#")[0]).name.partition(".")[0] for path in self.train]
+        names = [PurePath(shown(path).partition("#")[0]).name.partition(".")[0] for path in self.train]
         return [name if name and names.count(name) == 1 else f"{name}{i}" for i, name in enumerate(names, 1)]
 
     @property

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,8 +13,9 @@ from jaxtyping import Float
 
 from flaxformer_lite.data.files import open_file
 from flaxformer_lite.errors import UserError, import_extra
+from flaxformer_lite.storage.cache import Notices
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 RATE, FRAME, HOP = 16_000, 400, 160
 """Samples in a second, in a frame of 25 ms, and from one frame to the next."""

@@ -1,14 +1,14 @@
 """What trains and what validates: by the names of files and folders, or else by holding examples out."""
 
 import hashlib
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from flaxformer_lite.errors import UserError, argument
+from flaxformer_lite.storage.cache import Notices
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 MAX_VALIDATION_EXAMPLES = 1000
 _SPLITS = (

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,10 +14,10 @@ from flaxformer_lite.data.streams.rows import Streamed
 from flaxformer_lite.data.streams.texts import Ids, Stream, checked_ids
 from flaxformer_lite.data.text import Examples, Text
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.cache import cache_folder, cached_array
+from flaxformer_lite.storage.cache import Notices, cache_folder, cached_array
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, describe_loss
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 Store = Integer[np.ndarray, " tokens"]
 

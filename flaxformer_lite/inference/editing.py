@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 from flaxformer_lite.hardware.layout import Layout
-from flaxformer_lite.inference.stored import StoredModel
+from flaxformer_lite.inference.stored import Checkpoint, StoredModel
 from flaxformer_lite.layers.kernels.quantized import Quantized
-from flaxformer_lite.layers.parameters import Param, Params, flatten, initialize, unflatten
+from flaxformer_lite.layers.parameters import Param, flatten, initialize, unflatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.model.specs import model_specs
@@ -43,8 +43,10 @@ def edited(
     kept = {p for p in after if p in before and _fits(before[p], after[p]) and not p.startswith(remade)}
     new, dropped = [p for p in after if p not in kept], [p for p in before if p not in kept]
 
-    def read_params(layout: Layout, dtype: Any) -> Params:
-        read, params = flatten(stored.read_params(layout, dtype)), {}
+    def read_edited(layout: Layout, dtype: Any) -> Checkpoint:
+        checkpoint = stored.read(layout, dtype)
+        # Each old array is freed once its new one is made.
+        read, params, checkpoint = flatten(checkpoint.params), {}, dataclasses.replace(checkpoint, params={})
         for path, spec in after.items():
             if path not in kept:
                 array = flatten(initialize(jax.random.key(seed), {path: spec}))[path]
@@ -57,7 +59,7 @@ def edited(
                 params[path] = array
                 continue
             params[path] = put(layout, spec, array, dtype)
-        return unflatten(params)
+        return dataclasses.replace(checkpoint, params=unflatten(params))
 
     edits = [
         f"model.{name} goes from {getattr(stored.config, name)} to {getattr(config, name)}"
@@ -67,10 +69,11 @@ def edited(
     edits += [f"{len(tokens):,} token(s) are added, from id {old_tokenizer().size:,}"] if tokens else []
     edits += [f"{_listed(new, after)} are new, and start untrained"] if new else []
     edits += [f"{_listed(dropped, before)} are left out"] if dropped else []
-    untrained = tuple(dict.fromkeys([*(path for path in stored.new if path in kept), *new]))
+    past = stored.provenance
+    untrained = tuple(dict.fromkeys([*(path for path in past.new if path in kept), *new]))
     return dataclasses.replace(
-        stored, config=config, read_tokenizer=tokenizer, read_params=read_params, parts=parts,
-        new=untrained, edits=(*stored.edits, *edits),
+        stored, config=config, read_tokenizer=tokenizer, read=read_edited, parts=parts,
+        provenance=dataclasses.replace(past, new=untrained, edits=(*past.edits, *edits)),
     )  # fmt: skip
 
 

@@ -19,9 +19,9 @@ from flaxformer_lite.errors import UserError, argument, check_whole, first_probl
 from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.inference.editing import edited
-from flaxformer_lite.inference.model import Model, beside, model_of
+from flaxformer_lite.inference.model import Model, provenance_of
 from flaxformer_lite.inference.overflow import overflows
-from flaxformer_lite.inference.stored import StoredModel
+from flaxformer_lite.inference.stored import Checkpoint, Provenance, StoredModel
 from flaxformer_lite.inference.weights import Weights
 from flaxformer_lite.layers.kernels.quantized import Quantized
 from flaxformer_lite.layers.parameters import Own, Params, Specs, flatten, unflatten
@@ -30,13 +30,21 @@ from flaxformer_lite.model.parts import Parts, checked_parts
 from flaxformer_lite.model.precision import compute_dtype, with_float16_if_faster
 from flaxformer_lite.model.specs import check_shapes, count_parameters, model_specs
 from flaxformer_lite.model.storing import abstract_params, as_dicts, check_parts, from_dicts, put
+from flaxformer_lite.pretrained.adapter_base import FrozenBase
 from flaxformer_lite.pretrained.peft import Adapter, open_pretrained
 from flaxformer_lite.pretrained.reading import Track
 from flaxformer_lite.storage.checkpoints import read_checkpoint
 from flaxformer_lite.storage.directory import RunConfig, RunDirectory
 from flaxformer_lite.storage.functions import code_fingerprint, names_of
 from flaxformer_lite.storage.migrations import specs_as_begun
-from flaxformer_lite.storage.snapshot import DamagedError, read_arrays, read_each, stored_shapes, verify
+from flaxformer_lite.storage.snapshot import (
+    DamagedError,
+    params_digest,
+    read_arrays,
+    read_each,
+    stored_shapes,
+    verify,
+)
 from flaxformer_lite.tokenizing.adding import added_tokens
 from flaxformer_lite.training.costs import check_tensor, readable_bytes
 from flaxformer_lite.training.lora import Lora
@@ -77,7 +85,7 @@ def open_model(
 ) -> StoredModel:
     if isinstance(name, Model):
         return _in_memory(name)
-    run, parts = name if isinstance(name, RunDirectory) else RunDirectory(name), checked_parts(parts)
+    run = name if isinstance(name, RunDirectory) else RunDirectory(name)
     if not run.is_run:
         if checkpoint != "best":
             raise UserError(f"{run.name} is not a run directory, so it has no checkpoints to choose from.")
@@ -85,9 +93,13 @@ def open_model(
         return StoredModel(
             source.config,
             source.read_tokenizer,
-            lambda layout, dtype: source.read_params(layout, dtype, track),
+            lambda layout, dtype: Checkpoint(source.read_params(layout, dtype, track)),
+            source.fingerprint,
         )
+    return _open_run(run, checkpoint, checked_parts(parts))
 
+
+def _open_run(run: RunDirectory, checkpoint: str | int, parts: Parts) -> StoredModel:
     stored = run.read_config()
     recipe = StoredRecipe.of(run, stored)
     _compare_parts(run.name, recipe.parts, stored.code, parts)
@@ -95,40 +107,47 @@ def open_model(
     specs = specs_as_begun(model_specs(recipe.model, parts), stored.began_in_format)
     tokenizer = functools.cache(lambda: run.read_tokenizer(stored))
 
-    beside: dict[str, Any] = {"reward": recipe.reward, "trained": (stored.task, recipe.train)}
     own = {
         f"{TASK}.{path}": Own(tuple(shape), ("",) * len(shape)) for path, shape in stored.task_shapes.items()
     }
 
-    def read_trained(specs: Specs, layout: Layout, dtype: Any) -> Params:
+    def read_trained(specs: Specs, layout: Layout, dtype: Any) -> Checkpoint:
         declared = specs | unflatten(own)
         params = read_checkpoint(
             run, checkpoint, lambda folder: _read_params(folder, declared, layout, dtype)
         )
-        beside["task_params"] = params.pop(TASK, {})
-        return params
+        task_params = params.pop(TASK, {})
+        return Checkpoint(params, task_params)
 
-    def read_params(layout: Layout, dtype: Any) -> Params:
+    def read(layout: Layout, dtype: Any) -> Checkpoint:
         tuning = Tuning(
             **dict(recipe.lora), only=recipe.train.get("only", ()), new=tuple(stored.start.new),
             added_tokens=added_tokens(tokenizer()),
         )  # fmt: skip
         if not tuning.freezes_base:
             return read_trained(specs, layout, dtype)
-        params, held = read_trained(tuning.trained(specs), layout, jnp.float32), tuning.base_dtype
-        if tuning.rank:
-            beside["adapter"] = Adapter(flatten(params), tuning.alpha, recipe.init or "")
-            beside["edits"] = (*stored.start.edits, *["train.only trains whole arrays"] * bool(tuning.only))
-        base = run.fetched(run.path / "base")
+        trained, held = read_trained(tuning.trained(specs), layout, jnp.float32), tuning.base_dtype
+        base = functools.partial(read_base, run.fetched(run.path / "base"), specs, layout)
         if dtype == np.int8 or held != np.int8:
-            return tuning.merged(params, read_base(base, specs, layout, dtype, held))
-        merged = tuning.merged(params, read_base(base, specs, layout, held))
-        return _placed(merged, specs, layout, dtype)
+            params = tuning.merged(trained.params, base(dtype, held))
+        else:
+            params = _placed(tuning.merged(trained.params, base(held)), specs, layout, dtype)
+        edits = (*stored.start.edits, *(["train.only trains whole arrays"] if tuning.only else []))
+        frozen = FrozenBase(functools.partial(base, held), layout, held)
+        adapter = Adapter(flatten(trained.params), tuning.alpha, recipe.init or "", edits, frozen)
+        return Checkpoint(params, trained.task_params, adapter if tuning.rank else None)
+
+    def fingerprint() -> str:
+        base = [run.path / "base"] if (run.path / "base").exists() else []
+        return read_checkpoint(run, checkpoint, lambda folder: params_digest(folder, *base))
 
     def step() -> int | None:
         return read_checkpoint(run, checkpoint, lambda folder: int(folder.name)) if stored.text else None
 
-    return StoredModel(recipe.model, tokenizer, read_params, parts, recipe.lora.base_dtype, beside, step)
+    provenance = Provenance(task=stored.task, reward=recipe.reward, train=recipe.train)
+    return StoredModel(
+        recipe.model, tokenizer, read, fingerprint, parts, recipe.lora.base_dtype, provenance, step
+    )
 
 
 def _compare_parts(run: str, recorded: dict[str, str], code: dict[str, str], parts: Parts) -> None:
@@ -162,10 +181,13 @@ def _in_memory(model: Model) -> StoredModel:
     check_shapes(model.params, specs, "this model")
 
     is_int8 = any(isinstance(x, Quantized) for x in flatten(model.params).values())
-    read_params = functools.partial(_placed, model.params, specs)
+
+    def read(layout: Layout, dtype: Any) -> Checkpoint:
+        return Checkpoint(_placed(model.params, specs, layout, dtype), model.task_params)
+
     return StoredModel(
-        model.config, lambda: model.tokenizer, read_params, model.parts, np.int8 if is_int8 else np.float32,
-        new=beside(model).get("new", ()),
+        model.config, lambda: model.tokenizer, read, lambda: name_in_memory(model), model.parts,
+        np.int8 if is_int8 else np.float32, Provenance(new=provenance_of(model).new),
     )  # fmt: skip
 
 
@@ -207,31 +229,29 @@ def load_model(
     name = name.name if isinstance(name, RunDirectory) else name
     config, tokens = edit(stored.config)
     stored = edited(stored, config, checked_parts(parts), tokens)
-    for change in stored.edits:
+    for change in stored.provenance.edits:
         logger.warning(f"In {name}, {change}.")
     # The kernel and precision that a run trained with belong to the machine it trained on.
     config = dataclasses.replace(stored.config, dtype="auto" if wanted == "int8" else wanted, kernel="auto")
 
-    def read(config: ModelConfig) -> Params:
+    def read(config: ModelConfig) -> Checkpoint:
         storage = jnp.dtype(
             "float32" if dtype is None else "int8" if wanted == "int8" else compute_dtype(config)
         )
         check_parts(storage, checked_parts(parts))
         size = count_parameters(model_specs(config, parts)) * storage.itemsize
-        return stored.read_params(inference_layout(config, size, tensor), storage)
+        return stored.read(inference_layout(config, size, tensor), storage)
 
     tokenizer = stored.read_tokenizer()
-    params = read(config := with_float16_if_faster(config))
-    if config.dtype == "float16" and overflows(params, config, stored.parts):
+    arrays = read(config := with_float16_if_faster(config))
+    if config.dtype == "float16" and overflows(arrays.params, config, stored.parts):
         logger.warning(f"The activations of {name} overflow float16, so it computes in float32.")
-        del params
-        params = read(config := dataclasses.replace(config, dtype="float32"))
-    weights = Weights(params, is_shared=False)
+        del arrays
+        arrays = read(config := dataclasses.replace(config, dtype="float32"))
     shown = Path(name).resolve().name if os.path.isdir(name) else os.fspath(name)  # Pages get shared.
-    others = stored.beside | dict(
-        name=shown, new=stored.new, edits=(*stored.beside.get("edits", ()), *stored.edits)
-    )
-    return model_of(weights, config, tokenizer, stored.parts, **others)
+    provenance = dataclasses.replace(stored.provenance, name=shown, adapter=arrays.adapter)
+    weights = Weights(arrays.params, is_shared=False, provenance=provenance)
+    return Model(weights, config, tokenizer, stored.parts, task_params=arrays.task_params)
 
 
 def inference_layout(config: ModelConfig, weight_bytes: int, tensor: int | None = None) -> Layout:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,13 +19,13 @@ from flaxformer_lite.inference.generation import Options, continue_all, make_opt
 from flaxformer_lite.inference.samples import Sample, sample_all
 from flaxformer_lite.inference.saving import save_model
 from flaxformer_lite.inference.scoring import conversation_log_probs, pair_log_probs, text_log_probs
-from flaxformer_lite.inference.translation import BEAM, LENGTH_PENALTY, Translator
+from flaxformer_lite.inference.stored import Provenance
+from flaxformer_lite.inference.translation import Translator
 from flaxformer_lite.inference.weights import Weights
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts, checked_parts
 from flaxformer_lite.model.specs import count_parameters, model_specs
-from flaxformer_lite.pretrained.peft import Adapter
 from flaxformer_lite.tokenizing.chat import Message, render
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, checked_ids, warn_of_loss
 
@@ -34,25 +34,35 @@ Prompt = str | Sequence[int]
 Conversation = Sequence[Message]
 
 
+class _ParamsField:
+    """`Model.params`, kept as `Weights` so that its declared form is made only if it is read."""
+
+    def __set__(self, model: "Model", params: Params | Weights) -> None:
+        vars(model)["_weights"] = params if isinstance(params, Weights) else Weights(params, is_shared=True)
+
+    def __get__(self, model: "Model | None", _: type) -> Params:
+        if model is None:
+            raise AttributeError("params")  # This tells dataclasses that the field has no default.
+        return model._weights.declared()
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """`params` and `config` are what `forward` takes; `tokenizer` has `encode` and `decode`."""
+    """A model with its tokenizer. It is frozen: `dataclasses.replace` makes a changed one.
 
-    params: Params
-    config: ModelConfig
-    tokenizer: Tokenizer
+    `params` and `config` are what `forward` takes. `task_params` are what the task that trained it learnt
+    beside it, such as a head of its own.
+    """
+
+    params: _ParamsField = _ParamsField()
+    config: ModelConfig  # type: ignore[misc]
+    tokenizer: Tokenizer  # type: ignore[misc]
     parts: Parts = dataclasses.field(default_factory=dict)
+    task_params: Params = dataclasses.field(default_factory=dict, kw_only=True)
     _weights: Weights = dataclasses.field(init=False)
-    _beside: Mapping[str, Any] = dataclasses.field(default_factory=dict, init=False)
-    _made: dict[str, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        vars(self).update(parts=checked_parts(self.parts), _weights=Weights(self.params, is_shared=True))
-
-    @property
-    def task_params(self) -> Params:
-        """What the task that trained it learnt beside it, such as a head of its own."""
-        return self._beside.get("task_params", {})
+        object.__setattr__(self, "parts", checked_parts(self.parts))
 
     def __repr__(self) -> str:
         count = count_parameters(model_specs(self.config, self.parts))
@@ -60,7 +70,7 @@ class Model:
 
     def save(self, out: str | os.PathLike) -> None:
         """Write a new folder that `load`, `init` and every command open."""
-        save_model(self.params, self.config, self.tokenizer, self.parts, out)
+        save_model(self.params, self.config, self.tokenizer, self.parts, self.task_params, out)
 
     def generate(
         self,
@@ -176,8 +186,8 @@ class Model:
         self,
         sentences: Sequence[str],
         *,
-        beam: int = BEAM,
-        length_penalty: float = LENGTH_PENALTY,
+        beam: int | None = None,
+        length_penalty: float | None = None,
         max_tokens: int | None = None,
         prefix: str = "",
         split_sentences: bool = False,
@@ -187,7 +197,8 @@ class Model:
 
         `prefix` is put before each source, as T5 wants. With `split_sentences`, a line's sentences are
         translated one by one, and joined again. The search stops once as many hypotheses have ended as the
-        beam holds; an `exact` one goes on while any can still win. BART and Marian bring their own defaults.
+        beam holds; an `exact` one goes on while any can still win. By default `beam` and
+        `length_penalty` are the model's own, as BART and Marian have them, or else 4 and 1.
         """
         translator = Translator(
             self._decoder, self.tokenizer, 1, beam, length_penalty, max_tokens, prefix, split_sentences, exact
@@ -199,8 +210,8 @@ class Model:
         sentences: Sequence[str],
         *,
         n: int,
-        beam: int = BEAM,
-        length_penalty: float = LENGTH_PENALTY,
+        beam: int | None = None,
+        length_penalty: float | None = None,
         max_tokens: int | None = None,
         prefix: str = "",
         exact: bool = False,
@@ -278,36 +289,23 @@ class Model:
 
     @property
     def _decoder(self) -> Decoder:
+        self._weights.check_unchanged()
+        return self._made_decoder
+
+    @functools.cached_property
+    def _made_decoder(self) -> Decoder:
         params = self._weights.for_decoding(self.config, self.parts)
-        if self._made.get("params") is not params:
-            masks = self.tokenizer.vocabulary_masks(self.config.vocab_size)
-            decoder = make_decoder(params, self.config, self.parts, *masks)
-            self._made.update(params=params, decoder=decoder, chat=None)
-        return self._made["decoder"]
+        masks = self.tokenizer.vocabulary_masks(self.config.vocab_size)
+        return make_decoder(params, self.config, self.parts, *masks)
 
     @property
     def _chat(self) -> Chat:
-        decoder = self._decoder
-        self._made["chat"] = self._made["chat"] or Chat(decoder, self.tokenizer)
-        return self._made["chat"]
+        self._weights.check_unchanged()
+        return self._made_chat
 
-    if not TYPE_CHECKING:  # Or a type checker would accept any attribute.
-
-        def __getattr__(self, name: str) -> Params:
-            """The `params` of a model that `model_of` made."""
-            if name != "params":
-                raise AttributeError(f"'Model' object has no attribute {name!r}")
-            return self._weights.declared()
-
-
-def model_of(
-    weights: Weights, config: ModelConfig, tokenizer: Tokenizer, parts: Parts, **others: Any
-) -> Model:
-    """A model whose `params` are made only if they are read. `replace` leaves out the `others`."""
-    model = Model({}, config, tokenizer, parts)
-    del vars(model)["params"]
-    vars(model).update(_weights=weights, _beside=others)
-    return model
+    @functools.cached_property
+    def _made_chat(self) -> Chat:
+        return Chat(self._decoder, self.tokenizer)
 
 
 def decoder_of(model: Model) -> Decoder:
@@ -315,17 +313,8 @@ def decoder_of(model: Model) -> Decoder:
     return model._decoder
 
 
-def beside(model: Model) -> Mapping[str, Any]:
-    """What was read with its weights: an adapter, a task's parameters, and what an edit changed."""
-    return model._beside
-
-
-def adapter_of(model: Model) -> Adapter:
-    if "adapter" not in model._beside:
-        raise UserError(
-            "This model has no adapter to write. Only a run that was trained with lora.rank has one."
-        )
-    return model._beside["adapter"]
+def provenance_of(model: Model) -> Provenance:
+    return model._weights.provenance
 
 
 def chat_of(model: Model) -> Chat:

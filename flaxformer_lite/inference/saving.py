@@ -15,10 +15,16 @@ from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.storage.folders import new_folder
 from flaxformer_lite.storage.functions import code_fingerprint, names_of
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
+from flaxformer_lite.training.network import TASK
 
 
 def save_model(
-    params: Params, config: ModelConfig, tokenizer: Tokenizer, parts: Parts, out: str | os.PathLike
+    params: Params,
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    parts: Parts,
+    task_params: Params,
+    out: str | os.PathLike,
 ) -> None:
     if not isinstance(tokenizer, Tokenizer):
         raise UserError(
@@ -29,12 +35,17 @@ def save_model(
     settings = flatten({"model": dataclasses.asdict(config)}) | {
         key: names_of(f)[0] for key, f in functions.items()
     }
-    arrays = unflatten({path: dequantize(x) for path, x in flatten(params).items()})
+    own = {TASK: task_params} if task_params else {}
+    arrays = unflatten({path: dequantize(x) for path, x in flatten(params | own).items()})
     with destination(out, last="config.json") as path, new_folder(path, last="config.json") as stage:
         staged = RunDirectory(stage)
         staged.name = os.fspath(out)  # For messages.
         with Saver(staged) as saver:
             saver.save(staged.checkpoints / "0", {"params": arrays}, {})
         staged.write_config(
-            settings, tokenizer, text={}, code={key: code_fingerprint(f) for key, f in functions.items()}
+            settings,
+            tokenizer,
+            text={},
+            code={key: code_fingerprint(f) for key, f in functions.items()},
+            task_shapes={path: x.shape for path, x in flatten(task_params).items()},
         )

@@ -1,7 +1,7 @@
-"""A model that has been found, and not yet read."""
+"""A model that has been found and not yet read, and the record of where a model came from."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,34 @@ from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
+from flaxformer_lite.pretrained.peft import Adapter
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """Where a model's weights came from. A model that is given other weights has none."""
+
+    name: str = "a model from Python"
+    task: str | None = None
+    reward: str | None = None
+    train: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The `train` section of the run that made it."""
+    new: tuple[str, ...] = ()
+    """The paths of parameters that an edit brought, and that have not trained."""
+    edits: tuple[str, ...] = ()
+    """What was changed as it was loaded, in words."""
+    adapter: Adapter | None = None
+    """What a LoRA run learnt, unmerged."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """The arrays that are read together, so that all are of one step."""
+
+    params: Params
+    task_params: Params = dataclasses.field(default_factory=dict)
+    adapter: Adapter | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,17 +46,14 @@ class StoredModel:
 
     config: ModelConfig
     read_tokenizer: Callable[[], Tokenizer]
-    read_params: Callable[[Layout, Any], Params]
+    read: Callable[[Layout, Any], Checkpoint]
     """Takes the layout and the dtype."""
+    fingerprint: Callable[[], str]
+    """Hashes the stored weights."""
     parts: Parts = dataclasses.field(default_factory=dict)
-    """Those that its weights were made with."""
+    """The parts that its weights were made with."""
     dtype: Any = np.float32
-    """In which its weights are held already."""
-    beside: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """Reading a run's weights leaves its LoRA `adapter` and its `task_params` here."""
+    """The dtype that its weights have already."""
+    provenance: Provenance = dataclasses.field(default_factory=Provenance)
     step: Callable[[], int | None] = lambda: None
-    """Of the checkpoint that is read, if it is a run."""
-    new: tuple[str, ...] = ()
-    """The paths of parameters that an edit brought, and that have not trained."""
-    edits: tuple[str, ...] = ()
-    """What was changed, in words."""
+    """Gives the step of the checkpoint that is read, if it is a run."""

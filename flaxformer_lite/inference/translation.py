@@ -26,25 +26,14 @@ _SENTENCE_END = re.compile(r"""[.!?…]+(?:\s?[»”]|["'’)\]])*\s+|[。！？
 _ABBREVIATION = re.compile(r"(?:\b(?:[^\W\d]|Mrs?|Ms|Dr|Prof|St|Sra?|Jr|Mme|Mlle|Nr|No|vs|ca|bzw)|^\W*\d+)$")
 
 
-class _UnsaidInt(int):
-    pass
-
-
-class _UnsaidFloat(float):
-    pass
-
-
-BEAM, LENGTH_PENALTY = _UnsaidInt(4), _UnsaidFloat(1.0)
-"""Defaults that give way to a model's own generation settings, as the same numbers from the user do not."""
-
-
 @dataclasses.dataclass
 class Translator:
     decoder: Decoder
     tokenizer: Tokenizer
     n_best: int = 1
-    beam: int = 1
-    length_penalty: float = 1.0
+    beam: int | None = None
+    length_penalty: float | None = None
+    """Where these two are None, the model's generation settings hold, or else 4 and 1."""
     max_tokens: int | None = None
     prefix: str = ""
     split_sentences: bool = False
@@ -54,16 +43,12 @@ class Translator:
     def __post_init__(self) -> None:
         require(self.decoder.config, "translate")
         settings = self.tokenizer.generation
-        if isinstance(self.beam, _UnsaidInt):
-            self.beam = settings.get("num_beams", self.beam)
-        if isinstance(self.length_penalty, _UnsaidFloat):
-            self.length_penalty = settings.get("length_penalty", self.length_penalty)
-        check_whole("beam", self.beam, 1, MAX_BEAM)
-        if not 1 <= check_whole("n", self.n_best, -(2**31)) <= self.beam:
-            raise UserError(
-                f"A beam of {self.beam} gives from 1 to {self.beam} translations, not {self.n_best}."
-            )
-        check_number("length_penalty", self.length_penalty, lambda x: abs(x) <= 10, "from -10 to 10")
+        beam = settings.get("num_beams", 4) if self.beam is None else self.beam
+        penalty = settings.get("length_penalty", 1.0) if self.length_penalty is None else self.length_penalty
+        self._beam = check_whole("beam", beam, 1, MAX_BEAM)
+        if not 1 <= check_whole("n", self.n_best, -(2**31)) <= beam:
+            raise UserError(f"A beam of {beam} gives from 1 to {beam} translations, not {self.n_best}.")
+        self._penalty = check_number("length_penalty", penalty, lambda x: abs(x) <= 10, "from -10 to 10")
         if self.max_tokens is not None:
             check_whole("max_tokens", self.max_tokens, 1)
         if self.split_sentences and self.n_best > 1:
@@ -115,8 +100,8 @@ class Translator:
             rows = [sources[index] for index in chosen]
             limits = np.array([self._limit(len(row)) for row in rows], np.int32)
             result = beam_search(
-                decoder, pad_rows(rows, width), tokenizer.start_id, limits, self.length_penalty,
-                length=self._limit(width), beam=int(self.beam), n_best=self.n_best, rules=rules,
+                decoder, pad_rows(rows, width), tokenizer.start_id, limits, self._penalty,
+                length=self._limit(width), beam=int(self._beam), n_best=self.n_best, rules=rules,
             )  # fmt: skip
             for index, tokens, scores in sorted(
                 zip(chosen, result.tokens, result.scores.tolist(), strict=True)

@@ -1,15 +1,15 @@
 """A model's arrays in their two forms: as they are declared, and as decoding reads them fastest."""
 
-import functools
 import logging
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from flaxformer_lite.decoding.transposing import as_declared, transpose_for_decoding
+from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.target import current_target
+from flaxformer_lite.inference.stored import Provenance
 from flaxformer_lite.layers.parameters import Params, flatten, unflatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.part_checks import part_faults
@@ -22,42 +22,54 @@ logger = logging.getLogger(__name__)
 class Weights:
     """Each form is made when it is first asked for, and asking for one never changes the other."""
 
-    def __init__(self, params: Params, *, is_shared: bool) -> None:
+    def __init__(self, params: Params, *, is_shared: bool, provenance: Provenance | None = None) -> None:
         """Arrays that nobody else holds are rearranged in place, so that they are held only once."""
-        self._declared: Params | None = params if is_shared else None
-        self._arrays = {} if is_shared else flatten(params)
-        self._leaves: list[Any] = []
-        self._decoded: Params | None = None
+        self.provenance = provenance or Provenance()
+        self._arrays = flatten(params)
+        self._declared = (unflatten(self._arrays), self._arrays) if is_shared else None
+        """The tree that was handed out, and its arrays by path."""
 
     def declared(self) -> Params:
         if self._declared is None:
-            self._declared = unflatten(as_declared(self._arrays))
-            self._leaves = jax.tree.leaves(self._declared)
-        return self._declared
+            arrays = self._declared_arrays()
+            self._declared = unflatten(arrays), arrays
+        self.check_unchanged()
+        return self._declared[0]
+
+    def _declared_arrays(self) -> dict[str, Any]:
+        return as_declared(self._arrays)
+
+    def check_unchanged(self) -> None:
+        """Refuse an assignment into the tree afterwards. JAX needs plain dicts, which cannot refuse it."""
+        if self._declared is None:
+            return
+        now, arrays = flatten(self._declared[0]), self._declared[1]
+        if now.keys() != arrays.keys() or any(now[path] is not arrays[path] for path in now):
+            self._declared = unflatten(arrays), arrays
+            raise UserError(
+                "A Model is frozen, so the assignment into its params is undone. Change a copy, such as "
+                "jax.tree.map(lambda x: x, model.params), and call dataclasses.replace(model, params=copy)."
+            )
 
     def for_decoding(self, config: ModelConfig, parts: Parts) -> Params:
-        """The same object every time, unless the user has put other arrays into `params`."""
-        leaves = jax.tree.leaves(self._declared)
-        is_same = len(leaves) == len(self._leaves) and all(map(operator.is_, leaves, self._leaves))
-        if self._decoded is None or not is_same:
-            for fault in part_faults(config, parts):
-                logger.warning(fault)
-            if self._declared is not None:
-                self._arrays = flatten(jax.device_put(self._declared))
-            if sum(getattr(x, "nbytes", 0) for x in leaves) < current_target().memory / 4:  # Room for a copy.
-                transpose_for_decoding(self._arrays, model_specs(config, parts))
-            self._decoded, self._leaves = unflatten(self._arrays), leaves
-        return self._decoded
+        for fault in part_faults(config, parts):
+            logger.warning(fault)
+        held = self._declared[1] if self._declared else {}
+        self._arrays = jax.device_put(held) if held else self._arrays
+        if sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(held)) < current_target().memory / 4:
+            transpose_for_decoding(self._arrays, model_specs(config, parts))  # There is room for a copy.
+        return unflatten(self._arrays)
 
 
 class LiveWeights(Weights):
     """A run's own arrays. It decodes with its adapters beside the base, and merges them only when asked."""
 
     def __init__(self, attached: Callable[[], Params], merged: Callable[[], Params]) -> None:
-        self._attached, self._merged = functools.cache(attached), functools.cache(merged)
+        super().__init__({}, is_shared=False)
+        self._attached, self._merged = attached, merged
 
-    def declared(self) -> Params:
-        return self._merged()
+    def _declared_arrays(self) -> dict[str, Any]:
+        return flatten(self._merged())
 
     def for_decoding(self, config: ModelConfig, parts: Parts) -> Params:
         return self._attached()

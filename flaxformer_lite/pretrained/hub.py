@@ -1,6 +1,8 @@
 """Finding a Hugging Face model's files, in a folder, in a bucket or on the hub."""
 
+import contextlib
 import difflib
+import hashlib
 import json
 import logging
 import re
@@ -8,11 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from flaxformer_lite.addresses import is_remote
 from flaxformer_lite.errors import UserError, import_extra
+from flaxformer_lite.pretrained.wrapping import is_in_tower
 from flaxformer_lite.storage.buckets import Bucket
-from flaxformer_lite.storage.remote import is_remote
-
-logger = logging.getLogger(__name__)
+from flaxformer_lite.storage.cache import cache_folder, file_digest
+from flaxformer_lite.storage.files import write_atomically
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 HUB_NAME = r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w.+-]*(/\w[\w.+-]*)*))?"
@@ -66,7 +69,7 @@ class Repository:
             ) from error
         errors = import_extra("huggingface_hub.errors", "pretrained")
         logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # It narrates every retry.
-        if hub.try_to_load_from_cache(self.hub_name, name, revision=self._revision) is hub._CACHED_NO_EXIST:
+        if self._cached(name, hub) is hub._CACHED_NO_EXIST:
             return None
         try:
             path = Path(hub.hf_hub_download(self.hub_name, name, revision=self._revision))
@@ -85,21 +88,43 @@ class Repository:
             # A mirror's 404 does not say whether the file or the model is missing. config.json settles that.
             response = getattr(error.__cause__, "response", None)
             if name != "config.json" and getattr(response, "status_code", None) == 404:
+                with contextlib.suppress(OSError):
+                    write_atomically(self._absence(name), "")
                 return None
-            # Offline, the cache has only what was needed before.
-            if name == WEIGHTS and isinstance(
-                hub.try_to_load_from_cache(self.hub_name, INDEX, revision=self._revision), str
-            ):
+            if name != "config.json" and self._is_known_to_lack(name, hub):
                 return None
-            if name == "chat_template.jinja":
-                return None  # If it is needed, chatting says that there is none.
-            if name in ("generation_config.json", "tokenizer_config.json"):
-                logger.warning(f"The hub did not say whether {self.name} has {name}; going on without it.")
-                return None
+            if isinstance(config := self._cached("config.json", hub), str):
+                raise UserError(
+                    f"The cache lacks {name} of {self.name}, and the hub did not say whether there is one. "
+                    "Load the model once with a network. Or, to use only the files that are here, name "
+                    f"their folder: {Path(config).parent}"
+                ) from error
             raise UserError(
                 f"There is no folder {self.name}, and the hub did not give its {name}. "
                 "Check the spelling and the network; a private model needs: hf auth login"
             ) from error
+
+    def _cached(self, name: str, hub: Any) -> Any:
+        return hub.try_to_load_from_cache(self.hub_name, name, revision=self._revision)
+
+    def _absence(self, name: str) -> Path:
+        """Where a mirror's 404 is noted. The hub's client notes only the hub's own."""
+        key = hashlib.sha256(f"{self.hub_name} {self._revision} {name}".encode()).hexdigest()
+        return cache_folder("absent") / key
+
+    def _is_known_to_lack(self, name: str, hub: Any) -> bool:
+        """Offline, a file that is not in the cache may merely never have been fetched."""
+        if self._absence(name).exists() or (name == WEIGHTS and isinstance(self._cached(INDEX, hub), str)):
+            return True
+        with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):  # `hf download` keeps a listing.
+            return all(
+                f.path != name for f in hub.get_cached_repo_tree(self.hub_name, revision=self._revision)
+            )
+        return False
+
+    def weights_digest(self) -> str:
+        digests = " ".join(map(file_digest, self.weight_files(is_in_tower)))
+        return hashlib.sha256(digests.encode()).hexdigest()
 
     def json(self, name: str, kind: type = dict) -> Any:
         """The file's settings, or none if there is no such file."""

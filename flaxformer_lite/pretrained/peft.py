@@ -16,12 +16,14 @@ from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.specs import model_specs
-from flaxformer_lite.pretrained.hub import HUB_NAME, Repository
-from flaxformer_lite.pretrained.reading import Pretrained, read_tensor, tensor_names
+from flaxformer_lite.pretrained.adapter_base import FrozenBase, difference, find_base, naming
+from flaxformer_lite.pretrained.hub import Repository
+from flaxformer_lite.pretrained.reading import Pretrained, read_tensor, tensor_metadata, tensor_names
 from flaxformer_lite.pretrained.tokenizer_export import tokenizer_files
 from flaxformer_lite.pretrained.tokenizer_import import adapted_tokenizer
 from flaxformer_lite.pretrained.wrapping import unwrapped, wrapped
 from flaxformer_lite.pretrained.writing import in_family_terms, write_folder
+from flaxformer_lite.storage.cache import file_digest
 from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.tokenizing.tokenizer import TEMPLATE_FILE, Tokenizer
 
@@ -46,6 +48,9 @@ class Adapter:
     arrays: dict[str, Any]
     alpha: float
     base: str
+    edits: tuple[str, ...] = ()
+    """What else was changed in the base, in words."""
+    frozen: FrozenBase | None = None
 
 
 def open_pretrained(name: str) -> Pretrained:
@@ -82,7 +87,7 @@ class _Adapted(Pretrained):
         if options.get("revision") and not Path(base).expanduser().is_dir():  # A folder has no revisions.
             base = f"{base}@{options['revision']}"
         try:
-            super().__init__(Repository(base))
+            super().__init__(find_base(base, own, tensor_metadata(path)))
         except UserError as error:
             raise UserError(f"The adapter {own.name} is for {base}, as its {CONFIG} says. {error}") from error
         kept = [name for name in stored if not self._is_left_out(name.removeprefix(_PREFIX))]
@@ -126,11 +131,18 @@ class _Adapted(Pretrained):
             raise UserError(f"The adapter {self.own.name} does not fit {name} in {self.name}.")
         return weight.astype(np.float32) + self.scale * ((b @ a).T if flipped else b @ a)
 
+    def fingerprint(self) -> str:
+        return f"{super().fingerprint()} + {self.scale:g} {file_digest(self.path)}"
+
     def read_tokenizer(self) -> Tokenizer:
         return adapted_tokenizer(super().read_tokenizer(), self.own)
 
 
 def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, out: Path) -> None:
+    # A longer context alone changes no weight and no formula.
+    if edits := [edit for edit in adapter.edits if not edit.startswith("model.context ")]:
+        raise UserError(f"An adapter cannot hold all of this model: {edits[0]}. Export the whole model.")
+    trained_config = config
     family, config, arrays = in_family_terms(
         config, {path: np.asarray(x) for path, x in adapter.arrays.items()}
     )
@@ -151,11 +163,11 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
             *(arrays.get(f"{path}.b", np.zeros((0, specs[path].shape[1]))) for path in link.ours)
         )
         factors[str(link.theirs)] = [(a.T, b.T if family.name == "GPT-2" else link.to_theirs(b))]
-    if isinstance(base := _open_base(adapter.base), _Adapted):
+    if isinstance(base := _open_base(adapter, trained_config), _Adapted):
         for name in base.targets:
             a, b = base.factors(name)
             factors.setdefault(name, []).append((a, b * (base.scale / scale)))
-    if base and base.is_wrapped and family.keeps_wrapper:
+    if base.is_wrapped and family.keeps_wrapper:
         factors = {wrapped(name): pairs for name, pairs in factors.items()}
     rank, tensors = max(sum(len(a) for a, _ in pairs) for pairs in factors.values()), {}
     for name, pairs in factors.items():
@@ -164,40 +176,34 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
         tensors[f"{stem}lora_A.weight"] = np.pad(a, (spare, (0, 0))).astype(np.float32)
         tensors[f"{stem}lora_B.weight"] = np.pad(b, ((0, 0), spare)).astype(np.float32)
 
-    alpha = scale * rank
+    alpha, (names, metadata) = scale * rank, naming(base.repository)
     options = dict(
         peft_type="LORA", task_type="SEQ_2_SEQ_LM" if config.encoder_layers else "CAUSAL_LM",
-        **_naming(base.repository if base else adapter.base),
+        **names,
         r=rank, lora_alpha=round(alpha) if math.isclose(alpha, round(alpha)) else alpha,
         target_modules=sorted(name.removesuffix(".weight") for name in factors),
         fan_in_fan_out=family.name == "GPT-2", inference_mode=True,
     )  # fmt: skip
     differs = TEMPLATE_FILE in tokenizer.files or isinstance(base, _Adapted)
     files = tokenizer_files(tokenizer, for_encoder=False) if differs else {}
-    write_folder(out, WEIGHTS, tensors, files | {CONFIG: json.dumps(options, indent=2).encode()})
+    write_folder(out, WEIGHTS, tensors, files | {CONFIG: json.dumps(options, indent=2).encode()}, **metadata)
 
 
-def _open_base(name: str) -> Pretrained | None:
-    """What the run began from, if PEFT could open it too."""
+def _open_base(adapter: Adapter, config: ModelConfig) -> Pretrained:
+    """Open what the run began from, and refuse it unless the adapter, put on it, gives the trained model."""
+    name, instead = adapter.base, "Export the whole model instead."
     if name.startswith("<") or RunDirectory(name).is_run:
-        logger.warning(f"PEFT cannot open {name}. Export that model too, and name its folder in {CONFIG}.")
-        return None
-    try:
-        return open_pretrained(name)
-    except UserError as error:
-        logger.warning(
-            f"This run began from {name}, which PEFT will need and which cannot be opened from here: {error} "
-            "Export again where it can be, or export the whole model."
+        raise UserError(
+            f"This run began from {name}, which PEFT cannot open: an adapter needs a Hugging Face model as "
+            f"its base. {instead}"
         )
-        return None
-
-
-def _naming(base: Repository | str) -> dict[str, str]:
-    """How the adapter's config names its model, from whichever folder it is read."""
-    if isinstance(base, Repository) and base.folder:
-        return {"base_model_name_or_path": str(base.folder.absolute())}
-    name = base if isinstance(base, str) else base.name
-    if on_hub := re.fullmatch(HUB_NAME, name, re.ASCII):
-        revision = {"revision": on_hub["revision"]} if on_hub["revision"] else {}
-        return {"base_model_name_or_path": on_hub["name"]} | revision
-    return {"base_model_name_or_path": name}
+    try:
+        base = open_pretrained(name)
+        changed = adapter.frozen and difference(base, adapter.frozen, config)
+    except UserError as error:
+        raise UserError(
+            f"This run began from {name}, which an adapter needs. {error.wording} Or export the whole model."
+        ) from error
+    if changed:
+        raise UserError(f"{name} has changed since this run began from it: its {changed} differs. {instead}")
+    return base

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import hashlib
+import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -64,6 +66,11 @@ class Pretrained:
 
     def read_tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.repository, self.family, self.settings, self.config)
+
+    def fingerprint(self) -> str:
+        """Hash the config and the weights."""
+        settings = json.dumps(self.settings, sort_keys=True)
+        return hashlib.sha256(f"{settings} {self.repository.weights_digest()}".encode()).hexdigest()
 
     def read_params(self, layout: Layout, dtype: Any, track: Track = iter) -> Params:
         specs, links = flatten(model_specs(self.config)), self.family.all_links(self.config)
@@ -163,6 +170,11 @@ class Pretrained:
 def tensor_names(path: Path) -> list[str]:
     with _opened(path) as file:
         return list(file.keys())
+
+
+def tensor_metadata(path: Path) -> dict[str, str]:
+    with _opened(path) as file:
+        return file.metadata() or {}
 
 
 def read_tensor(path: Path, name: str) -> np.ndarray:

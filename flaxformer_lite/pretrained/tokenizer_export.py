@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from flaxformer_lite.errors import UserError
@@ -22,8 +23,10 @@ def tokenizer_files(
     template = {name: content for name, content in tokenizer.files.items() if name == TEMPLATE_FILE}
     if isinstance(tokenizer, HuggingFaceTokenizer):
         files = {name: content for name, content in tokenizer.files.items() if name.startswith("tokenizer")}
-        if template:  # transformers fills in the template's markers from this file.
-            options = json.loads(files["tokenizer_config.json"]) | dict(tokenizer.template_variables)
+        if "tokenizer_config.json" in files:
+            options = without_paths(json.loads(files["tokenizer_config.json"]))
+            if template:  # transformers fills in the template's markers from this file.
+                options |= tokenizer.template_variables
             files["tokenizer_config.json"] = json.dumps(options, indent=2).encode()
         return files | template
     if isinstance(tokenizer, marian.MarianTokenizer):
@@ -83,6 +86,11 @@ def tokenizer_files(
         "tokenizer.json": content.encode(),
         "tokenizer_config.json": json.dumps(options, indent=2).encode(),
     }
+
+
+def without_paths(options: Mapping[str, Any]) -> Json:
+    """Leave out the keys in which transformers notes where a model's files lay when it was saved."""
+    return {name: value for name, value in options.items() if not name.endswith(("name_or_path", "_file"))}
 
 
 def _sentencepiece(tokenizer: SentencePieceTokenizer) -> tuple[list[str], Json]:

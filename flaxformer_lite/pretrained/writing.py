@@ -17,7 +17,7 @@ from flaxformer_lite.pretrained.families import FAMILIES
 from flaxformer_lite.pretrained.families.hybrids.layer_types import with_mixers_resolved
 from flaxformer_lite.pretrained.family import Family, Link
 from flaxformer_lite.pretrained.pooling import pooling_files
-from flaxformer_lite.pretrained.tokenizer_export import tokenizer_files
+from flaxformer_lite.pretrained.tokenizer_export import tokenizer_files, without_paths
 from flaxformer_lite.storage.folders import new_folder, require_empty
 from flaxformer_lite.tokenizing.tokenizer import PREPROCESSING_FILE, Tokenizer
 
@@ -35,10 +35,10 @@ def _nearest(config: ModelConfig) -> tuple[Family, ModelConfig, list[str]]:
 
     def changes(family: Family, config: ModelConfig) -> list[str]:
         try:
-            theirs = _meaning(family.read_config(family.write_config(config)))
+            theirs = meaning_of(family.read_config(family.write_config(config)))
         except ValueError as error:
             return [str(error)] * 99
-        ours = _meaning(config)
+        ours = meaning_of(config)
         ours |= {
             name: ours[name] or theirs[name] for name in ("bias", "output_bias")
         }  # They are written as zeros.
@@ -59,8 +59,8 @@ def _nearest(config: ModelConfig) -> tuple[Family, ModelConfig, list[str]]:
     )
 
 
-def _meaning(config: ModelConfig) -> dict[str, Any]:
-    """The fields that decide what a model computes, with their defaults worked out."""
+def meaning_of(config: ModelConfig) -> dict[str, Any]:
+    """Return the fields that decide what a model computes, with their defaults worked out."""
     fields = with_mixers_resolved(dataclasses.asdict(config.resolved()), config)
     scale = float(f"{config.attention_scale or config.head_size**-0.5:.12g}")
     fields["attention_scale"] = None if scale == float(f"{config.head_size**-0.5:.12g}") else scale
@@ -172,7 +172,7 @@ def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, 
         files |= pooling_files(config, tokenizer)
     if config.patch_size or config.mel_bins:
         files[PREPROCESSING_FILE] = json.dumps(
-            _preprocessing(config) | dict(tokenizer.preprocessing), indent=2
+            _preprocessing(config) | without_paths(tokenizer.preprocessing), indent=2
         ).encode()
     if tokenizer.origin.get("model_type") == "xlm-roberta" and family.name == "RoBERTa":
         settings |= dict(model_type="xlm-roberta", architectures=[f"XLM{settings['architectures'][0]}"])
@@ -191,13 +191,15 @@ def _preprocessing(config: ModelConfig) -> dict[str, Any]:
     return dict(image_processor_type="ViTImageProcessor", size=config.picture_size)
 
 
-def write_folder(out: Path, weights: str, tensors: dict[str, np.ndarray], files: dict[str, bytes]) -> None:
+def write_folder(
+    out: Path, weights: str, tensors: dict[str, np.ndarray], files: dict[str, bytes], **metadata: str
+) -> None:
     """The last of `files` is put in place last, because it marks the folder as a model."""
     safetensors, last = import_extra("safetensors.numpy", "pretrained"), list(files)[-1]
     with new_folder(out, last=last) as stage:
         contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
         try:
-            safetensors.save_file(contiguous, stage / weights, metadata={"format": "pt"})
+            safetensors.save_file(contiguous, stage / weights, metadata={"format": "pt"} | metadata)
             for name, content in files.items():
                 (stage / name).parent.mkdir(exist_ok=True)
                 (stage / name).write_bytes(content)

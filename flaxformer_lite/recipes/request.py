@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
+from flaxformer_lite.addresses import is_remote
 from flaxformer_lite.data.dataset import RECORDS
 from flaxformer_lite.data.files import open_file
 from flaxformer_lite.data.readers.in_memory import InMemory
@@ -26,7 +27,6 @@ from flaxformer_lite.model.presets import PRESETS
 from flaxformer_lite.recipes.schema import FUNCTION_KEYS, checked_settings
 from flaxformer_lite.storage.directory import FORMAT
 from flaxformer_lite.storage.functions import names_of
-from flaxformer_lite.storage.remote import is_remote
 from flaxformer_lite.tasks.data_task import Settings
 from flaxformer_lite.tasks.task import Task
 

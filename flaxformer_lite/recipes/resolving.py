@@ -242,10 +242,10 @@ def _model(
         step = start_from.step() if origin.run else None
         config, start = (
             start_from.config,
-            Start(step=step, edits=start_from.edits, new=start_from.new, tokens=tokens),
+            Start(step=step, edits=start_from.provenance.edits, new=start_from.provenance.new, tokens=tokens),
         )
     if origin.run and origin.teacher:
-        start = _with_teachers_step(start, origin.teacher.step())
+        start = start.model_copy(update={"teacher_step": origin.teacher.step()})
     tuning = Tuning(**dict(lora), only=train.only, new=start.new)
     shards = row_shards(_workload(origin, task, config, tuning))
 
@@ -276,14 +276,6 @@ def _lacking(task: TaskStage, start: StoredModel, added: Sequence[str]) -> list[
     reader = task.readers[0]
     wanted = reader.special_tokens(ByteTokenizer()) and reader.special_tokens(start.read_tokenizer())
     return [token for token in wanted if token not in added]
-
-
-def _with_teachers_step(start: Start, step: int | None) -> Start:
-    if start.teacher_step not in (None, step):
-        logger.warning(
-            f"The teacher's best checkpoint was step {start.teacher_step}, and is now step {step}."
-        )
-    return start.model_copy(update={"teacher_step": step})
 
 
 def _tokenizer(

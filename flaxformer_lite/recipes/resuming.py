@@ -6,8 +6,9 @@ from typing import Any
 
 from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.model.config import EXECUTION_FIELDS
-from flaxformer_lite.recipes.request import Request, override, own_code
+from flaxformer_lite.recipes.request import Request, own_code
 from flaxformer_lite.recipes.schema import FUNCTION_KEYS, Recipe, make_recipe
+from flaxformer_lite.recipes.secrets import with_addresses_given
 from flaxformer_lite.storage.directory import RunConfig, RunDirectory
 from flaxformer_lite.storage.functions import arguments_fingerprint, code_fingerprint, names_of
 from flaxformer_lite.tasks import TaskSettings
@@ -71,7 +72,7 @@ def resumed_settings(request: Request, stored: RunConfig, run: RunDirectory) -> 
                 key in ("train.steps", "train.epochs", "train.flops")
             )
             logger.warning(f"{key} was {before[key]} in this run; from here on it is {given[key]}{effect}.")
-    return override(before, given)
+    return with_addresses_given(before, given, run)
 
 
 def _same_function(key: str, name: str | None, request: Request, stored: RunConfig) -> bool:

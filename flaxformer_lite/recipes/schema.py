@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from pydantic import Field
 
+from flaxformer_lite.addresses import redacted
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError, first_problem, suggestion
 from flaxformer_lite.hardware.process import Parallel
@@ -150,7 +151,7 @@ def _checked(key: str, value: Any) -> Any:
             problem = "it should be a number"
             break
         return adapter.dump_python(result, mode="json")
-    shown = "so large" if isinstance(value, int) and abs(value) > 10**99 else repr(value)[:200]
+    shown = "so large" if isinstance(value, int) and abs(value) > 10**99 else repr(redacted(value))[:200]
     raise UserError(f"{key} cannot be {shown}: {problem}.")
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from flaxformer_lite.addresses import is_remote, shown
 from flaxformer_lite.data.files import open_file
 from flaxformer_lite.data.streams.texts import Stream
 from flaxformer_lite.data.text import Text
@@ -12,7 +13,7 @@ from flaxformer_lite.pretrained.hub import Repository
 from flaxformer_lite.pretrained.tokenizer_import import tokenizer_alone
 from flaxformer_lite.recipes.schema import TokenizerSettings
 from flaxformer_lite.storage.directory import RunDirectory
-from flaxformer_lite.storage.remote import RemoteFile, is_remote
+from flaxformer_lite.storage.remote import RemoteFile
 from flaxformer_lite.tasks.data_task import Settings
 from flaxformer_lite.tokenizing.plain import ByteTokenizer, IdTokenizer
 from flaxformer_lite.tokenizing.sentencepiece import SentencePieceTokenizer, train_sentencepiece, train_words
@@ -41,12 +42,12 @@ def learn_tokenizer(texts: Sequence[Text], vocab_size: int, *, words: bool = Fal
 
 def named_tokenizer(name: str) -> Tokenizer:
     """A SentencePiece file's; or that of a run, a Hugging Face folder or a model on the hub."""
-    path = Path(name).expanduser()
+    path = Path(shown(name)).expanduser()
     if path.name == "tokenizer.json" and path.is_file():
         return tokenizer_alone(Repository(str(path.parent)))
     if path.is_file() or (path.suffix == ".model" and not path.is_dir()):
         file = RemoteFile(name).local_copy() if is_remote(name) else Path(open_file(name).name)
-        return SentencePieceTokenizer(file.read_bytes(), name)
+        return SentencePieceTokenizer(file.read_bytes(), shown(name))
     if (run := RunDirectory(name)).is_run:
         return run.read_tokenizer(run.read_config())
     return tokenizer_alone(Repository(name))

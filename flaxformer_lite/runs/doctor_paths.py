@@ -11,20 +11,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import Float
 
+from flaxformer_lite.data.batches import Arrays
 from flaxformer_lite.hardware.process import Parallel
 from flaxformer_lite.hardware.target import Target, current_target, targeting
 from flaxformer_lite.inference.loading import load_model
+from flaxformer_lite.inference.model import decoder_of
+from flaxformer_lite.inference.translation import Translator
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.precision import compute_dtype
 from flaxformer_lite.model.specs import init
 from flaxformer_lite.model.transformer import forward
-from flaxformer_lite.recipes.request import make_request
+from flaxformer_lite.recipes.request import Request, make_request
 from flaxformer_lite.recipes.resolving import resolve
-from flaxformer_lite.runs.events import Event
 from flaxformer_lite.runs.loop import run_training
 from flaxformer_lite.runs.placement import choose_strategy
-from flaxformer_lite.runs.plan import Plan
+from flaxformer_lite.runs.plan import Plan, plan_training
 from flaxformer_lite.runs.trainer import Trainer
 from flaxformer_lite.storage.directory import RunDirectory
 
@@ -56,11 +59,16 @@ TASKS: dict[str, list[dict[str, Any]]] = {
     ],
     "preferences": [dict(prompt=words[0], chosen=words[-1], rejected="none") for words in _WORDS],
     "reward": [dict(prompt=words[0]) for words in _WORDS],
-    "teacher": [dict(text=VERSE * 9)] * 20,
+    "teacher": [dict(text=VERSE[::-1] * 9)] * 20,
 }
 _NAMED = ("classification", "contrastive", "masked", "spans")
 _NEW = {"tokenizer.kind": "bytes", "model.width": 128, "model.context": 128, "model.dropout": 0.0}
-_SHORT = {"train.steps": 2, "train.batch_size": 8, "optimizer.kind": "adamw", "optimizer.learning_rate": 1e-4}
+_SHORT: dict[str, Any] = {
+    "train.steps": 2,
+    "train.batch_size": 8,
+    "optimizer.kind": "adamw",
+    "optimizer.learning_rate": 1e-4,
+}
 
 
 class FailedError(Exception):
@@ -90,9 +98,14 @@ def _tolerance(config: ModelConfig) -> float:
     return 0.05 if compute_dtype(config).itemsize == 2 else 1e-3
 
 
+def _not_plain() -> dict[str, Any]:
+    """A CPU takes the plain path by default, and would be compared with itself."""
+    return dict(kernel="blockwise") if current_target().is_cpu else {}
+
+
 def check_gradient(**changes: Any) -> dict[str, Any]:
     """On packed rows, against the host's CPU in float32."""
-    config = ModelConfig(**_SMALL | changes)
+    config = ModelConfig(**_SMALL | _not_plain() | changes)
     params = jax.device_get(jax.jit(init, static_argnums=1)(jax.random.key(0), config))
     tokens = np.random.default_rng(0).integers(256, size=(2, config.context))
     rows = dict(segments=1 + np.tile(np.arange(config.context) // 70, (2, 1)))
@@ -114,43 +127,61 @@ def check_gradient(**changes: Any) -> dict[str, Any]:
 
 
 def _by_turns(completions: list[str], **_: Any) -> list[float]:
-    """No group ties, though the model knows its verse and always says the same."""
+    """A reward under which no group of replies ties."""
     return [float(number % 2) for number in range(len(completions))]
 
 
-def check_task(task: str, base: RunDirectory) -> dict[str, Any]:
-    """Two steps, and the same in float32 with the plain kernel. Sampled replies may differ by rounding."""
+def check_task(task: str, base: RunDirectory, **changes: Any) -> dict[str, Any]:
+    """Train for two steps, and compare one batch's gradient with the plain kernel's in float32.
+
+    Both get the same batch, because rounding can change which replies are sampled.
+    """
     options: dict[str, Any] = dict(task=task) if task in _NAMED else {}
     options |= {
         name: given for name, given in dict(reward=_by_turns, teacher=base.path).items() if name == task
     }
-    settings: dict[str, Any] = _SHORT | ({"train.max_tokens": 8} if task == "reward" else {})
+    # At a lower temperature all replies would be the verse, and their gradients would cancel.
+    settings = _SHORT | ({"train.max_tokens": 8, "train.temperature": 3.0} if task == "reward" else {})
     if task in ("preferences", "reward", "teacher"):
-        options["init"], settings["lora.rank"] = base.path, 2
+        options["init"], settings["lora.rank"], settings["model.dropout"] = base.path, 2, 0.0
     else:
         settings |= _NEW | ({"model.layers": 1} if task in ("translation", "spans", "conversations") else {})
         settings |= {"model.encoder_layers": 1} if task != "conversations" else {}
 
-    def loss(name: str, own: dict[str, str]) -> float:
-        events: list[Event] = []
-        request = make_request(overrides=settings | own, files={"data": TASKS[task]}, **options)
-        run_training(request, RunDirectory(base.path.with_name(name)), [events.append])
-        return events[-1].metrics["valid_loss"]
+    def request(model: dict[str, Any]) -> Request:
+        own = {f"model.{name}": value for name, value in model.items()}
+        return make_request(overrides=settings | own, files={"data": TASKS[task]}, **options)
 
-    found = loss(task, {})
-    if task == "reward":
-        return {"loss": found}
-    right = loss(f"plain {task}", {"model.dtype": "float32", "model.kernel": "plain"})
-    return _within(abs(found - right) / max(right, 1), 0.05)
+    tried, plain = request(_not_plain() | changes), request(dict(dtype="float32", kernel="plain"))
+    unwritten = RunDirectory(base.path.with_name("unwritten"))
+    trainers = [Trainer(plan_training(each, unwritten), None, Path()) for each in (tried, plain)]
+    batch = trainers[0].batch(0, 0)
+    found, right = (_first_gradient(trainer, batch) for trainer in trainers)
+    run_training(tried, RunDirectory(base.path.with_name(task)))
+    error = float(np.linalg.norm(found - right) / np.linalg.norm(right))
+    return _within(error, _tolerance(trainers[0].plan.objective.config))
+
+
+def _first_gradient(trainer: Trainer, batch: Arrays) -> Float[np.ndarray, " parameters"]:
+    """After one step, Adam's first moment points along the gradient."""
+    length = trainer.read(trainer.update(0, batch))["grad_norm"]
+    moments = [np.ravel(x) for name, x in trainer.arrays()["optimizer"].items() if ".mu." in name]
+    return length * (direction := np.concatenate(moments)) / np.linalg.norm(direction)
 
 
 def check_beam(translator: Path) -> dict[str, Any]:
-    """A beam of one is greedy decoding by another loop. A wider one must only run."""
-    model, lines = load_model(translator, dtype="float32"), ["one", "three"]
-    if model.translate(lines, beam=1, max_tokens=8) != model.generate(lines, temperature=0, max_tokens=8):
+    """Compare a beam of one with greedy decoding, and a wider beam's scores with those of whole texts."""
+    exact, lines = load_model(translator, dtype="float32"), ["one", "three"]
+    if exact.translate(lines, beam=1, max_tokens=8) != exact.generate(lines, temperature=0, max_tokens=8):
         raise FailedError("a beam of one differs from greedy decoding.")
-    load_model(translator, dtype="auto").translate(lines, beam=4, max_tokens=8)
-    return {}
+    model = load_model(translator, dtype="auto")
+    search = Translator(decoder_of(model), model.tokenizer, 4, 4, 1.0, max_tokens=8, quiet=True)
+    errors = [
+        abs(score - exact.score([ids.tolist()], sources=[line])[0].mean())
+        for line, found in zip(lines, search.written(list(enumerate(lines, 1))), strict=True)
+        for ids, score in found
+    ]
+    return _within(float(np.max(errors)), _tolerance(model.config))
 
 
 def check_sampling(run: RunDirectory, dtype: str) -> dict[str, Any]:

@@ -8,8 +8,7 @@ from typing import Any
 from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError, argument, check_whole
-from flaxformer_lite.inference.model import Model, beside
-from flaxformer_lite.inference.translation import BEAM, LENGTH_PENALTY
+from flaxformer_lite.inference.model import Model, provenance_of
 from flaxformer_lite.recipes.request import Request, own_code
 from flaxformer_lite.recipes.schema import Train, model_settings, section
 from flaxformer_lite.tasks import task_for, task_named
@@ -49,7 +48,7 @@ def evaluate_on(model: Model, request: Request, scoring: Scoring) -> dict[str, A
     task = named if named and isinstance(text, named.reads) else task_for(text, model_settings(model.config))
     task.check(model.config, text)
     for name, value in vars(scoring).items():
-        if name not in task.options and value != getattr(Scoring(BEAM, LENGTH_PENALTY), name):
+        if name not in task.options and value != getattr(Scoring(), name):
             logger.warning(f"The option {name} has no effect on the task {task.name}.")
     return task.evaluate(model, text, dataclasses.replace(scoring, seed=settings.get("train.seed", 0)))
 
@@ -67,10 +66,10 @@ def _named(model: Model, request: Request) -> tuple[DataTask | None, Settings]:
         raise UserError(
             f"Evaluating cannot use the task {name} here. A reward goes alone, as {argument('reward')}."
         )
-    trained, keys = beside(model).get("trained", (None, {}))
+    trained, keys = provenance_of(model).task, provenance_of(model).train
     if not (config.layers or config.labels or config.patch_size):
         name = name or (Masked.name if config.masked_head else Contrastive.name)
-    if not (name := name or (trained == Spans.name and trained)):
+    if not (name := name or (trained if trained == Spans.name else None)):
         return None, {}
     settings = {
         f"train.{key}": keys[key] for key in SpanSettings.model_fields if key in keys
@@ -80,7 +79,7 @@ def _named(model: Model, request: Request) -> tuple[DataTask | None, Settings]:
 
 def _rewarded(model: Model, request: Request) -> tuple[PolicyGradient | None, Settings]:
     """A model that a reward trained samples as it did then. A built-in reward need not be named again."""
-    name, trained = beside(model).get("reward"), beside(model).get("trained", (None, {}))[1]
+    name, trained = provenance_of(model).reward, provenance_of(model).train
     settings = {"train.max_tokens": max(1, min(256, model.config.context // 2))}
     settings |= {key: trained[key[6:]] for key in _SAMPLING_KEYS if key[6:] in trained}
     if "reward" not in request.settings and name and own_code("reward", name):
@@ -94,7 +93,7 @@ def _rewarded(model: Model, request: Request) -> tuple[PolicyGradient | None, Se
         )
     if not (given := request.rewards(request.settings.get("reward", name))):
         return None, {}
-    if request.settings.get("reward", name) != beside(model).get("reward"):
+    if request.settings.get("reward", name) != provenance_of(model).reward:
         settings.pop("train.reward_weights", None)
     settings |= request.settings
     return PolicyGradient(given).configured(section(Train, settings)), settings

@@ -17,9 +17,11 @@ from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.specs import count_parameters
 from flaxformer_lite.model.storing import as_dicts
+from flaxformer_lite.recipes.other_models import checked_fingerprints
 from flaxformer_lite.recipes.request import Request
 from flaxformer_lite.recipes.resuming import rescales_validation
 from flaxformer_lite.recipes.schema import section
+from flaxformer_lite.recipes.secrets import remove_stored_secrets
 from flaxformer_lite.runs.branches import Branch
 from flaxformer_lite.runs.events import Callback, Event
 from flaxformer_lite.runs.feeding import Feed
@@ -65,13 +67,14 @@ def run_training(
             run.check_usable()
         origin = branch.origin_of(run) if branch else run
         plan = plan_training(request, origin, bar)
+        fingerprints = checked_fingerprints(plan.resolved, origin)
         wait_for_all("planned")
         if leads:
             _prepare(run, plan, None if origin is run else branch)
         wait_for_all("tidied")
         if not leads:
             run.refresh()
-        loop = _Loop(plan, run, callbacks if leads else (), views if leads else ())
+        loop = _Loop(plan, run, fingerprints, callbacks if leads else (), views if leads else ())
         wait_for_all("read")
         with contextlib.closing(loop.feed):
             loop.run()
@@ -90,13 +93,20 @@ def _prepare(run: RunDirectory, plan: Plan, branch: Branch | None) -> None:
     checkpoints.tidy(run)
     if branch and stored:
         branch.copy_into(run, stored)
+    remove_stored_secrets(run)
     run.publish()
 
 
 class _Loop:
     def __init__(
-        self, plan: Plan, run: RunDirectory, callbacks: Sequence[Callback], views: Sequence[Callback]
+        self,
+        plan: Plan,
+        run: RunDirectory,
+        fingerprints: dict[str, str],
+        callbacks: Sequence[Callback],
+        views: Sequence[Callback],
     ) -> None:
+        self.fingerprints = fingerprints
         self.plan, self.directory, self.callbacks, self.views = plan, run, callbacks, views
         self.resolved, self.settings, self.leads = (
             plan.resolved,
@@ -171,8 +181,7 @@ class _Loop:
             self._validate(trainer)  # What fine-tuning has to beat.
         if self.newest and self._owes_validation:
             self._validate(trainer)
-            discard(self.newest)
-            self._save(trainer, saver)
+            saver.amend(self.newest, dataclasses.asdict(self.progress))
         return trainer
 
     def _write_config(self) -> None:
@@ -187,6 +196,7 @@ class _Loop:
                 "The validation loss now measures something else, so the best checkpoint is chosen among "
                 f"those after step {step:,}."
             )
+        branch = self.directory.read_config().start.branch if resolved.stored else None
         own = flatten(resolved.workload.trained.get(TASK, {}))
         self.directory.write_config(
             resolved.recipe.settings(),
@@ -196,9 +206,7 @@ class _Loop:
             task_shapes={path: spec.shape for path, spec in own.items()},
             code={key: code_fingerprint(function) for key, function in functions.items()},
             arguments={key: arguments_fingerprint(function) for key, function in functions.items()},
-            start=resolved.start.model_copy(update={"branch": self.directory.read_config().start.branch})
-            if resolved.stored
-            else resolved.start,
+            start=resolved.start.model_copy(update=dict(branch=branch, fingerprints=self.fingerprints)),
             rescaled_after=changes,
             began_in_format=resolved.began_in_format,
             flops_per_token=self.flops,

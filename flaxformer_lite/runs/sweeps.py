@@ -13,11 +13,14 @@ from typing import Any
 
 import pydantic
 
+from flaxformer_lite.addresses import is_remote, redacted, shown
+from flaxformer_lite.data.listing import is_pinned
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError, argument, first_problem, suggestion
 from flaxformer_lite.inference.loading import load_model
 from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.specs import active_size, count_parameters, model_specs
+from flaxformer_lite.recipes.other_models import check_unchanged, fingerprints_by_name
 from flaxformer_lite.recipes.request import (
     Location,
     Request,
@@ -32,6 +35,7 @@ from flaxformer_lite.recipes.request import (
 from flaxformer_lite.recipes.resolving import resolve
 from flaxformer_lite.recipes.resuming import has_other_arguments
 from flaxformer_lite.recipes.schema import make_recipe, section
+from flaxformer_lite.recipes.secrets import remove_stored_secrets
 from flaxformer_lite.runs.events import Callback, Event
 from flaxformer_lite.runs.loop import run_training
 from flaxformer_lite.runs.progress import DivergedError
@@ -40,7 +44,6 @@ from flaxformer_lite.runs.sweep_tables import csv_table, markdown_table, summary
 from flaxformer_lite.storage.directory import FORMAT, RunConfig, RunDirectory
 from flaxformer_lite.storage.files import write_atomically
 from flaxformer_lite.storage.functions import code_fingerprint
-from flaxformer_lite.storage.remote import is_remote
 from flaxformer_lite.tasks.data_task import Settings
 
 logger = logging.getLogger(__name__)
@@ -105,9 +108,15 @@ class Sweep:
         base = override(parse_overrides(base), parse_overrides(anchored(sweep.base, folder)))
         self.trials: list[Trial] = []
         self.points: dict[str, Settings] = {}
-        for name, point, changes in _variants(sweep, folder):
-            self.points[name] = point
-            place = self.out / (re.sub(r"[^\w=+-]+", "_", name)[:100] or "_")
+        self._moves: dict[Path, Path] = {}
+        """Earlier releases named a variant's folder after a whole address."""
+        for number, (variant, point, changes) in enumerate(_variants(sweep, folder), 1):
+            name, place = _label(variant, point), self._place(_label(variant, point))
+            if redacted(point) != point:  # Addresses may differ only in their secrets.
+                name = f"{number}, {_label(variant, redacted(point))}"
+                self._moves[place] = self._place(name)
+                place = self._moves[place]
+            self.points[name] = redacted(point)
             if any(trial.folder.parent == place for trial in self.trials):
                 raise UserError(f"Two variants in {file} would share the folder {place}. Rename {name!r}.")
             settings = override(override(base, parse_overrides(changes)), overrides)
@@ -119,6 +128,9 @@ class Sweep:
                 request = make_request(settings, {"train.seed": seed}, folder=folder)
                 self.trials.append(Trial(name, request, place / f"seed-{seed}"))
 
+    def _place(self, name: str) -> Path:
+        return self.out / (re.sub(r"[^\w=+-]+", "_", name)[:100] or "_")
+
     def run(
         self, train: Callable[[Request, RunDirectory, list[Callback]], None] = run_training
     ) -> list[dict[str, Any]]:
@@ -126,6 +138,9 @@ class Sweep:
         marker = self.out / MARKER
         if self.out.exists() and not marker.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
             raise UserError(f"{self.out} holds other files and is not a sweep. {_ANOTHER_OUT}")
+        for old, new in self._moves.items():
+            if old.exists() and not new.exists():
+                old.rename(new)
         folders = {trial.variant: trial.folder.parent.name for trial in self.trials}
         seeds = list(dict.fromkeys(trial.folder.name for trial in self.trials))
         write_atomically(marker, json.dumps({"variants": folders, "seeds": seeds}))
@@ -149,16 +164,22 @@ class Sweep:
         path, run, request = trial.folder.with_suffix(".json"), RunDirectory(trial.folder), trial.request
         code = {key: code_fingerprint(function) for key, function in request.functions.items()}
         done = _read_record(path) if path.exists() else None
+        if done and redacted(done.settings) != done.settings:
+            remove_stored_secrets(run)
+            done.settings = redacted(done.settings)
+            write_atomically(path, json.dumps(done.model_dump(), indent=2))
         text = (_fingerprints(request) if done or run.has_trained else None) or (done and done.text)
         record = _Record(
-            settings=request.settings, result=None, text=text or None, code=code,
+            settings=redacted(request.settings), result=None, text=text or None, code=code,
             measure=self.measure and code_fingerprint(self.measure),
         )  # fmt: skip
         if run.has_trained:
-            _refuse_changes(trial, done.settings if done else request.settings, run.read_config(), record)
+            _refuse_changes(trial, done.settings if done else record.settings, run.read_config(), record)
+            init, teacher = map(request.settings.get, ("init", "teacher"))
+            check_unchanged(run, run.read_config().start, fingerprints_by_name(init, teacher, request.parts))
         if (
             done
-            and done.settings == request.settings
+            and done.settings == record.settings
             and (run.has_trained or done.text in (None, text))
             and done.code in (None, code)
         ):
@@ -237,9 +258,10 @@ def _read_record(path: Path) -> _Record:
 
 
 def _fingerprints(request: Request) -> dict[str, str] | None:
-    """Of the text as it is now, or None if it is not on this machine. An address has its checksum."""
+    """Fingerprint the data as it is now, or return None if its stored names must stand for it."""
     paths = section(Data, request.settings).paths
-    if any(is_remote(path) or not os.path.exists(os.path.expanduser(path)) for path in paths):
+    is_ambiguous = any(shown(path) != path and not is_pinned(path) for path in paths)
+    if not is_ambiguous and any(is_remote(p) or not os.path.exists(os.path.expanduser(p)) for p in paths):
         return None
     return resolve(request, lambda _: 1, tokenize=False).data.fingerprints
 
@@ -289,5 +311,9 @@ def _variants(sweep: _SweepFile, folder: Path) -> Iterator[tuple[str, Settings, 
         raise UserError(f"A sweep may have at most {MAX_RUNS:,} runs.")
     for (name, changes), values in itertools.product((sweep.variants or {"": {}}).items(), points):
         point = dict(zip(grid, values, strict=True))
-        labels = [name, *(f"{key.rpartition('.')[2]}={value}" for key, value in point.items())]
-        yield ", ".join(filter(None, labels)), point, anchored(plain(changes) | point, folder)
+        yield name, point, anchored(plain(changes) | point, folder)
+
+
+def _label(variant: str, point: Settings) -> str:
+    labels = [variant, *(f"{key.rpartition('.')[2]}={value}" for key, value in point.items())]
+    return ", ".join(filter(None, labels))

@@ -13,11 +13,12 @@ from flaxformer_lite.data.batches import Arrays, Rows
 from flaxformer_lite.errors import UserError, suggestion
 from flaxformer_lite.inference.editing import edited
 from flaxformer_lite.inference.loading import open_model, read_base
-from flaxformer_lite.inference.model import Model, model_of
+from flaxformer_lite.inference.model import Model
 from flaxformer_lite.inference.weights import LiveWeights
 from flaxformer_lite.layers.kernels.quantized import dequantize
 from flaxformer_lite.layers.parameters import Param, Params, flatten, initialize, unflatten
 from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.model.storing import put
 from flaxformer_lite.runs.loss_scaling import LossScaling
 from flaxformer_lite.runs.plan import Plan
 from flaxformer_lite.storage.snapshot import read_arrays
@@ -33,29 +34,29 @@ class Trainer:
         self.plan, self.resolved, self.strategy = plan, plan.resolved, plan.strategy
         self.scaling = LossScaling(plan, loss_scale, self.read) if plan.is_float16 else None
         workload, base = self.resolved.workload, dict[str, Any]()
+        own: Params = {}
         if workload.keeps_base:
-            stored = self.resolved.stored is not None
-            base = (
-                read_base(base_folder, workload.specs, self.strategy.layout, workload.base_dtype)
-                if stored
-                else self._starting_params()
-            )
+            if self.resolved.stored:
+                base = read_base(base_folder, workload.specs, self.strategy.layout, workload.base_dtype)
+            else:
+                base, own = self._starting_params()
         others = {
-            name: model.read_params(self.strategy.layout, model.dtype)
+            name: model.read(self.strategy.layout, model.dtype).params
             for name, model in self.resolved.frozen.items()
             if model
         }
-        state = self._restored(checkpoint) if checkpoint else self._fresh(base)
+        state = self._restored(checkpoint) if checkpoint else self._fresh(base, own)
         self.state, self.base, others = self.strategy.spread((state, base, others))
         self.updates = int(checkpoint.name) if checkpoint else 0
         self.frozen = self.base | ({FROZEN: others} if others else {})
 
-    def _fresh(self, base: Params) -> Any:
+    def _fresh(self, base: Params, learnt: Params) -> Any:
+        """`learnt` are the task parameters of the starting model. Those that fit this task go on training."""
         recipe, abstract = self.resolved.recipe, self.plan.abstract_state
         shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract)
         if recipe.init and not self.resolved.tuning.freezes_base:
             own = {name: specs for name, specs in self.resolved.workload.trained.items() if name == TASK}
-            params = self._starting_params()
+            params, learnt = self._starting_params()
             params |= initialize(jax.random.key(recipe.train.seed), own, shardings=shardings.params)
         else:
             params = initialize(
@@ -68,6 +69,13 @@ class Trainer:
                     for path, x in flatten(params).items()
                 }
             )
+        if specs := flatten(self.resolved.workload.trained.get(TASK, {})):
+            fitting = {
+                path: put(self.strategy.layout, specs[path], np.array(array), np.float32)
+                for path, array in flatten(learnt).items()
+                if path in specs and specs[path].shape == array.shape
+            }
+            params[TASK] = unflatten(flatten(params[TASK]) | fitting)
         opt_state = jax.jit(self.plan.optimizer.init, out_shardings=shardings.opt_state)(params)
         return abstract.replace(step=self._count(0), params=params, opt_state=opt_state)
 
@@ -87,21 +95,29 @@ class Trainer:
     def _count(self, step: int) -> jax.Array:
         return self.strategy.layout.put(np.array(step, np.int32), Param((), ()))
 
-    def _starting_params(self) -> Params:
+    def _starting_params(self) -> tuple[Params, Params]:
+        """Return the parameters of the starting model, and those of its task."""
         resolved, recipe, layout = self.resolved, self.resolved.recipe, self.strategy.layout
         if not recipe.init:
             specs = resolved.workload.specs
             shardings = jax.tree.map(layout.sharding, specs)
-            return initialize(jax.random.key(recipe.train.seed), specs, shardings=shardings)
+            return initialize(jax.random.key(recipe.train.seed), specs, shardings=shardings), {}
         if (start := resolved.start_from) is None:  # Every checkpoint was damaged, so the run starts again.
             parts = resolved.request.parts
             start = open_model(resolved.request.model or recipe.init, parts=parts)
             start = edited(start, recipe.model, parts, resolved.start.tokens, recipe.train.seed)
-        return start.read_params(layout, resolved.tuning.base_dtype)
+        arrays = start.read(layout, resolved.tuning.base_dtype)
+        return arrays.params, arrays.task_params
 
     def step(self, step: int, rows_seen: int) -> Sums:
         """Start update number `step`, counted from 0. Reading the result waits for it."""
-        batch = self._for_task(self.plan.batch(step, rows_seen), step, is_training=True)
+        return self.update(step, self.batch(step, rows_seen))
+
+    def batch(self, step: int, rows_seen: int) -> Arrays:
+        """Return a step's rows as the task has changed them, which may take sampling from the model."""
+        return self._for_task(self.plan.batch(step, rows_seen), step, is_training=True)
+
+    def update(self, step: int, batch: Arrays) -> Sums:
         sums = (
             self.scaling.update(step, self._update, batch) if self.scaling else self._update(self.plan, batch)
         )
@@ -131,8 +147,8 @@ class Trainer:
         assert tokenizer is not None
         arrays = functools.cache(lambda: placed(self.frozen[FROZEN][name] if other else self.base))
         if other is None:
-            return model_of(LiveWeights(arrays, arrays), self._config, tokenizer, resolved.request.parts)
-        return model_of(LiveWeights(arrays, arrays), other.config, other.read_tokenizer(), other.parts)
+            return Model(LiveWeights(arrays, arrays), self._config, tokenizer, resolved.request.parts)
+        return Model(LiveWeights(arrays, arrays), other.config, other.read_tokenizer(), other.parts)
 
     def _evaluated(self, batch: Arrays) -> dict[str, float]:
         def run(plan: Plan, batch: Arrays) -> Sums:
@@ -157,7 +173,7 @@ class Trainer:
             or rows.shape[2] == rows.size
         ):
             return
-        batch = self._for_task(self.plan.batch(0, rows_seen), 0, is_training=True)
+        batch = self.batch(0, rows_seen)
         moved = {n: np.roll(x.reshape(rows.size, -1), 1, axis=0).reshape(x.shape) for n, x in batch.items()}
         losses = [self._evaluated(each)["loss"] for each in (batch, moved)]
         if not np.isclose(losses[0], losses[1], rtol=1e-4, atol=1e-4, equal_nan=True):
@@ -209,7 +225,7 @@ class Trainer:
             return one_copy(({name: branch for name, branch in held.items() if name != TASK}, base))
 
         weights = LiveWeights(lambda: tuning.attached(*arrays(), specs), lambda: tuning.merged(*arrays()))
-        return model_of(weights, self._config, tokenizer, parts, task_params=one_copy(held.get(TASK, {})))
+        return Model(weights, self._config, tokenizer, parts, task_params=one_copy(held.get(TASK, {})))
 
     def _named_leaves(self, opt_state: Any) -> dict[str, Any]:
         """Names like `adam.direction.mu.embedding`, which leave out Optax's wrappers so that they may change.

@@ -18,10 +18,11 @@ from typing import Any
 
 import filelock
 
+from flaxformer_lite.addresses import is_remote, is_web, shown
 from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.storage.cache import cache_folder, unwritable_cache
 from flaxformer_lite.storage.files import atomic_path, write_atomically
-from flaxformer_lite.storage.remote import RemoteFile, file_system, files_under, is_remote, is_web, retried
+from flaxformer_lite.storage.remote import RemoteFile, file_system, files_under, retried
 
 MARKER, OWNER, _UNFINISHED = ".saving-", ".owner", ".unfinished"
 _SNAPSHOT = re.compile(r"(base|(?:checkpoints|damaged)/[^/]+)/")
@@ -78,8 +79,11 @@ class Bucket:
         for name in sorted((n for n in changed if not _snapshot(n)), key=lambda name: name != "config.json"):
             self._put(name)  # First, because config.json marks the folder as a run.
         for folder in sorted(whole & set(filter(None, map(_snapshot, changed)))):
-            with self._marked(folder):
-                _each(self._put, [name for name in changed if _snapshot(name) == folder])
+            names = [name for name in changed if _snapshot(name) == folder]
+            # One object is replaced at once. A marker would only put a sound snapshot at risk.
+            is_amended = len(names) == 1 and names[0] in self.files and _marker(folder) not in self.files
+            with contextlib.nullcontext() if is_amended else self._marked(folder):
+                _each(self._put, names)
         marked = {name.replace(MARKER, "") for name in self.files if MARKER in name}
         for folder in sorted({*filter(None, map(_snapshot, self.files)), *marked} - whole):
             with self._marked(folder):
@@ -163,7 +167,12 @@ def destination(out: Any, *, last: str | None = None) -> Iterator[Path]:
 
 def _check_is_bucket(address: str, *, writing: bool) -> None:
     if is_web(address) or (writing and address.startswith("hf://")):
-        raise UserError(f"{address} is not a bucket. Name a folder, or a place under gs:// or s3://.")
+        raise UserError(f"{shown(address)} is not a bucket. Name a folder, or a place under gs:// or s3://.")
+    if shown(address) != address:
+        raise UserError(
+            f"{shown(address)} was given with a password or a query. Leave that out: a bucket's credentials "
+            "are found as its cloud's own tools find them."
+        )
 
 
 def _upload(path: Path, address: str) -> None:

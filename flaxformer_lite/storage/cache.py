@@ -1,6 +1,7 @@
 """The cache holds things that can be made again. Every entry has a checksum, and a damaged one is remade."""
 
 import contextlib
+import contextvars
 import hashlib
 import json
 import logging
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _VERSION = "3"
 """Part of every entry's name. Change it when the same input would give another result."""
+_recorded = contextvars.ContextVar[list[tuple[int, str]] | None]("recorded", default=None)
 
 
 def cache_folder(name: str) -> Path:
@@ -48,35 +50,51 @@ def cached_array(key: str, dtype: Any, make: Callable[[], Iterable[Any]]) -> np.
 
 
 def remembered(key: str, compute: Callable[[], Any]) -> Any:
-    """What `compute` returns, as JSON. When it is taken from the cache, its notices are given again."""
-    path, package = _entry("surveys", key), logging.getLogger("flaxformer_lite.data")
+    """Return what `compute` does, as JSON, computing it once for each key.
+
+    What it logs through `Notices` is stored too, and logged every time.
+    """
+    path = _entry("surveys", key)
     if _is_whole(path):
         stored = json.loads(path.read_bytes()[:-8])
     else:
-        notices = _Notices()
-        before = package.handlers, package.propagate, package.level
-        package.handlers, package.propagate = [notices], False
-        package.setLevel(logging.INFO)
+        token = _recorded.set([])
         try:
-            content = json.dumps({"result": compute(), "notices": notices.records})
+            content = json.dumps({"result": compute(), "notices": _recorded.get()})
         finally:
-            package.handlers, package.propagate = before[:2]
-            package.setLevel(before[2])
+            _recorded.reset(token)
         with contextlib.suppress(OSError):  # Without a cache, this is merely done again next time.
             _write(path, [content.encode()])
         stored = json.loads(content)
     for level, message in stored["notices"]:
-        package.log(level, message)
+        Notices("flaxformer_lite.data").log(level, message)
     return stored["result"]
 
 
-class _Notices(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.records: list[tuple[int, str]] = []
+def file_digest(path: Path) -> str:
+    """Return a file's SHA-256. A large file is read again only if it has been written since."""
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self.records.append((record.levelno, record.getMessage()))
+    def digest() -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    if (status := path.stat()).st_size < 2**26:
+        return digest()
+    stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return remembered(f"digest {path.resolve()} {stamp}", digest)
+
+
+class Notices(logging.LoggerAdapter):
+    """A logger whose messages `remembered` can store. Each thread records its own."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(logging.getLogger(name))
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        if (recorded := _recorded.get()) is None:
+            super().log(level, msg, *args, **kwargs)
+        else:
+            recorded.append((level, str(msg)))
 
 
 def _entry(folder: str, key: str) -> Path:

@@ -20,6 +20,7 @@ from flaxformer_lite.storage.remote import RemoteError
 from flaxformer_lite.storage.snapshot import (
     DamagedError,
     SnapshotWriter,
+    amend_progress,
     discard,
     discard_unfinished,
     is_present,
@@ -169,6 +170,11 @@ class Saver:
 
         self._reporting_failure(lambda: writer.begin(folder, arrays))
         self._saving = self._thread.submit(finish)
+
+    def amend(self, folder: Path, progress: dict[str, Any]) -> None:
+        """Give a checkpoint that is whole another progress.json."""
+        if jax.process_index() == 0:
+            self._reporting_failure(lambda: amend_progress(folder, progress, self.run.publish))
 
     def check(self) -> None:
         """Raise now if the last save has failed."""

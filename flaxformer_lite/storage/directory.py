@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import pydantic
 
+from flaxformer_lite.addresses import is_remote, redacted
 from flaxformer_lite.errors import UserError, argument, first_problem
 from flaxformer_lite.layers.parameters import flatten, unflatten
 from flaxformer_lite.storage.buckets import Bucket
 from flaxformer_lite.storage.files import write_atomically
 from flaxformer_lite.storage.locks import LOCK, take_lock
-from flaxformer_lite.storage.remote import is_remote
 from flaxformer_lite.storage.snapshot import is_present
 from flaxformer_lite.tokenizing.kinds import make_tokenizer
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, fingerprint_files
@@ -48,6 +48,8 @@ class Start(pydantic.BaseModel):
     tokens: tuple[str, ...] = ()
     """Those that were added to it."""
     teacher_step: int | None = None
+    fingerprints: dict[str, str] = {}
+    """Hashes of the weights of `init`, and of each frozen model by its name."""
     branch: str | None = None
     """The run and the step that this one went on from."""
 
@@ -174,16 +176,22 @@ class RunDirectory:
             raise UserError(f"{path} is missing, damaged or another tool's ({cause}).") from error
 
     def write_config(self, settings: dict[str, Any], tokenizer: Tokenizer, **records: Any) -> None:
-        """`parallel` belongs to the machine, and is not stored."""
+        """Store the recipe, without its secrets, and without `parallel`, which belongs to the machine."""
         recipe = unflatten({key: value for key, value in settings.items() if not key.startswith("parallel.")})
         files = dict(kind=tokenizer.kind, files=sorted(tokenizer.files), fingerprint=tokenizer.fingerprint)
         config = RunConfig.model_validate(
-            dict(began_in_format=FORMAT, recipe=recipe, tokenizer=files) | records
+            dict(began_in_format=FORMAT, recipe=redacted(recipe), tokenizer=files) | records
         )
         # First, because it marks the folder as a run, whatever is cut short afterwards.
         write_atomically(self.path / "config.json", json.dumps(config.model_dump(), indent=2) + "\n")
         for name, content in tokenizer.files.items():
             write_atomically(self.path / name, content)
+
+    def redact_config(self) -> None:
+        """Remove the secrets that an earlier release stored, and change nothing else."""
+        stored = json.loads((self.path / "config.json").read_bytes())
+        stored["recipe"] = redacted(stored["recipe"])
+        write_atomically(self.path / "config.json", json.dumps(stored, indent=2) + "\n")
 
     def read_tokenizer(self, config: RunConfig) -> Tokenizer:
         kind, paths = config.tokenizer.kind, [self.path / Path(name).name for name in config.tokenizer.files]

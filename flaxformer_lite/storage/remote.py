@@ -1,22 +1,28 @@
 """Files at an address, through fsspec: listed, read in ranges, and asked for again when a server fails."""
 
+import collections
+import contextlib
 import contextvars
 import fnmatch
+import functools
 import hashlib
 import io
 import logging
+import os
 import re
 import shutil
 import tempfile
 import threading
+import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
+from flaxformer_lite.addresses import is_remote, is_web, redacted_text, shown
 from flaxformer_lite.errors import UserError, import_extra, missing_extra
 from flaxformer_lite.storage.cache import cache_folder, unwritable_cache
-from flaxformer_lite.storage.files import atomic_path
+from flaxformer_lite.storage.files import atomic_path, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -56,19 +62,6 @@ class Stamp(NamedTuple):
         return self.kind in _TIMES
 
 
-def is_remote(location: str) -> bool:
-    return re.match(r"[a-z][a-z0-9]+://", location) is not None
-
-
-def is_web(location: str) -> bool:
-    return location.startswith(("http://", "https://"))
-
-
-def shown(address: str) -> str:
-    """Without a password or a query, which may be a signature."""
-    return re.sub(r"(?<=://)[^/]*@", "", address.partition("?")[0]) if is_web(address) else address
-
-
 def file_system(address: str) -> Any:
     import fsspec
 
@@ -88,9 +81,9 @@ def file_system(address: str) -> Any:
     except ImportError as error:
         if protocol in _EXTRAS:
             raise missing_extra(f"a client for {protocol}://", _EXTRAS[protocol]) from error
-        raise UserError(f"Cannot open {address}: {error}") from error
+        raise UserError(f"Cannot open {shown(address)}: {error}") from error
     except ValueError as error:
-        raise UserError(f"Cannot open {address}: {error}.") from error
+        raise UserError(f"Cannot open {shown(address)}: {error}.") from error
 
 
 def retried(address: str, action: Callable[[], Result], *, verb: str = "read") -> Result:
@@ -105,11 +98,12 @@ def retried(address: str, action: Callable[[], Result], *, verb: str = "read") -
             cause, may_pass, asked = _diagnosis(error, address)
             if not may_pass or (wait := next(waits, None)) is None:
                 tries = ", again and again" * may_pass
-                raise RemoteError(f"Cannot {verb} {shown(address)}{tries}: {cause}.") from error
+                # The client's own exception holds the whole address, and a traceback would print it.
+                raise RemoteError(f"Cannot {verb} {shown(address)}{tries}: {cause}.") from None
             if (wait := max(wait, min(asked, 300))) >= 8:
                 logger.warning(f"Cannot {verb} {shown(address)} ({cause}). Trying again in {wait:g} s.")
             if unwanted.get().wait(wait):
-                raise RemoteError(f"{shown(address)} is no longer needed.") from error
+                raise RemoteError(f"{shown(address)} is no longer needed.") from None
         else:
             _answered.add(server)
             return result
@@ -135,7 +129,9 @@ def _diagnosis(error: BaseException, address: str) -> tuple[str, bool, float]:
             status in (408, 429) or status >= 500,
             int(asked) if asked.isdecimal() else 0,
         )
-    words = str(getattr(error, "strerror", None) or error).replace(address, shown(address))
+    if type(error).__name__.startswith("InvalidU"):  # Its message is the address, in some encoding.
+        return "it is not a valid address. Percent-encode any /, ? or # in a password", False, 0
+    words = redacted_text(str(getattr(error, "strerror", None) or error).replace(address, shown(address)))
     return (words.partition("\n")[0][:200] or type(error).__name__).rstrip("."), is_remote(address), 0
 
 
@@ -167,19 +163,32 @@ class RemoteFile:
         retried(self.address, attempt)
 
     def local_copy(self) -> Path:
-        """Kept in the cache for as long as its stamp is the same."""
+        """Download the file into the cache, unless this very address and stamp were downloaded before.
+
+        Copies are kept by their content, so a file is one path under every signature that leads to it.
+        """
         if not is_remote(self.address):
             return Path(self.address)
-        key = hashlib.sha256(f"{self.name} {self.known_stamp()}".encode()).hexdigest()[:16]
-        path = cache_folder("downloads") / key / (self.name.rpartition("/")[2] or "file")
-        if not (path.exists() and self.known_stamp().kind):
-            logger.info(f"Downloading {self.name}.")
-            try:
-                with atomic_path(path) as partial:
-                    self.download(partial)
-            except OSError as error:
-                raise unwritable_cache(error) from error
-        return path
+        folder, name = cache_folder("downloads"), self.name.rpartition("/")[2] or "file"
+        key = hashlib.sha256(f"{self.address} {self.known_stamp()}".encode()).hexdigest()
+        pointer = folder / "addresses" / key
+        if (
+            self.known_stamp().kind
+            and pointer.exists()
+            and (path := folder / pointer.read_text() / name).exists()
+        ):
+            return path
+        logger.info(f"Downloading {self.name}.")
+        try:
+            with atomic_path(whole := pointer.with_suffix(f".{uuid.uuid4().hex}")) as partial:
+                self.download(partial)
+            with whole.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+            (folder / digest).mkdir(exist_ok=True)
+            write_atomically(pointer, digest)
+            return whole.replace(folder / digest / name)
+        except OSError as error:
+            raise unwritable_cache(error) from error
 
     def temporary_copy(self) -> "_Copy":
         """Shared by all who read it, and deleted when the last has done."""
@@ -281,6 +290,28 @@ def check_room(files: Sequence[RemoteFile]) -> None:
             f"{files[0].name} and the files beside it hold {sum(sizes) / 1e9:,.1f} GB, more than the cache "
             "has room for. Only running text is streamed, and only for training. Name fewer files."
         )
+
+
+def without_copies(files: Sequence[RemoteFile], others: Sequence[RemoteFile]) -> list[RemoteFile]:
+    """Return the `files` that are none of the `others`, whatever address or signature leads to them.
+
+    Files of one name are compared by size and by their first bytes. No other file is opened.
+    """
+
+    @functools.cache
+    def content(file: RemoteFile) -> tuple[int, bytes]:
+        with contextlib.closing(Ranges(file)) as ranges:
+            return ranges.size, hashlib.sha256(ranges.read(0, HEAD)).digest()
+
+    places, by_name = {os.path.realpath(file.address) for file in others}, collections.defaultdict(list)
+    for file in others:
+        by_name[os.path.basename(file.name)].append(file)
+    return [
+        file
+        for file in files
+        if os.path.realpath(file.address) not in places
+        and all(content(file) != content(other) for other in by_name[os.path.basename(file.name)])
+    ]
 
 
 def matching(pattern: str) -> list[RemoteFile]:

@@ -22,7 +22,7 @@ from flaxformer_lite.hardware.process import wait_for_all
 from flaxformer_lite.layers.parameters import flatten, unflatten
 from flaxformer_lite.model.specs import check_shapes
 from flaxformer_lite.storage.buckets import MARKER
-from flaxformer_lite.storage.files import sync
+from flaxformer_lite.storage.files import sync, write_atomically
 
 CHECKSUMS = "checksums.json"
 
@@ -149,6 +149,27 @@ def read_progress(folder: Path) -> dict[str, Any]:
         return dict(json.loads((folder / "progress.json").read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise DamagedError("a file is missing or unreadable") from error
+
+
+def amend_progress(folder: Path, progress: dict[str, Any], after_each: Callable[[], None]) -> None:
+    """Replace a snapshot's progress.json, one file at a time, so that the snapshot is sound throughout."""
+    sums, text = json.loads((folder / CHECKSUMS).read_bytes()), json.dumps(progress, indent=2) + "\n"
+    others = {name: checksum for name, checksum in sums.items() if name != "progress.json"}
+    amended = others | {"progress.json": hashlib.sha256(text.encode()).hexdigest()}
+    for name, content in (
+        (CHECKSUMS, json.dumps(others, indent=0)),
+        ("progress.json", text),
+        (CHECKSUMS, json.dumps(amended, indent=0)),
+    ):
+        write_atomically(folder / name, content)
+        after_each()
+
+
+def params_digest(*folders: Path) -> str:
+    """Hash the parameters in these snapshots, by way of their checksums."""
+    each = [json.loads((folder / CHECKSUMS).read_bytes()) for folder in folders]
+    sums = [sorted(item for item in one.items() if item[0].startswith("arrays/params.")) for one in each]
+    return hashlib.sha256(json.dumps(sums).encode()).hexdigest()
 
 
 def read_arrays(folder: Path, wanted: dict[str, Any]) -> dict[str, Any]:

@@ -70,8 +70,8 @@ class RowShape:
 class Scoring:
     """`evaluate`'s options."""
 
-    beam: int
-    length_penalty: float
+    beam: int | None = None
+    length_penalty: float | None = None
     prefix: str = ""
     split_sentences: bool = False
     exact: bool = False

@@ -94,7 +94,10 @@ class Translation(DataTask):
 
         def validate(model: Model) -> Validated:
             outputs = [
-                best[0][0] for best in Translator(decoder_of(model), model.tokenizer, quiet=True)(sources)
+                best[0][0]
+                for best in Translator(
+                    decoder_of(model), model.tokenizer, beam=1, length_penalty=1.0, quiet=True
+                )(sources)
             ]
             bleu = translation_scores(outputs, targets, "none" if data.tokenized else None)["bleu"]
             return Validated({"valid_bleu": bleu}, list(zip(sources[:2], outputs, strict=False)))

@@ -15,8 +15,8 @@ import numpy as np
 from flaxformer_lite.data.pictures import read_picture
 from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.inference.encoding import encoded_texts, picture_array
-from flaxformer_lite.inference.model import Model, beside, decoder_of, prompt_ids
-from flaxformer_lite.inference.translation import BEAM, LENGTH_PENALTY, Translator
+from flaxformer_lite.inference.model import Model, decoder_of, prompt_ids, provenance_of
+from flaxformer_lite.inference.translation import Translator
 from flaxformer_lite.model.mixers.built_in import delta_sizes
 from flaxformer_lite.model.parts import part_at
 from flaxformer_lite.model.specs import count_parameters, model_specs
@@ -89,7 +89,7 @@ def _data(model: Model, prompt: Any) -> dict[str, Any]:
     roles = head_roles(decoder, model.tokenizer.start_id) if has_roles else {}
     depths = dict(encoder=config.encoder_layers, decoder=config.layers)
     return {
-        "model": beside(model).get("name", "a model from Python"),
+        "model": provenance_of(model).name,
         "parameters": count_parameters(model_specs(config, model.parts)),
         "prompt": os.path.basename(prompt) if config.patch_size else str(prompt),
         "config": dataclasses.asdict(config.resolved()),
@@ -142,7 +142,7 @@ def _inputs(model: Model, prompt: Any) -> tuple[Any, list[int] | None, dict[str,
         pieces[0] = "⟨start⟩"
     if not (config.layers and config.encoder_layers):
         return ids, None, {"decoder" if config.layers else "encoder": pieces}
-    (best,) = Translator(decoder_of(model), tokenizer, 1, BEAM, LENGTH_PENALTY).written([(1, str(prompt))])
+    (best,) = Translator(decoder_of(model), tokenizer).written([(1, str(prompt))])
     written = best[0][0][:limit].tolist() if best else list(tokenizer.end_ids[:1])
     read = [tokenizer.start_id, *written[:-1]]
     names = list(map(tokenizer.piece, written))

@@ -1,8 +1,10 @@
 """Copying the metrics to Weights & Biases."""
 
+import sys
 import uuid
 from typing import Any
 
+from flaxformer_lite.addresses import redacted_text
 from flaxformer_lite.errors import UserError, import_extra
 from flaxformer_lite.runs.events import Event
 from flaxformer_lite.storage.directory import RunDirectory
@@ -17,6 +19,7 @@ class WandbLog:
     def __init__(self, run: RunDirectory, project: str) -> None:
         self._directory, self._project, self._library = run, project, import_extra("wandb", "wandb")
         self._run: Any = None
+        self._argv = sys.argv
 
     def __call__(self, event: Event) -> None:
         if event.kind == "start":
@@ -30,6 +33,7 @@ class WandbLog:
         path, (entity, _, project) = self._directory.path / ID_FILE, self._project.rpartition("/")
         if not path.exists():
             write_atomically(path, uuid.uuid4().hex[:16])
+        sys.argv = list(map(redacted_text, self._argv))  # The library uploads the command line.
         try:
             self._run = self._library.init(
                 entity=entity or None, project=project, id=path.read_text().strip(), resume="allow",
@@ -42,5 +46,8 @@ class WandbLog:
         self._run.define_metric("*", step_metric="step")
 
     def close(self) -> None:
-        if self._run is not None:
-            self._run.finish()
+        try:
+            if self._run is not None:
+                self._run.finish()
+        finally:
+            sys.argv = self._argv

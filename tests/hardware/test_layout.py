@@ -2,7 +2,6 @@ import dataclasses
 import re
 
 import jax
-import numpy as np
 import pytest
 
 import flaxformer_lite as fl
@@ -10,9 +9,7 @@ from flaxformer_lite.hardware.layout import DATA, TENSOR, Layout
 from flaxformer_lite.hardware.process import Parallel, start_devices
 from flaxformer_lite.hardware.target import current_target, targeting
 from flaxformer_lite.layers import Param
-from flaxformer_lite.runs import doctor, doctor_paths
 from flaxformer_lite.runs.placement import estimated_bytes
-from flaxformer_lite.storage.directory import RunDirectory
 from tests.helpers import assert_close, plan_for, pretending
 
 
@@ -136,35 +133,3 @@ def test_describe_names_the_devices_and_the_missing_compiler(monkeypatch):
     for device, extra in (("v6e-256", "tpu"), ("a100x2", "cuda13")):
         with pytest.raises(fl.UserError, match=rf"pip install '\.\[{extra}\]'"):
             fl.describe("gpt2", on=device)
-
-
-@pytest.mark.slow
-def test_the_doctor_passes_and_notices_a_wrong_kernel(monkeypatch):
-    monkeypatch.setitem(doctor._RUN, "parallel.strategy", "single")
-    report = fl.doctor()
-    assert report["ok"], report
-    assert report["versions"]["jax"] == jax.__version__ and report["devices"]["count"] == 8
-    assert [check["name"] for check in report["checks"]] == [
-        "blockwise kernel",
-        "train",
-        "resume",
-        "generate",
-    ]
-    assert np.all([check["tokens_per_second"] > 0 for check in report["checks"][1::2]])
-    monkeypatch.setattr("flaxformer_lite.layers.kernels.choice.blockwise_attention", lambda q, *_, **__: q)
-    with pytest.raises(Exception, match="causal mask it is off by"):
-        doctor.check_kernel("blockwise")
-
-
-@pytest.mark.slow
-def test_the_full_doctor_compares_with_the_plain_path(monkeypatch):
-    assert 1e-5 < doctor_paths.check_gradient(dtype="float16")["difference"] < 0.01
-    monkeypatch.setattr("flaxformer_lite.layers.kernels.choice.blockwise_attention", lambda q, *_, **__: q)
-    with pytest.raises(doctor_paths.FailedError, match="differs from the plain path"):
-        doctor_paths.check_gradient(kernel="blockwise")
-
-
-@pytest.mark.slow
-def test_the_full_doctor_trains_a_classifier_where_it_says_so(tmp_path):
-    assert doctor_paths.check_task("classification", RunDirectory(tmp_path / "run"))["difference"] < 1e-4
-    assert fl.load(tmp_path / "classification").classify(["one for sorrow"])

@@ -1,4 +1,3 @@
-import dataclasses
 import gc
 
 import jax
@@ -53,6 +52,7 @@ def test_a_loaded_model_decodes_from_one_copy_and_reading_its_params_changes_not
     assert_identical(loaded.params, made.params)
     assert decoder_of(loaded) is decoder and loaded.params is loaded.params
 
-    loaded.params["output"] = -loaded.params["output"]  # An edit is never ignored.
-    edited = dataclasses.replace(made, params=made.params | {"output": -made.params["output"]})
-    assert_identical(loaded.score(prompts[:1]), edited.score(prompts[:1]))
+    loaded.params["output"] = -loaded.params["output"]
+    with pytest.raises(fl.UserError, match="A Model is frozen"):
+        loaded.score(prompts[:1])
+    assert_identical(loaded.params, made.params)

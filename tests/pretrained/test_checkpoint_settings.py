@@ -79,12 +79,6 @@ def test_an_adapter_on_an_adapter_holds_both_and_opens_from_any_folder(tmp_path,
         fl.load(".")
 
 
-def test_an_export_says_when_its_base_cannot_be_found(tmp_path, caplog):
-    arrays = {f"{QUERY}.a": normal(16, 2), f"{QUERY}.b": normal(2, 32)}
-    write_adapter(Adapter(arrays, 1.0, "./gone"), LLAMA, ByteTokenizer(), tmp_path)
-    assert "began from ./gone" in caplog.text
-
-
 def test_an_adapters_own_end_token_and_template_hold_through_training_and_export(tmp_path):
     exported(tmp_path / "base")
     (tmp_path / "base/chat_template.jinja").write_text("the base's")

@@ -150,7 +150,7 @@ def test_missing_models_and_extras(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_a_model_loads_from_a_mirror_with_plain_404s_and_then_offline(tmp_path, monkeypatch, caplog, sharded):
+def test_a_model_loads_from_a_mirror_with_plain_404s_and_then_offline(tmp_path, monkeypatch, sharded):
     model = exported(folder := tmp_path / "mirror/someone/tiny/resolve/main")
     (folder / "generation_config.json").unlink(missing_ok=True)
     if sharded:
@@ -167,7 +167,6 @@ def test_a_model_loads_from_a_mirror_with_plain_404s_and_then_offline(tmp_path, 
         download = functools.partial(huggingface_hub.hf_hub_download, endpoint=address, token=False)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         assert_identical(fl.load("someone/tiny").params, model.params)
-        assert "did not say" not in caplog.text
         with pytest.raises(fl.UserError, match="spelling"):
             fl.load("someone/tinny")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -107,8 +107,7 @@ def test_peft_opens_the_export_of_a_run_that_began_from_an_adapter(family, tmp_p
     tokens = ids(2, 12)
     tuned = fl.train(FEW | settings, init="first", data=lambda step: tokens, out="run")
     fl.export("run", out="second", format="peft")
-    monkeypatch.chdir(tmp_path / "run")
-    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(str(tmp_path / "second"))
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained("second")
     assert_agrees(fl.forward(tuned.params, tuned.config, tokens), theirs(**tensors(input_ids=tokens)).logits)
 
 

@@ -12,10 +12,11 @@ import urllib.parse
 
 import fsspec
 import pytest
+import wandb
 
 import flaxformer_lite as fl
 from flaxformer_lite.storage.directory import RunDirectory
-from tests.helpers import TINY, assert_identical
+from tests.helpers import TINY, assert_identical, contents
 from tests.servers import Files, web_server, write_shards
 
 
@@ -108,6 +109,7 @@ def test_a_run_streams_from_a_bucket_and_resumes_there_on_another_machine(bucket
 def test_weights_and_biases_gets_one_run_for_a_run_that_resumes_and_another_for_a_branch(
     text, tmp_path, monkeypatch
 ):
+    # With its statistics or its metadata on, the client may ask a cloud's metadata server.
     quiet = dict(
         MODE="offline", ERROR_REPORTING="false", X_DISABLE_STATS="true", X_DISABLE_META="true", SILENT="true"
     )
@@ -115,11 +117,19 @@ def test_weights_and_biases_gets_one_run_for_a_run_that_resumes_and_another_for_
         quiet | dict.fromkeys(("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"), str(tmp_path))
     ).items():
         monkeypatch.setenv(f"WANDB_{name}", value)
-    fl.train(
-        TINY | {"train.wandb": "poems", "train.steps": 10}, data=text, out=tmp_path / "a", progress=False
-    )
-    fl.train({"train.steps": 20}, out=tmp_path / "a", progress=False)
-    fl.train({"train.steps": 30}, branch=f"{tmp_path}/a@20", out=tmp_path / "b", progress=False)
+    with web_server(text.parent) as server:
+        address = f"{server.address.replace('//', '//me:hunter2@')}/{text.name}?token=hunter2"
+        monkeypatch.setattr("sys.argv", ["flaxformer-lite", "train", f"--data={address}"])
+        seen = []  # The command line, as the client would upload it.
+        given = dict(data=address, progress=False)
+        given["callbacks"] = [lambda event: event.kind == "log" and seen.append(wandb.Settings()._args[-1])]
+        fl.train(TINY | {"train.wandb": "poems", "train.steps": 10}, out=tmp_path / "a", **given)
+        fl.train({"train.steps": 20}, out=tmp_path / "a", **given)
+        fl.train({"train.steps": 30}, branch=f"{tmp_path}/a@20", out=tmp_path / "b", **given)
+    assert [path for path, content in contents(tmp_path).items() if b"hunter2" in content] == []
+    assert set(seen) == {
+        f"--data={address.replace('me:hunter2', '<hidden>').replace('token=hunter2', '<hidden>')}"
+    }
     ids = [(tmp_path / name / "wandb-id.txt").read_text() for name in "aab"]
     files = sorted((tmp_path / "wandb").glob("offline-run-*/*.wandb"), key=os.path.getmtime)
     assert [file.stem.removeprefix("run-") for file in files] == ids and ids[0] != ids[2]

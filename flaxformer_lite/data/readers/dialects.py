@@ -4,15 +4,15 @@ import collections
 import csv
 import dataclasses
 import itertools
-import logging
 import re
 from collections.abc import Iterable, Iterator
 
 from flaxformer_lite.data.files import MAX_LINE, TextFile
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.storage.cache import Notices
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 SAMPLE = 200
 ONE_COLUMN = "\x1f"

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,9 +21,9 @@ from flaxformer_lite.data.readers.headings import (
 from flaxformer_lite.data.readers.record import COLUMNS_HINT, Record
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.cache import remembered
+from flaxformer_lite.storage.cache import Notices, remembered
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 TITLE_ROWS = 20
 _HEADER_HINT = "Set data.header=true if it is a header, or data.header=false if it is data."

@@ -2,11 +2,11 @@
 
 import dataclasses
 import itertools
-import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from flaxformer_lite.addresses import is_remote
 from flaxformer_lite.data.corpus import MAX_VALIDATION_BYTES, Corpus
 from flaxformer_lite.data.fields import Fields, choose_fields
 from flaxformer_lite.data.folders import walk
@@ -19,9 +19,10 @@ from flaxformer_lite.data.streams.shards import Shards, largest
 from flaxformer_lite.data.streams.source import Source, leading
 from flaxformer_lite.data.streams.texts import BYTES_PER_TOKEN, Stream, in_memory
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.remote import RemoteFile, is_remote
+from flaxformer_lite.storage.cache import Notices
+from flaxformer_lite.storage.remote import RemoteFile
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 LARGE, SMALL = 2**28, 2**20
 """By default, local files are streamed if they hold LARGE bytes and are not SMALL on average."""

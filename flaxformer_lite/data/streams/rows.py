@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +14,10 @@ from flaxformer_lite.data.streams.shard import Document
 from flaxformer_lite.data.streams.source import Source, leading, size_of
 from flaxformer_lite.data.streams.texts import checked_ids
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.storage.cache import Notices
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 AT_ONCE = 2**19
 """Characters in one call of the tokenizer, which needs many times their memory."""

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import hashlib
 import itertools
-import logging
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -18,9 +17,10 @@ from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.streams.shard import Document, Shard
 from flaxformer_lite.data.streams.source import CHUNK, Source, Turn, leading, size_of
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.storage.cache import Notices
 from flaxformer_lite.storage.remote import RemoteFile, Stamp
 
-logger = logging.getLogger(__name__)
+logger = Notices(__name__)
 
 LANES = 8
 RECHECK_SECONDS = 60.0
