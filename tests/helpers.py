@@ -19,6 +19,8 @@ import flaxformer_lite as fl
 from flaxformer_lite.data.fields import read_sources
 from flaxformer_lite.data.files import TextFile
 from flaxformer_lite.data.settings import Data
+from flaxformer_lite.decoding.generate import Draw, Shapes, write_draws
+from flaxformer_lite.decoding.sampling import Sampler
 from flaxformer_lite.hardware.process import Parallel
 from flaxformer_lite.hardware.target import Target, targeting
 from flaxformer_lite.layers.parameters import flatten, unflatten
@@ -188,6 +190,13 @@ def assert_matches_reference(ours, reference, *inputs):
         up, down = ((reference(*arrays) * weights).sum() for arrays in moved)
         slope = (np.asarray(gradient) * step).sum() / 1e-7
         np.testing.assert_allclose(slope, (up - down) / 2e-7, rtol=2e-3, atol=2e-3, err_msg=str(path))
+
+
+def greedy_reply(decoder, prompt, max_tokens, **options):
+    """The sampling loop's tokens, without the end token."""
+    draw, shapes = Draw(tuple(prompt), 0, 0), Shapes(1, 1, min(64, decoder.config.context))
+    list(write_draws(decoder, [draw], Sampler(), max_tokens, shapes, scored=False, **options))
+    return draw.ids[:-1] if draw.finished else draw.ids
 
 
 def sets(settings):

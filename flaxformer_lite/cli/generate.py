@@ -1,6 +1,5 @@
 """Continuing one prompt as it is written, or many in batches."""
 
-import functools
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -85,13 +84,11 @@ def _written(
 ) -> Iterator[Any]:
     """What `model.generate` gives for the whole list, or with `n` what `sample` does, a block at a time."""
     from flaxformer_lite.inference.abilities import require
-    from flaxformer_lite.inference.generation import continue_all, make_options
+    from flaxformer_lite.inference.generation import make_options
     from flaxformer_lite.inference.model import chat_of, continuations, prompt_ids
-    from flaxformer_lite.inference.samples import sample_all
 
     require(model.config, "generate")
     options = make_options(**given)
-    write: Any = functools.partial(sample_all, n=n) if n else continue_all
 
     def ids(each: "Asked") -> list[int]:
         try:
@@ -104,7 +101,7 @@ def _written(
     rows = list(map(ids, asked))  # A bad prompt is refused now, and not after hours of writing.
     for first, block in in_blocks(asked, "prompts"):
         replies = [chat or bool(each.messages) for each in block]
-        yield from continuations(model, rows[first : first + len(block)], replies, options, first, write)
+        yield from continuations(model, rows[first : first + len(block)], replies, options, first, n)
 
 
 def _show_samples(asked: Sequence["Asked"], groups: Iterator[Any]) -> None:

@@ -1,5 +1,10 @@
-"""The sampling loop: read the prompts once, then write one token at a time inside a compiled loop."""
+"""The sampling loop: prefill each prompt once, then write one token at a time inside a compiled loop.
 
+Samples are written in a fixed number of slots, and one that ends gives its slot to one that waits
+(continuous batching). The samples of one prompt share its prefill.
+"""
+
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,163 +17,276 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from flaxformer_lite.decoding.decoder import Decoder, Padded, bucket, common_length, pad_rows
-from flaxformer_lite.decoding.sampling import Sampler, sample
+from flaxformer_lite.decoding.sampling import Sampler, filtered_logits, sample
+from flaxformer_lite.hardware.layout import constrain, tracing_on
 from flaxformer_lite.model.cached import Cache, rewound
 
 BURST = 64
 """The most tokens written before control returns to Python, which is when Ctrl-C is noticed."""
-HEADROOM = 200
-"""A cache begins with room for this many new tokens, and doubles when it is full."""
 
 
-class Rows(struct.PyTreeNode):
-    """Each row's progress. A row rests once its budget is spent."""
+@dataclasses.dataclass
+class Draw:
+    """One sample as it is written. The seed and the number fix its random numbers, whichever slot it gets."""
 
-    last: Any  # Int[batch]: the newest token, which is not in the cache yet.
-    budget: Any  # Int[batch]
-    seen: Any  # Bool[batch, vocab], for the repetition penalty.
-    written: Any  # Int[batch]
-    numbers: Any  # Int[batch]: with the seed and `written`, this fixes a row's random draws.
+    prompt: tuple[int, ...]
+    seed: int
+    number: int
+    source: tuple[int, ...] = ()
+    ids: list[int] = dataclasses.field(default_factory=list)
+    """The new tokens, with the end token if it came."""
+    log_probs: list[float] = dataclasses.field(default_factory=list)
+    """The model's log-probability of each, at the sampler's temperature."""
+    log_chance: float = 0.0
+    """The log-probability of drawing all of `ids`, after banned tokens and the sampler's filters."""
+    finished: bool = False
+    forgotten: int = 0
+    """How many tokens have left the context."""
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return (*self.prompt, *self.ids)[self.forgotten :]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """The sizes of the compiled programs. While these stay the same, nothing is compiled again."""
+
+    slots: int
+    prompts: int
+    """How many prompts are prefilled together."""
+    cache: int
+    """The KV cache's first length. It doubles when it is full."""
+    prompt_length: int | None = None
+    """By default, what suits the prompts that are prefilled together."""
 
 
 @dataclasses.dataclass
 class PrefixCache:
-    """One row's cache, kept between calls, so that a prompt costs only what it adds to the last text."""
+    """One row's KV cache, kept between calls, so that a prompt costs only what it adds to the last text."""
 
     tokens: list[int] = dataclasses.field(default_factory=list)
     """Exactly what the cache holds: a windowed or recurrent layer cannot take back even one token."""
     cache: Cache | None = None
 
 
-def generate_tokens(
+def write_draws(
     decoder: Decoder,
-    prompts: Sequence[Sequence[int]],
+    draws: Sequence[Draw],
     sampler: Sampler,
-    *,
     max_tokens: int,
-    seed: int = 0,
-    row_numbers: Sequence[int] | None = None,
-    source: Padded | None = None,
+    shapes: Shapes,
+    *,
+    scored: bool = True,
     burst: int = BURST,
+    has_stopped: Callable[[Draw], bool] = lambda draw: False,
     prefix: PrefixCache | None = None,
-    has_stopped: Callable[[int], bool] = lambda row: False,
-) -> Iterator[list[list[int]]]:
-    """Yield each row's new tokens, up to `burst` at a time. The end token stops a row and is not yielded.
+) -> Iterator[None]:
+    """Fill in the draws, and yield after every `burst` tokens or fewer. One prompt's draws stand together.
 
-    When a row fills the context it starts again from its newest half. That depends on the row's own
-    length alone, so its text is the same in any batch.
+    A draw that fills the context starts again from its newest half. That depends on its own length alone,
+    so its text is the same in any batch. Log-probabilities are computed only if it is `scored`.
+    A `prefix` is for a single slot.
     """
-    context, is_end, prefix = decoder.config.context, np.asarray(decoder.is_end), prefix or PrefixCache()
-    count = len(prompts)
-    spare = bucket(count, 2**30, least=1) - count  # Idle rows, so that few batch sizes are compiled.
-    windows = [list(prompt[-context:]) for prompt in prompts] + [[0] for _ in range(spare)]
-    left = np.pad(np.full(count, max_tokens, np.int32), (0, spare))
-    numbers = np.pad(np.array(row_numbers or range(count), np.int32), (0, spare))
-    if source is not None:
-        source = np.pad(source[0], ((0, spare), (0, 0))), np.pad(source[1], ((0, spare), (0, 0)))
-    seen = np.zeros((len(windows), len(is_end)), bool)
-    for row, prompt in enumerate(prompts):
-        seen[row, list(prompt)] = True
-
-    while left.any():
-        longest = max(map(len, windows))
-        size = bucket(longest + min(int(left.max()), HEADROOM) - 1, context, least=64)
-        cache = _holding(decoder, [window[:-1] for window in windows], source, size, prefix)
-        budget = np.minimum(left, context - np.array(list(map(len, windows)), np.int32) + 1)
-        while budget.any():
-            room = (
-                cache.capacity + 1 - max(len(window) for window, n in zip(windows, budget, strict=True) if n)
-            )
-            if room < 1:
-                cache, room = decoder.with_room(cache, min(2 * cache.capacity, context)), 1
-            # From NumPy each time, so that the first burst and the later ones are one compiled program.
-            rows = Rows(
-                np.array([w[-1] for w in windows], np.int32), budget, seen, max_tokens - left, numbers
-            )
-            prefix.cache = None
-            cache, out = _write(
-                decoder, cache, rows, sampler, np.uint32(seed % 2**32), min(burst, BURST, room)
-            )
-            new = [[token for token in tokens if token >= 0] for tokens in np.asarray(out).tolist()]
-            if new[0]:  # The newest token, which may be the end token, has not been read yet.
-                prefix.tokens = windows[0] + new[0][:-1]
-            prefix.cache = cache
-            for row, tokens in enumerate(new):
-                seen[row, tokens] = True
-                left[row] -= len(tokens)
-                budget[row] -= len(tokens)
-                if tokens and is_end[tokens[-1]]:
-                    left[row] = budget[row] = 0
-                    tokens.pop()
-                windows[row] += tokens
-            yield new[:count]
-            for row in range(count):
-                if new[row] and has_stopped(row):
-                    left[row] = budget[row] = 0
-        windows = [window[-max(context // 2, 1) :] for window in windows]
+    context, is_end = decoder.config.context, np.asarray(decoder.is_end)
+    for draw in draws:
+        draw.forgotten = max(0, len(draw.prompt) - context)
+    pool = _Pool(decoder, shapes, draws if max_tokens else (), prefix)
+    while pool.fill():
+        rows = _rows(pool.running, max_tokens, context, len(is_end) if sampler.repetition_penalty else 0)
+        # Handing over a slot copies the cache, so wait until a few are free.
+        keep = shapes.slots - max(1, shapes.slots // 8) if pool.waiting else 0
+        steps = min(burst, BURST, pool.make_room())
+        pool.cache, out = _write(decoder, pool.cache, rows, sampler, steps, keep, scored)
+        for slot, (draw, ids, *scores) in enumerate(zip(pool.running, *jax.device_get(out), strict=True)):
+            if draw is None:
+                continue
+            draw.ids += ids[new := ids >= 0].tolist()
+            if scored:
+                draw.log_probs += scores[0][new].tolist()
+                draw.log_chance += float(scores[1][new].sum(dtype=np.float64))
+            if prefix:  # The newest token, which may be the end token, has not been read yet.
+                prefix.tokens, prefix.cache = list(draw.window[:-1]), pool.cache
+            draw.finished = bool(is_end[draw.ids[-1]] or has_stopped(draw))
+            if draw.finished or len(draw.ids) == max_tokens:
+                pool.running[slot] = None
+            elif len(draw.window) > context:
+                draw.forgotten += len(draw.window) - max(context // 2, 1)
+                pool.running[slot] = None
+                pool.waiting.append(draw)
+        yield
 
 
-def _holding(
-    decoder: Decoder, rows: list[list[int]], source: Padded | None, size: int, prefix: PrefixCache
-) -> Cache:
-    """A cache of at least `size` places that holds these tokens."""
-    cache, kept = prefix.cache, common_length(prefix.tokens, rows[0])
-    prefix.cache, prefix.tokens = None, rows[0]
-    if cache is None or len(rows) > 1 or not kept or not cache.can_rewind(kept):
+class _Pool:
+    """The slots with their KV cache, and the draws that wait for one."""
+
+    def __init__(
+        self, decoder: Decoder, shapes: Shapes, draws: Sequence[Draw], prefix: PrefixCache | None
+    ) -> None:
+        self.decoder, self.shapes, self.waiting = decoder, shapes, collections.deque(draws)
+        self.running: list[Draw | None] = [None] * shapes.slots
+        self.cache: Any = None
+        self._prefix, self._capacity = prefix, shapes.cache
+        self._source_length = max((len(draw.source) for draw in draws), default=0)
+        self._prefilled: Any = None
+        self._places: dict[tuple, int] = {}
+        """The row of `_prefilled` that holds each prompt."""
+
+    def fill(self) -> bool:
+        """Hand out the free slots, and say whether any is in use."""
+        free = [slot for slot, draw in enumerate(self.running) if draw is None]
+        while free and self.waiting:
+            if not any(self.running):
+                self.cache = None
+            if _given(self.waiting[0]) not in self._places:
+                self._prefill_next()
+            taken = np.full(self.shapes.slots, -1, np.int32)
+            while free and self.waiting and (place := self._places.get(_given(self.waiting[0]))) is not None:
+                slot = free.pop(0)
+                self.running[slot], taken[slot] = self.waiting.popleft(), place
+            self._start(taken)
+        if self._prefix and any(self.running):
+            self._prefix.cache = None  # Writing consumes the cache, and may be interrupted.
+        return any(self.running)
+
+    def make_room(self) -> int:
+        """Grow the cache if it is full, and return how many tokens every running draw has room for."""
+        longest = max(len(draw.window) for draw in self.running if draw)
+        if longest > self._capacity:
+            self._capacity = min(2 * self._capacity, self.decoder.config.context)
+            self.cache = self.decoder.with_room(self.cache, self._capacity)
+        return self._capacity + 1 - longest
+
+    def _start(self, taken: Int[np.ndarray, " slots"]) -> None:
+        prefilled = self.decoder.with_room(self._prefilled, self._capacity)
+        is_in_order = self.shapes.prompts == len(taken) and all(n in (-1, i) for i, n in enumerate(taken))
+        if is_in_order and self.cache is None and not self.waiting and self.decoder.mesh is None:
+            self.cache = prefilled
+        else:
+            self.cache = _started(self.decoder, self.cache, prefilled, taken)
+        if not self.waiting:
+            self._prefilled, self._places = None, {}
+
+    def _prefill_next(self) -> None:
+        shapes, self._places = self.shapes, {}
+        for draw in self.waiting:
+            self._places.setdefault(_given(draw), len(self._places))
+            if len(self._places) == shapes.prompts:
+                break
+        spare = [((0,), ())] * (shapes.prompts - len(self._places))
+        windows, sources = zip(*self._places, *spare, strict=True)
+        rows = [window[:-1] for window in windows]
+        if self._prefix and (resumed := self._from_prefix(self._prefix, rows[0])):
+            self._prefilled = resumed
+            return
         longest = max(map(len, rows))
-        return read_prompts(decoder, pad_rows(rows, longest and bucket(longest, size)), source, size)
-    cache = decoder.with_room(cache, max(size, cache.capacity))
-    return _read_more(
-        decoder, cache, kept, pad_rows([rows[0][kept:]], bucket(len(rows[0]) - kept, size, least=32))
-    )
+        length = shapes.prompt_length or (longest and bucket(longest, self._capacity))
+        source_length = self._source_length and bucket(self._source_length, self.decoder.config.context)
+        source = pad_rows(sources, source_length) if source_length else None
+        self._prefilled = prefill(self.decoder, pad_rows(rows, length), source, self._capacity)
+
+    def _from_prefix(self, prefix: PrefixCache, row: Sequence[int]) -> Cache | None:
+        cache, kept, prefix.cache = prefix.cache, common_length(prefix.tokens, row), None
+        if cache is None or not kept or not cache.can_rewind(kept):
+            return None
+        more = pad_rows([row[kept:]], bucket(len(row) - kept, self._capacity, least=32))
+        self._capacity = max(self._capacity, cache.capacity)
+        return _prefill_more(self.decoder, self.decoder.with_room(cache, self._capacity), kept, more)
+
+
+def _given(draw: Draw) -> tuple:
+    return draw.window, draw.source
+
+
+class Rows(struct.PyTreeNode):
+    """Each slot's progress. A slot rests once its budget is spent."""
+
+    last: Any  # Int[slots]: the newest token, which is not in the cache yet.
+    budget: Any  # Int[slots]
+    seen: Any  # Bool[slots, vocab] for the repetition penalty, or None.
+    written: Any  # Int[slots]
+    numbers: Any  # Int[slots]: with the seed and `written`, this fixes a slot's random numbers.
+    seeds: Any  # UInt32[slots]
+
+
+def _rows(running: Sequence[Draw | None], max_tokens: int, context: int, vocab_size: int) -> Rows:
+    """These come from NumPy each time, so that the first burst and the later ones are one program."""
+    last, budget, written, numbers = np.zeros((4, len(running)), np.int32)
+    seen, seeds = np.zeros((len(running), vocab_size), bool), np.zeros(len(running), np.uint32)
+    for slot, draw in enumerate(running):
+        if draw is None:
+            continue
+        last[slot], written[slot] = draw.window[-1], len(draw.ids)
+        numbers[slot], seeds[slot] = draw.number, draw.seed
+        budget[slot] = min(max_tokens - len(draw.ids), context - len(draw.window) + 1)
+        seen[slot, [*draw.prompt, *draw.ids] if vocab_size else []] = True
+    return Rows(last, budget, seen if vocab_size else None, written, numbers, seeds)
 
 
 @functools.partial(jax.jit, static_argnames="size")
-def read_prompts(decoder: Decoder, prompts: Padded, source: Padded | None, size: int) -> Cache:
+def prefill(decoder: Decoder, prompts: Padded, source: Padded | None, size: int) -> Cache:
     tokens, real = map(jnp.asarray, prompts)
     cache = decoder.start(len(tokens), size, source)
     return decoder.advance(cache, tokens, real, first=True)[1] if tokens.size else cache
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
-def _read_more(decoder: Decoder, cache: Cache, kept: Any, more: Padded) -> Cache:
+def _prefill_more(decoder: Decoder, cache: Cache, kept: Any, more: Padded) -> Cache:
     return decoder.advance(rewound(cache, kept), *map(jnp.asarray, more))[1]
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
+def _started(decoder: Decoder, cache: Cache | None, prefilled: Cache, taken: Int[Array, " slots"]) -> Cache:
+    """Give each slot the prompt that `taken` names, or for -1 leave it what it held."""
+
+    def choose(new: Array, old: Array) -> Array:
+        return jnp.where(jnp.expand_dims(taken >= 0, range(1, new.ndim)), new, old)
+
+    copies = jax.tree.map(lambda x: x[jnp.maximum(taken, 0)], prefilled)
+    return _sharded(decoder, copies if cache is None else jax.tree.map(choose, copies, cache))
+
+
+def _sharded(decoder: Decoder, cache: Cache) -> Cache:
+    """Keep one sharding between the calls, so that a mesh gives none of them a reason to compile again."""
+    with tracing_on(decoder.mesh):
+        return jax.tree.map(lambda x: constrain(x, "batch", "heads" if x.ndim == 4 else None), cache)
+
+
+@functools.partial(jax.jit, donate_argnames="cache", static_argnames="scored")
 def _write(
-    decoder: Decoder, cache: Cache, rows: Rows, sampler: Sampler, seed: Any, steps: Any
-) -> tuple[Cache, Array]:
-    def step(state: tuple) -> tuple:
-        index, cache, rows, out = state
-        tokens, _, cache, rows = next_tokens(decoder, cache, rows, sampler, seed)
-        return index + 1, cache, rows, out.at[:, index].set(tokens)
-
-    def unfinished(state: tuple) -> Array:
-        return (state[0] < steps) & state[2].budget.any()
-
-    out = jnp.full((len(rows.last), BURST), -1, jnp.int32)
-    _, cache, _, out = jax.lax.while_loop(unfinished, step, (0, cache, rows, out))
-    return cache, out
-
-
-def next_tokens(
-    decoder: Decoder, cache: Cache, rows: Rows, sampler: Sampler, seed: Array
-) -> tuple[Int[Array, " batch"], Float[Array, "batch vocab"], Cache, Rows]:
-    """Each row's next token, or -1 if it has no budget, and the logits. Each row may have its own seed."""
+    decoder: Decoder, cache: Cache, rows: Rows, sampler: Sampler, steps: Any, keep: Any, scored: bool
+) -> tuple[Cache, list[Array]]:
+    """Take up to `steps` steps, until no more than `keep` slots go on. A slot that rests writes -1."""
 
     def key_for(seed: Array, number: Array, written: Array) -> Array:
         return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), number), written)
 
-    live = rows.budget > 0
-    logits, cache = decoder.advance(cache, rows.last[:, None], live[:, None])
-    allowed = jnp.where(decoder.allowed[None], logits, -jnp.inf)
-    keys = jax.vmap(key_for, (0 if seed.ndim else None, 0, 0))(seed, rows.numbers, rows.written)
-    token = sample(sampler, allowed, rows.seen, keys)
-    rows = rows.replace(
-        last=token,
-        budget=jnp.where(live & ~decoder.is_end[token], rows.budget - 1, 0),
-        seen=None if rows.seen is None else rows.seen.at[jnp.arange(len(token)), token].max(live),
-        written=rows.written + live,
-    )
-    return jnp.where(live, token, -1), logits, cache, rows
+    def step(state: tuple) -> tuple:
+        index, cache, rows, out = state
+        live = rows.budget > 0
+        logits, cache = decoder.advance(cache, rows.last[:, None], live[:, None])
+        allowed = jnp.where(decoder.allowed[None], logits, -jnp.inf)
+        token = sample(sampler, allowed, rows.seen, jax.vmap(key_for)(rows.seeds, rows.numbers, rows.written))
+        new = [jnp.where(live, token, -1)]
+        if scored:
+            tempered = logits if sampler.temperature is None else logits / sampler.temperature
+            new += [_log_prob(x, token) for x in (tempered, filtered_logits(sampler, allowed, rows.seen))]
+        rows = rows.replace(
+            last=token,
+            budget=jnp.where(live & ~decoder.is_end[token], rows.budget - 1, 0),
+            seen=None if rows.seen is None else rows.seen.at[jnp.arange(len(token)), token].max(live),
+            written=rows.written + live,
+        )
+        return index + 1, cache, rows, [x.at[:, index].set(y) for x, y in zip(out, new, strict=True)]
+
+    def unfinished(state: tuple) -> Array:
+        return (state[0] < steps) & ((state[2].budget > 0).sum() > keep)
+
+    tokens = jnp.full((len(rows.last), BURST), -1, jnp.int32)
+    out = [tokens, jnp.zeros(tokens.shape), jnp.zeros(tokens.shape)] if scored else [tokens]
+    _, cache, _, out = jax.lax.while_loop(unfinished, step, (0, cache, rows, out))
+    return _sharded(decoder, cache), out
+
+
+def _log_prob(logits: Float[Array, "slots vocab"], tokens: Int[Array, " slots"]) -> Float[Array, " slots"]:
+    return jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)

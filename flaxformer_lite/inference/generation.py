@@ -6,8 +6,11 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from flaxformer_lite.decoding.decoder import Decoder, bucket, pad_rows
-from flaxformer_lite.decoding.generate import BURST, PrefixCache, generate_tokens
+import numpy as np
+from jaxtyping import Float
+
+from flaxformer_lite.decoding.decoder import Decoder, bucket
+from flaxformer_lite.decoding.generate import BURST, Draw, PrefixCache, Shapes, write_draws
 from flaxformer_lite.decoding.sampling import Sampler, make_sampler
 from flaxformer_lite.errors import UserError, argument, check_whole
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, stream_text
@@ -15,6 +18,23 @@ from flaxformer_lite.tokenizing.tokenizer import Tokenizer, stream_text
 logger = logging.getLogger(__name__)
 
 ROWS_AT_ONCE = 32
+HEADROOM = 200
+"""A KV cache begins with room for this many new tokens."""
+_STOP_BURST = 8
+"""How many tokens are written between two looks for a stop string."""
+_SEED_STRIDE = 0x9E3779B1
+"""The step between the seeds of one prompt's samples. The first is what `generate` writes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    text: str
+    ids: list[int]
+    """The new tokens, with the one that ended them."""
+    log_probs: Float[np.ndarray, " tokens"]
+    """Each token's, at the temperature (1 if greedy), and before top-k, top-p and the repetition penalty."""
+    finished: bool
+    """False if `max_tokens` cut it off."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,41 +53,39 @@ def make_options(max_tokens: Any, seed: Any, stop: Any, **sampling: Any) -> Opti
     return Options(make_sampler(**sampling), check_whole("max_tokens", max_tokens, 0), seed, stops)
 
 
-def continue_all(
+def sample_all(
     decoder: Decoder,
     tokenizer: Tokenizer,
     prompts: list[list[int]],
     options: Options,
-    places: Sequence[int] | None = None,
-) -> list[str]:
-    """`places` are those of the prompts in a longer list. With the seed, they fix the random draws."""
-    texts, places = [""] * len(prompts), places or range(len(prompts))
-    for numbers in _similar_lengths(prompts):
-        rows, draws = [prompts[n] for n in numbers], [places[n] for n in numbers]
-        for number, text in zip(
-            numbers, _continue_batch(decoder, tokenizer, rows, draws, options), strict=True
-        ):
-            texts[number] = text
-    return texts
+    places: Sequence[int],
+    n: int | None = None,
+) -> list[list[Sample]]:
+    """Write `n` samples of each prompt, or without `n` one that has no log-probabilities.
 
+    `places` are the prompts' places in a longer list. With the seed, they fix the random numbers.
+    """
+    groups = _draws(decoder, tokenizer, prompts, options, places, n or 1)
 
-def _continue_batch(
-    decoder: Decoder, tokenizer: Tokenizer, rows: list[list[int]], draws: Sequence[int], options: Options
-) -> list[str]:
-    written: list[list[int]] = [[] for _ in rows]
+    def stops(draw: Draw, count: int | None = None) -> bool:
+        return any(stop in text_of(decoder, tokenizer, draw, count) for stop in options.stop)
 
-    def text(row: int) -> str:
-        return text_after(tokenizer, starts[row], written[row])
+    def sample(draw: Draw) -> Sample:
+        count = len(draw.ids)
+        if stops(draw):  # A few tokens more were written before that was seen.
+            count = next(n for n in range(max(1, count - _STOP_BURST), count + 1) if stops(draw, n))
+        text = "".join(until(options.stop, [text_of(decoder, tokenizer, draw)]))
+        return Sample(text, draw.ids[:count], np.array(draw.log_probs[:count], np.float32), draw.finished)
 
-    def has_stopped(row: int) -> bool:
-        return any(stop in text(row) for stop in options.stop)
-
-    burst = 8 if options.stop else BURST
-    starts, bursts = _continue(decoder, tokenizer, rows, draws, options, burst=burst, has_stopped=has_stopped)
-    for new in bursts:
-        for row, tokens in zip(written, new, strict=True):
-            row.extend(tokens)
-    return ["".join(until(options.stop, [text(row)])) for row in range(len(rows))]
+    # Prompts that have one sample each fill the slots once, so that no second cache is held.
+    for numbers in _similar_lengths(prompts, len(prompts) if n else ROWS_AT_ONCE):
+        draws = [draw for number in numbers for draw in groups[number]]
+        for _ in write_draws(
+            decoder, draws, options.sampler, options.max_tokens, _shapes(decoder, draws, options, n or 1),
+            scored=bool(n), burst=_STOP_BURST if options.stop else BURST, has_stopped=stops,
+        ):  # fmt: skip
+            pass
+    return [list(map(sample, group)) for group in groups]
 
 
 def stream_one(
@@ -78,31 +96,69 @@ def stream_one(
     prefix: PrefixCache | None = None,
     on_cut: Callable[[], None] = lambda: None,
 ) -> Iterator[str]:
-    """`on_cut` is called if the text reaches `max_tokens` without having ended."""
-    starts, bursts = _continue(decoder, tokenizer, [prompt], [0], options, burst=4, prefix=prefix)
+    """Yield one prompt's text in pieces. `on_cut` is called if it reaches `max_tokens` without an end."""
+    ((draw,),) = _draws(decoder, tokenizer, [prompt], options, [0], 1)
 
     def tokens() -> Iterator[list[int]]:
-        written = 0
-        for (new,) in bursts:
-            written += len(new)
-            yield new
-        if written == options.max_tokens:  # An end token would have taken one of the places.
+        shapes, seen = _shapes(decoder, [draw], options, 1), 0
+        for _ in write_draws(
+            decoder, [draw], options.sampler, options.max_tokens, shapes, scored=False, burst=4, prefix=prefix
+        ):
+            yield draw.ids[seen : -1 if draw.finished else None]
+            seen = len(draw.ids)
+        if not draw.finished:
             on_cut()
 
-    return until(options.stop, stream_text(tokenizer, starts[0], tokens()))
+    spelt = [token for token in draw.prompt if token < tokenizer.size]
+    return until(options.stop, stream_text(tokenizer, spelt, tokens()))
 
 
-def text_after(tokenizer: Tokenizer, prompt: Sequence[int], tokens: list[int]) -> str:
-    spelt = [token for token in prompt[-16:] if token < tokenizer.size]
-    return "".join(stream_text(tokenizer, spelt, [tokens]))
+def _draws(
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    prompts: list[list[int]],
+    options: Options,
+    places: Sequence[int],
+    n: int,
+) -> list[list[Draw]]:
+    """Make `n` empty draws for each prompt. A model with an encoder takes the prompt as its source."""
+    context, longest = decoder.config.context, max(map(len, prompts))
+    if longest > context:
+        logger.warning(f"A prompt has {longest} tokens; the model sees only the last {context}, its context.")
+    pairs: list[tuple[tuple[int, ...], tuple[int, ...]]] = [(tuple(row), ()) for row in prompts]
+    if decoder.config.encoder_layers:
+        forced = tokenizer.generation.get("forced_bos_token_id")
+        start = (tokenizer.start_id, *([] if forced is None else [forced]))
+        pairs, longest = [(start, tuple(row[-context:])) for row in prompts], len(start)
+    if longest <= context < longest + options.max_tokens - 1:
+        logger.warning(
+            f"Past its context of {context} tokens, the window slides: the model forgets the start."
+        )
+    return [
+        [Draw(start, (options.seed + j * _SEED_STRIDE) % 2**32, place, source) for j in range(n)]
+        for (start, source), place in zip(pairs, places, strict=True)
+    ]
 
 
-def _similar_lengths(prompts: Sequence[Sequence[int]]) -> list[list[int]]:
-    """Batches of the prompts' numbers. Every row of a batch costs what its longest does."""
+def _shapes(decoder: Decoder, draws: Sequence[Draw], options: Options, n: int) -> Shapes:
+    slots, longest = bucket(len(draws), ROWS_AT_ONCE, least=1), max(len(draw.prompt) for draw in draws)
+    size = bucket(longest + min(options.max_tokens, HEADROOM) - 1, decoder.config.context, least=64)
+    return Shapes(slots, -(-slots // n), size)
+
+
+def text_of(decoder: Decoder, tokenizer: Tokenizer, draw: Draw, count: int | None = None) -> str:
+    """Return the text that a draw, or its first `count` tokens, adds to its prompt."""
+    ids, spelt = draw.ids[:count], [token for token in draw.prompt[-16:] if token < tokenizer.size]
+    has_end = ids and np.asarray(decoder.is_end)[ids[-1]]
+    return "".join(stream_text(tokenizer, spelt, [ids[:-1] if has_end else ids]))
+
+
+def _similar_lengths(prompts: Sequence[Sequence[int]], most: int) -> list[list[int]]:
+    """Group the prompts' numbers by length, because every row of a batch costs what its longest does."""
     batches: list[list[int]] = []
     for number in sorted(range(len(prompts)), key=lambda n: len(prompts[n])):
         fits = batches and len(prompts[number]) <= max(64, 3 * len(prompts[batches[-1][0]]))
-        if fits and len(batches[-1]) < ROWS_AT_ONCE:
+        if fits and len(batches[-1]) < most:
             batches[-1].append(number)
         else:
             batches.append([number])
@@ -110,7 +166,7 @@ def _similar_lengths(prompts: Sequence[Sequence[int]]) -> list[list[int]]:
 
 
 def until(stops: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:
-    """The text before the first stop. What might be the beginning of one is held back."""
+    """Yield the text before the first stop. What might be the beginning of one is held back."""
     held = ""
     for piece in pieces:
         held += piece
@@ -123,39 +179,3 @@ def until(stops: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:
             held = held[len(ready) :]
     if held:
         yield held
-
-
-def _continue(
-    decoder: Decoder,
-    tokenizer: Tokenizer,
-    ids: list[list[int]],
-    numbers: Sequence[int],
-    options: Options,
-    **loop: Any,
-) -> tuple[list[list[int]], Iterator[list[list[int]]]]:
-    """What each row's decoder starts from, and the new tokens as they come."""
-    ids, sources = openings(decoder, tokenizer, ids, options.max_tokens)
-    source = pad_rows(sources, bucket(max(map(len, sources)), decoder.config.context)) if sources else None
-    bursts = generate_tokens(
-        decoder, ids, options.sampler, max_tokens=options.max_tokens, seed=options.seed, row_numbers=numbers,
-        source=source, **loop,
-    )  # fmt: skip
-    return [[token for token in row if token < tokenizer.size] for row in ids], bursts
-
-
-def openings(
-    decoder: Decoder, tokenizer: Tokenizer, ids: list[list[int]], max_tokens: int
-) -> tuple[list[list[int]], list[list[int]]]:
-    """What the decoder starts from for each prompt, and what an encoder reads if there is one."""
-    context, longest, sources = decoder.config.context, max(map(len, ids)), []
-    if longest > context:
-        logger.warning(f"A prompt has {longest} tokens; the model sees only the last {context}, its context.")
-    if decoder.config.encoder_layers:
-        sources, forced = [row[-context:] for row in ids], tokenizer.generation.get("forced_bos_token_id")
-        ids = [[tokenizer.start_id, *([] if forced is None else [forced])] for _ in ids]
-        longest = len(ids[0])
-    if longest <= context < longest + max_tokens - 1:
-        logger.warning(
-            f"Past its context of {context} tokens, the window slides: the model forgets the start."
-        )
-    return ids, sources

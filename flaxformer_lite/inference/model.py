@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,7 @@ from flaxformer_lite.errors import UserError, check_whole
 from flaxformer_lite.inference import encoding, transcription
 from flaxformer_lite.inference.abilities import require
 from flaxformer_lite.inference.chat import Chat, ending_at_turns
-from flaxformer_lite.inference.generation import Options, continue_all, make_options, stream_one
-from flaxformer_lite.inference.samples import Sample, sample_all
+from flaxformer_lite.inference.generation import Options, Sample, make_options, sample_all, stream_one
 from flaxformer_lite.inference.saving import save_model
 from flaxformer_lite.inference.scoring import conversation_log_probs, pair_log_probs, text_log_probs
 from flaxformer_lite.inference.stored import Provenance
@@ -127,8 +126,8 @@ class Model:
         rules = dict(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty)
         options, prompts = make_options(max_tokens, seed, stop, **rules), _listed(prompts, "sample")
         ids = prompt_ids(self, prompts, chat=chat, max_tokens=options.max_tokens)
-        write = functools.partial(sample_all, n=check_whole("n", n, 1, 2**20))
-        return continuations(self, ids, [chat or _is_conversation(p) for p in prompts], options, write=write)
+        n = check_whole("n", n, 1, 2**20)
+        return continuations(self, ids, [chat or _is_conversation(p) for p in prompts], options, n=n)
 
     def stream(
         self,
@@ -327,15 +326,15 @@ def continuations(
     are_replies: Sequence[bool],
     options: Options,
     first: int = 0,
-    write: Callable[..., list[Any]] = continue_all,
+    n: int | None = None,
 ) -> list[Any]:
-    """What is written after each row of ids. `first` is the first row's place in a longer list."""
+    """Write a text or `n` samples after each row. `first` is the first row's place in a longer list."""
     texts: dict[int, Any] = {}
     for is_reply in set(are_replies):
         chosen = [number for number, each in enumerate(are_replies) if each == is_reply]
         ids, places = [rows[number] for number in chosen], [first + number for number in chosen]
-        written = write(_writer(model, is_reply), model.tokenizer, ids, options, places)
-        texts.update(zip(chosen, written, strict=True))
+        groups = sample_all(_writer(model, is_reply), model.tokenizer, ids, options, places, n)
+        texts.update(zip(chosen, groups if n else [group[0].text for group in groups], strict=True))
     return [texts[number] for number in range(len(rows))]
 
 

@@ -19,7 +19,7 @@ from pydantic import Field
 
 from flaxformer_lite.data.batches import Arrays
 from flaxformer_lite.data.prompts import PromptReader, Prompts
-from flaxformer_lite.decoding.samples import Draw
+from flaxformer_lite.decoding.generate import Draw
 from flaxformer_lite.inference.model import Model, decoder_of
 from flaxformer_lite.inference.scoring import on_network
 from flaxformer_lite.model.config import ModelConfig

@@ -17,12 +17,12 @@ from flaxformer_lite.data.prompts import Prompts
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.text import Text
 from flaxformer_lite.decoding.decoder import Decoder
-from flaxformer_lite.decoding.samples import Draw, Shapes, write_samples
+from flaxformer_lite.decoding.generate import Draw, Shapes, write_draws
 from flaxformer_lite.decoding.sampling import Sampler
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.target import current_target
+from flaxformer_lite.inference.generation import text_of
 from flaxformer_lite.inference.model import Model, decoder_of
-from flaxformer_lite.inference.samples import text_of
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.tasks.data_task import DataTask, RowShape, Settings, Temperature, Validated, Validator
 from flaxformer_lite.tasks.task import Step
@@ -223,7 +223,8 @@ class Sampling(DataTask):
         )
         decoder = decoder.replace(allowed=self._allowed, is_end=is_end)
         draws, sampler = [draw for _, draw in asked], Sampler(self.settings.temperature)
-        write_samples(decoder, draws, sampler, self.max_tokens, self._shapes(decoder, rows))
+        for _ in write_draws(decoder, draws, sampler, self.max_tokens, self._shapes(decoder, rows)):
+            pass
         return [Reply(prompt, draw, text_of(decoder, model.tokenizer, draw)) for prompt, draw in asked]
 
     def _shapes(self, decoder: Decoder, rows: int) -> Shapes:

@@ -53,12 +53,14 @@ def decoder_on(config, tensor=None, dtype="bfloat16"):
 def lowered_sampling(decoder, prompt, size):
     """Reading a prompt, and the loop that writes."""
     one, source = np.ones(1, np.int32), pad_rows([[1]], 128) if decoder.config.encoder_layers else None
-    rows = generate.Rows(one, one, np.zeros((1, decoder.config.vocab_size), bool), one, one)
+    rows = generate.Rows(
+        one, one, np.zeros((1, decoder.config.vocab_size), bool), one, one, one.astype(np.uint32)
+    )
 
     def run(decoder, ids):
-        cache = generate.read_prompts.__wrapped__(decoder, ids, source, size)
+        cache = generate.prefill.__wrapped__(decoder, ids, source, size)
         return generate._write.__wrapped__(
-            decoder, cache, rows, make_sampler(0.8, 5, 0.9, 1.1), np.uint32(0), 4
+            decoder, cache, rows, make_sampler(0.8, 5, 0.9, 1.1), 4, 0, scored=True
         )
 
     return jax.jit(run).lower(decoder, pad_rows([[1]], prompt))

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import flaxformer_lite as fl
-from flaxformer_lite.decoding import generate
 from flaxformer_lite.inference.model import decoder_of
 from flaxformer_lite.layers.kernels.products import Transposed
 from flaxformer_lite.tokenizing.plain import IdTokenizer
@@ -23,7 +22,7 @@ def test_text_ends_before_the_first_stop_string(model, stop):
 
 
 def test_a_cache_that_grows_and_prompts_of_mixed_lengths_change_no_token(monkeypatch):
-    monkeypatch.setattr(generate, "HEADROOM", 4)
+    monkeypatch.setattr("flaxformer_lite.inference.generation.HEADROOM", 4)
     config = fl.ModelConfig(vocab_size=23, width=16, heads=2, layers=2, context=256, window=100, full_every=2)
     params, prompts = random_params(config), [ids(70).tolist(), [3, 4], [5]]
     model = fl.Model(params, config, IdTokenizer(23))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import flaxformer_lite as fl
-from flaxformer_lite.decoding import samples
+from flaxformer_lite.decoding import generate
 from flaxformer_lite.tokenizing.chat import render
 from tests import reference
 from tests.helpers import assert_close, random_params
@@ -19,11 +19,11 @@ def test_a_prompt_is_read_once_and_a_finished_samples_slot_goes_to_a_waiting_one
     config = dataclasses.replace(CONFIG, layers=2, mixers=("convolution", "attention"), window=4)
     params = random_params(config) | {"output_bias": policy().params["output_bias"]}
     model, prompts = fl.Model(params, config, policy().tokenizer), ["", "some more text", "b", "cd"]
-    for name in ("read_prompts", "_started"):
-        monkeypatch.setattr(samples, name, mock.Mock(wraps=getattr(samples, name)))
+    for name in ("prefill", "_started"):
+        monkeypatch.setattr(generate, name, mock.Mock(wraps=getattr(generate, name)))
     groups = model.sample(prompts, n=20, max_tokens=9, seed=1)
-    assert samples.read_prompts.call_count == 2  # Two prompts at a time.
-    handed_out = [int((call.args[-1] >= 0).sum()) for call in samples._started.call_args_list]
+    assert generate.prefill.call_count == 2  # Two prompts at a time.
+    handed_out = [int((call.args[-1] >= 0).sum()) for call in generate._started.call_args_list]
     assert handed_out[0] == 32 and sum(handed_out) == 80 and len(handed_out) > 4
     for prompt, group in zip(prompts, groups, strict=True):
         assert len({tuple(sample.ids) for sample in group}) > 3

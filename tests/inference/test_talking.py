@@ -8,12 +8,11 @@ import pytest
 
 import flaxformer_lite as fl
 from flaxformer_lite.decoding import generate
-from flaxformer_lite.decoding.sampling import make_sampler
 from flaxformer_lite.inference.model import chat_of, decoder_of
 from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.tokenizing.chat import Template, render
 from flaxformer_lite.tokenizing.plain import IdTokenizer
-from tests.helpers import random_params
+from tests.helpers import greedy_reply, random_params
 from tests.model import test_mixers
 from tests.tokenizing.test_templates import TOOLS, exchanges, talk, templated, turns
 
@@ -86,11 +85,10 @@ def test_a_reply_that_is_cut_says_why_and_one_that_ends_says_nothing(caplog):
 
 
 def test_with_a_window_a_reply_that_ended_is_not_read_again(monkeypatch):
-    decoder, greedy = decoder_of(talker(window=8)), make_sampler(0.0, None, 1.0, 1.0)
+    decoder = decoder_of(talker(window=8))
 
     def write(prompt, prefix=None):
-        bursts = generate.generate_tokens(decoder, [prompt], greedy, max_tokens=9, burst=2, prefix=prefix)
-        return [token for (new,) in bursts for token in new]
+        return greedy_reply(decoder, prompt, 9, burst=2, prefix=prefix)
 
     first = [*b"A question longer than the window"]
     endless = write(first)
@@ -100,7 +98,7 @@ def test_with_a_window_a_reply_that_ended_is_not_read_again(monkeypatch):
         assert prefix.tokens == first + reply and prefix.cache.lengths.tolist() == [len(prefix.tokens)]
         expected = write(second := [*first, *reply, end, *b"More?"])
         with monkeypatch.context() as patch:
-            patch.delattr(generate, "read_prompts")
+            patch.delattr(generate, "prefill")
             assert write(second, prefix) == expected
 
 
@@ -120,8 +118,8 @@ def test_a_recurrence_reads_only_new_tokens_and_starts_again_after_an_edit(monke
     params, parts = random_params(model_specs(config, test_mixers.HYBRID)), test_mixers.HYBRID
     decoder = decoder_of(fl.Model(params, config, IdTokenizer(config.vocab_size), parts))
     decoder, prefix = decoder.replace(allowed=np.ones(config.vocab_size, bool)), generate.PrefixCache()
-    reads, read, greedy = [], generate.read_prompts, make_sampler(0.0, None, 1.0, 1.0)
-    monkeypatch.setattr(generate, "read_prompts", lambda *given: reads.append(1) or read(*given))
+    reads, read = [], generate.prefill
+    monkeypatch.setattr(generate, "prefill", lambda *given: reads.append(1) or read(*given))
 
     def talked(row):
         """Checked against the NumPy reference. The third token, at the latest, ends the reply."""
@@ -129,8 +127,7 @@ def test_a_recurrence_reads_only_new_tokens_and_starts_again_after_an_edit(monke
         for _ in range(3):
             expected.append(int(test_mixers.hybrid_logits(params, expected)[-1].argmax()))
         ending = decoder.replace(is_end=np.arange(config.vocab_size) == (end := expected[-1]))
-        bursts = generate.generate_tokens(ending, [row], greedy, max_tokens=9, prefix=prefix)
-        whole = [*row, *(token for (new,) in bursts for token in new), end]
+        whole = [*row, *greedy_reply(ending, row, 9, prefix=prefix), end]
         assert whole == expected[: expected.index(end, len(row)) + 1]
         return whole
 

@@ -13,7 +13,6 @@ import flaxformer_lite as fl
 from flaxformer_lite.decoding import generate
 from flaxformer_lite.decoding.decoder import make_decoder
 from flaxformer_lite.decoding.generate import PrefixCache
-from flaxformer_lite.decoding.sampling import make_sampler
 from flaxformer_lite.hardware.strategies import Sharded, Single
 from flaxformer_lite.layers.delta import FORGET, delta_rule
 from flaxformer_lite.layers.kernels.chunked_delta import chunked_delta_rule
@@ -25,6 +24,7 @@ from tests import recurrences, reference
 from tests.helpers import (
     assert_close,
     assert_matches_reference,
+    greedy_reply,
     ids,
     normal,
     pretending,
@@ -140,9 +140,9 @@ def test_both_passes_lower_for_a_tpu_without_a_custom_kernel(dtype):
 
 def test_chat_goes_on_from_its_state_and_starts_again_where_it_would_have_to_rewind(monkeypatch):
     config = dataclasses.replace(CONFIG, layers=2, mixers=("delta", "convolution"))
-    params, prefix, sampler = random_params(config), PrefixCache(), make_sampler(0, None, 1.0, 1.0)
-    fresh_reads = mock.Mock(wraps=generate.read_prompts)
-    monkeypatch.setattr(generate, "read_prompts", fresh_reads)
+    params, prefix = random_params(config), PrefixCache()
+    fresh_reads = mock.Mock(wraps=generate.prefill)
+    monkeypatch.setattr(generate, "prefill", fresh_reads)
 
     def greedy(row, count):
         return (
@@ -151,8 +151,7 @@ def test_chat_goes_on_from_its_state_and_starts_again_where_it_would_have_to_rew
 
     def reply(prompt, end):
         decoder = make_decoder(params, config, {}, np.ones(23, bool), np.arange(23) == end)
-        bursts = generate.generate_tokens(decoder, [prompt], sampler, max_tokens=3, prefix=prefix)
-        return prompt + [token for (new,) in bursts for token in new]
+        return prompt + greedy_reply(decoder, prompt, 3, prefix=prefix)
 
     *turn, end = greedy([3, 1, 4, 1], 2)
     assert reply([3, 1, 4, 1], end) == turn
