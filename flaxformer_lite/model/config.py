@@ -1,47 +1,46 @@
 """Everything that defines a model. GPT-2, Llama, T5, BERT and Whisper differ only in these values."""
 
 import dataclasses
+import functools
 import math
-import numbers
+import re
 import typing
-from typing import Literal
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import Field
 
 from flaxformer_lite.errors import UserError, suggestion
 
-LIMITS = {
-    "vocab_size": (0, 2**24),
-    "width": (1, 2**20),
-    "heads": (1, 2**14),
-    "layers": (0, 2048),
-    "encoder_layers": (0, 2048),
-    "context": (1, 2**26),
-    "kv_heads": (1, 2**14),
-    "head_dim": (1, 2**16),
-    "full_head_dim": (1, 2**16),
-    "shared_kv_layers": (0, 2048),
-    "shared_ff_width": (1, 2**22),
-    "layer_embedding_width": (0, 2**16),
-    "ff_width": (1, 2**22),
-    "experts": (0, 4096),
-    "experts_per_token": (1, 4096),
-    "convolution_size": (2, 2**8),
-    "delta_heads": (1, 2**14),
-    "delta_key_heads": (1, 2**14),
-    "delta_key_dim": (1, 2**16),
-    "delta_value_dim": (1, 2**16),
-    "window": (1, 2**26),
-    "full_every": (2, 2048),
-    "unrotated_every": (2, 2048),
-    "position_offset": (0, 2**16),
-    "token_types": (0, 2**16),
-    "patch_size": (1, 2**10),
-    "mel_bins": (1, 2**10),
-    "source_context": (1, 2**26),
-    "relative_buckets": (4, 2**16),
-    "relative_max_distance": (4, 2**20),
-}
-
 MIXERS = ("attention", "delta", "convolution")
+
+
+def _known_mixer(name: str) -> str:
+    if name not in MIXERS:
+        raise ValueError(f"there is no mixer {name!r}. {suggestion(name, MIXERS)}")
+    return name
+
+
+def _ordered(scaling: tuple[float, float, float, int]) -> tuple[float, float, float, int]:
+    if not scaling[1] < scaling[2]:
+        raise ValueError("it is [factor, low, high, original context], and low must be below high")
+    return scaling
+
+
+Layers = Annotated[int, Field(ge=0, le=2048)]
+Period = Annotated[int, Field(ge=2, le=2048)]
+Heads = Annotated[int, Field(ge=1, le=2**14)]
+HeadDim = Annotated[int, Field(ge=1, le=2**16)]
+Hidden = Annotated[int, Field(ge=1, le=2**22)]
+Length = Annotated[int, Field(ge=1, le=2**26)]
+Count = Annotated[int, Field(ge=0, le=2**16)]
+Positive = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+Mixers = tuple[Annotated[str, pydantic.AfterValidator(_known_mixer)], ...]
+Scaling = Annotated[
+    tuple[Positive, Positive, Positive, pydantic.PositiveInt], pydantic.AfterValidator(_ordered)
+]
 
 SCORE = ("score",)
 """The labels of a model with one output, which is a number and not a probability."""
@@ -57,79 +56,86 @@ class ModelConfig:
     The defaults are a modern decoder: pre-norm RMSNorm, rotary positions, QK-norm and squared ReLU.
     """
 
-    vocab_size: int  # Rows in the table of embeddings.
-    width: int = 128  # The size of each token's vector.
-    heads: int = 4  # Attention heads in each layer.
-    layers: int = 4  # The decoder's blocks.
-    context: int = 256  # The most tokens seen at once.
-    encoder_layers: int = 0  # The encoder's blocks; with `layers=0` it stands alone.
+    vocab_size: Annotated[int, Field(ge=0, le=2**24)]  # Rows in the table of embeddings.
+    width: Annotated[int, Field(ge=1, le=2**20)] = 128  # The size of each token's vector.
+    heads: Heads = 4  # Attention heads in each layer.
+    layers: Layers = 4  # The decoder's blocks.
+    context: Length = 256  # The most tokens seen at once.
+    encoder_layers: Layers = 0  # The encoder's blocks; with `layers=0` it stands alone.
 
-    mixers: tuple[str, ...] = ()  # How each decoder layer mixes tokens, repeated; by default by attention.
-    convolution_size: int = 4  # The tokens that a short convolution sees, in "convolution" and "delta".
-    delta_heads: int | None = None  # The delta rule's heads, each with a matrix as state; by default `heads`.
-    delta_key_heads: int | None = None  # Fewer share their queries and keys; by default `delta_heads`.
-    delta_key_dim: int | None = None  # The rows of that matrix; by default the size of an attention head.
-    delta_value_dim: int | None = None  # Its columns; by default as many.
+    mixers: Mixers = ()  # How each decoder layer mixes tokens, repeated; by default by attention.
+    # The tokens that a short convolution sees, in "convolution" and "delta".
+    convolution_size: Annotated[int, Field(ge=2, le=256)] = 4
+    # The delta rule's heads, each with a matrix as state; by default `heads`.
+    delta_heads: Heads | None = None
+    delta_key_heads: Heads | None = None  # Fewer share their queries and keys; by default `delta_heads`.
+    delta_key_dim: HeadDim | None = None  # The rows of that matrix; by default the size of an attention head.
+    delta_value_dim: HeadDim | None = None  # Its columns; by default as many.
 
-    kv_heads: int | None = None  # Heads of keys and values. Fewer than `heads` is grouped-query attention.
-    head_dim: int | None = None  # The size of a head; by default width / heads.
+    kv_heads: Heads | None = None  # Heads of keys and values. Fewer than `heads` is grouped-query attention.
+    head_dim: HeadDim | None = None  # The size of a head; by default width / heads.
     qk_norm: bool = True  # RMSNorm on each head's queries and keys.
-    qk_norm_epsilon: float = 1e-5  # The ε of that norm.
+    qk_norm_epsilon: Positive = 1e-5  # The ε of that norm.
     value_norm: bool = False  # The same norm, without weights, on each head's values in self-attention.
     qkv_bias: bool = False  # Biases on queries, keys and values, even without `bias`.
-    attention_scale: float | None = None  # Multiplies Q Kᵀ; by default 1/√head_dim.
+    attention_scale: Positive | None = None  # Multiplies Q Kᵀ; by default 1/√head_dim.
     attention_gate: bool = False  # The sigmoid of one more projection multiplies the heads' output.
-    window: int | None = None  # Each token sees only this many, itself included.
-    full_every: int | None = None  # With a window, every nth layer still sees everything.
+    window: Length | None = None  # Each token sees only this many, itself included.
+    full_every: Period | None = None  # With a window, every nth layer still sees everything.
     full_first: bool = False  # That layer is the first of each n, not the last.
-    full_head_dim: int | None = None  # The size of a head in that layer; by default `head_dim`.
+    full_head_dim: HeadDim | None = None  # The size of a head in that layer; by default `head_dim`.
     # So many last layers use the keys and values of the latest earlier layer with the same window.
-    shared_kv_layers: int = 0
+    shared_kv_layers: Layers = 0
 
-    ff_width: int | None = None  # The feed-forward network's hidden units; by default 4 × width.
-    shared_ff_width: int | None = None  # Another number of them for the `shared_kv_layers`.
+    ff_width: Hidden | None = None  # The feed-forward network's hidden units; by default 4 × width.
+    shared_ff_width: Hidden | None = None  # Another number of them for the `shared_kv_layers`.
     # Their nonlinearity.
     activation: Literal["relu", "squared_relu", "gelu", "gelu_tanh", "silu"] = "squared_relu"
     gated: bool = False  # Multiply them by a second projection, as SwiGLU does.
-    experts: int = 0  # Feed-forward networks in a mixture of experts; 0 is one plain network.
-    experts_per_token: int = 2  # How many of them each token passes through.
-    balance_weight: float = 0.01  # Of the loss that spreads tokens over the experts.
+    # Feed-forward networks in a mixture of experts; 0 is one plain network.
+    experts: Annotated[int, Field(ge=0, le=4096)] = 0
+    experts_per_token: Annotated[int, Field(ge=1, le=4096)] = 2  # How many of them each token passes through.
+    balance_weight: pydantic.NonNegativeFloat = 0.01  # Of the loss that spreads tokens over the experts.
 
     norm: Literal["rms", "layer"] = "rms"  # LayerNorm also subtracts the mean.
     norm_position: Literal["pre", "post", "both"] = "pre"  # Before f, after x + f(x), or on both sides of f.
-    norm_epsilon: float = 1e-5  # Added under the norm's square root.
+    norm_epsilon: Positive = 1e-5  # Added under the norm's square root.
     embedding_norm: bool = False  # A norm before the first block.
     first_norm: bool = True  # If false, that norm also serves the first block's attention, which has none.
     parallel_residual: bool = False  # Attention and the feed-forward network both read the block's input.
 
     # How the model learns the order of tokens.
     positions: Literal["rotary", "learned", "sinusoidal", "sinusoidal_halves", "relative", "none"] = "rotary"
-    rotary_base: float = 10_000.0  # The slowest wave has a period of about 2π times this.
-    rotary_scaling: tuple[float, float, float, int] | None = None  # Factor, low, high, original context.
-    rotary_scaling_kind: Literal["llama3", "linear", "yarn"] = "llama3"  # Which waves that slows.
-    rotary_fraction: float = 1.0  # The share of each head that is rotated.
-    rotary_proportion: float = 1.0  # The share of the waves that turn at all. The slowest stand still.
-    window_rotary_base: float | None = None  # Another base, with all waves unscaled, for windowed layers.
-    unrotated_every: int | None = None  # Every nth layer has no rotary positions.
-    position_offset: int = 0  # Unused rows at the start of the learned positions.
-    token_types: int = 0  # Embeddings that tell the sentences of a pair apart.
-    relative_buckets: int = 32  # The distances that T5's positions tell apart.
-    relative_max_distance: int = 128  # From here on, all distances share a bucket.
+    rotary_base: Positive = 10_000.0  # RoPE's θ: the longest period is about 2π times this.
+    rotary_scaling: Scaling | None = None  # Factor, low, high, original context.
+    rotary_scaling_kind: Literal["llama3", "linear", "yarn"] = "llama3"  # The RoPE scaling method.
+    rotary_fraction: Fraction = 1.0  # The share of each head that is rotated.
+    rotary_proportion: Fraction = 1.0  # The share of RoPE's frequencies that is kept; the lowest become 0.
+    window_rotary_base: Positive | None = None  # RoPE's θ in windowed layers, which are not scaled.
+    unrotated_every: Period | None = None  # Every nth layer has no rotary positions.
+    position_offset: Count = 0  # Unused rows at the start of the learned positions.
+    token_types: Count = 0  # Embeddings that tell the sentences of a pair apart.
+    # The distances that T5's positions tell apart.
+    relative_buckets: Annotated[int, Field(ge=4, le=2**16)] = 32
+    # From here on, all distances share a bucket.
+    relative_max_distance: Annotated[int, Field(ge=4, le=2**20)] = 128
 
     bias: bool = False  # In the blocks' linear layers and LayerNorms.
     tie_output: bool = False  # The embeddings also make the logits.
     share_embeddings: bool = True  # Source and target use one table.
     scale_embeddings: bool = False  # Multiply embeddings by √width.
     scale_output: bool = False  # Divide by √width before the logits.
-    logit_cap: float | None = None  # Logits z become cap · tanh(z / cap).
-    layer_embedding_width: int = 0  # Each layer also looks up a vector of this size for each token.
+    logit_cap: Positive | None = None  # Logits z become cap · tanh(z / cap).
+    layer_embedding_width: Count = 0  # Each layer also looks up a vector of this size for each token.
     init: Literal["fan_in", "zero_output", "gpt2"] = "fan_in"  # How large the first weights are.
-    dropout: float = 0.0  # On the embeddings and on each sublayer's output.
-    attention_dropout: float = 0.0  # On the attention weights.
+    dropout: Rate = 0.0  # On the embeddings and on each sublayer's output.
+    attention_dropout: Rate = 0.0  # On the attention weights.
 
-    patch_size: int | None = None  # The encoder reads pictures, in squares of this side.
-    mel_bins: int | None = None  # The encoder reads sound, in frames of this many bands.
-    source_context: int | None = None  # The encoder's positions; by default `context`.
+    # The encoder reads pictures, in squares of this side.
+    patch_size: Annotated[int, Field(ge=1, le=1024)] | None = None
+    # The encoder reads sound, in frames of this many bands.
+    mel_bins: Annotated[int, Field(ge=1, le=1024)] | None = None
+    source_context: Length | None = None  # The encoder's positions; by default `context`.
     output_bias: bool = False  # A bias on the logits.
     masked_head: bool = False  # An encoder predicts masked tokens.
     labels: tuple[str, ...] = ()  # An encoder chooses among these, or gives one score.
@@ -146,7 +152,8 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            _check_value(field, getattr(self, field.name))
+            if (value := getattr(self, field.name)) is not field.default:
+                object.__setattr__(self, field.name, _validated(field, value))
         if self.head_dim is None and self.width % self.heads:
             raise UserError(
                 f"model.heads ({self.heads}) does not divide model.width ({self.width}). "
@@ -254,7 +261,7 @@ class ModelConfig:
         return math.isqrt(self.context - 1) * (self.patch_size or 0)
 
     def resolved(self) -> "ModelConfig":
-        """The same model, with every size written out."""
+        """Return this config with every default size written out."""
         sizes = dict(kv_heads=self.key_heads, head_dim=self.head_size, ff_width=self.hidden_width)
         return dataclasses.replace(self, **sizes)  # type: ignore[arg-type]
 
@@ -262,7 +269,7 @@ class ModelConfig:
         return self.mixers[layer % len(self.mixers)] if self.mixers else "attention"
 
     def window_of(self, layer: int) -> int | None:
-        """The window of one layer, or None where it sees everything."""
+        """Return the window of one layer, or None where it sees everything."""
         number = layer if self.full_first else layer + 1
         return None if self.full_every and number % self.full_every == 0 else self.window
 
@@ -270,15 +277,13 @@ class ModelConfig:
         return self.first_norm or (layer, name) != (0, "attention_norm")
 
     def attention_of(self, layer: int) -> "ModelConfig":
-        """The config as the attention of one layer sees it."""
-        changes: dict[str, typing.Any] = {}
+        """Return the config as the attention of one layer sees it."""
+        changes: dict[str, Any] = {}
         if self.full_head_dim and not self.window_of(layer):
             changes |= dict(head_dim=self.full_head_dim, full_head_dim=None)
         if not self._rotates(layer):
             changes |= dict(positions="none", unrotated_every=None)
-            if (
-                self.rotary_scaling and self.rotary_scaling_kind == "yarn"
-            ):  # It sharpens only what it rotates.
+            if self.rotary_scaling and self.rotary_scaling_kind == "yarn":  # YaRN scales only rotated layers.
                 changes["attention_scale"] = None
         return dataclasses.replace(self, **changes) if changes else self
 
@@ -287,7 +292,7 @@ class ModelConfig:
         return self.shared_ff_width if self.shared_ff_width and is_shared else self.hidden_width
 
     def lender_of(self, layer: int) -> int | None:
-        """The layer whose keys and values this one uses, if it has none of its own."""
+        """Return the layer whose keys and values this one uses, if it has none of its own."""
 
         def kind(layer: int) -> tuple[str, int | None, bool]:
             return self.mixer_of(layer), self.window_of(layer), self._rotates(layer)
@@ -304,52 +309,17 @@ class ModelConfig:
         return not self.unrotated_every or (layer + 1) % self.unrotated_every > 0
 
 
-def _check_value(field: dataclasses.Field, value: typing.Any) -> None:
-    name = field.name
-    if value is None and type(None) in typing.get_args(field.type):
-        return
-    if typing.get_origin(field.type) is Literal and value not in (choices := typing.get_args(field.type)):
-        raise UserError(f"model.{name} cannot be {value!r}. {suggestion(str(value), choices)}")
-    if name in LIMITS and not isinstance(value, numbers.Integral):
-        raise UserError(f"model.{name} is {value!r}; it must be a whole number.")
-    if field.type is bool and value not in (True, False):
-        raise UserError(f"model.{name} is {value!r}; it must be true or false.")
-    if float in (field.type, *typing.get_args(field.type)) and not isinstance(value, numbers.Real):
-        raise UserError(f"model.{name} is {value!r}; it must be a number.")
-    if name in LIMITS and not LIMITS[name][0] <= value <= LIMITS[name][1]:
-        raise UserError(
-            f"model.{name} is {value:,}; it must be from {LIMITS[name][0]} to {LIMITS[name][1]:,}."
-        )
-    if name.endswith("dropout") and not 0 <= value < 1:
-        raise UserError(f"model.{name} is {value}; it must be at least 0 and less than 1.")
-    if (
-        name
-        in (
-            "norm_epsilon",
-            "qk_norm_epsilon",
-            "rotary_base",
-            "window_rotary_base",
-            "attention_scale",
-            "logit_cap",
-        )
-        and not 0 < value < math.inf
-    ):
-        raise UserError(f"model.{name} is {value}; it must be a positive number.")
-    if name == "mixers" and not isinstance(value, tuple):
-        raise UserError(f"model.mixers is {value!r}; it must be a tuple of names, such as ('delta',).")
-    if name == "mixers" and (unknown := [mixer for mixer in value if mixer not in MIXERS]):
-        raise UserError(f"model.mixers cannot hold {unknown[0]!r}. {suggestion(str(unknown[0]), MIXERS)}")
-    if name in ("rotary_fraction", "rotary_proportion") and not 0 < value <= 1:
-        raise UserError(f"model.{name} is {value}; it must be more than 0 and at most 1.")
-    if name == "balance_weight" and not 0 <= value < math.inf:
-        raise UserError(f"model.{name} is {value}; it must be 0 or more.")
-    if name == "rotary_scaling" and not _is_rotary_scaling(value):
-        raise UserError(
-            f"model.{name} is {value}; it must be [factor, low, high, original context], "
-            "all positive, with low below high."
-        )
+def _validated(field: dataclasses.Field, value: Any) -> Any:
+    try:
+        return _adapter(field).validate_python(value)
+    except pydantic.ValidationError as error:
+        problem = re.sub("^Input should", "it should", error.errors()[0]["msg"].removeprefix("Value error, "))
+        if typing.get_origin(field.type) is Literal:
+            problem = f"there is no such choice. {suggestion(str(value), typing.get_args(field.type))}"
+        raise UserError(f"model.{field.name} cannot be {value!r}: {problem}") from None
 
 
-def _is_rotary_scaling(values: typing.Any) -> bool:
-    positive = [isinstance(value, numbers.Real) and 0 < float(value) < math.inf for value in values]
-    return positive == [True] * 4 and values[1] < values[2]
+@functools.cache
+def _adapter(field: dataclasses.Field) -> pydantic.TypeAdapter:
+    kind: Any = field.type
+    return pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(allow_inf_nan=False))

@@ -47,13 +47,11 @@ def warn_if_no_better(confusion: Confusion, where: str) -> None:
 
 
 def correlations(true: np.ndarray, given: np.ndarray) -> dict[str, float]:
-    """Spearman's is Pearson's between the ranks, of which equal values share the mean. A constant gives 0."""
+    """Return Spearman's and Pearson's correlations. Both are 0 if either side is constant."""
+    from scipy import stats  # Slow to import.
 
-    def pearson(x: np.ndarray, y: np.ndarray) -> float:
-        return float(np.corrcoef(x, y)[0, 1]) if np.ptp(x) and np.ptp(y) else 0.0
-
-    def ranks(x: np.ndarray) -> np.ndarray:
-        ordered = np.sort(x)
-        return (np.searchsorted(ordered, x, "left") + np.searchsorted(ordered, x, "right")) / 2
-
-    return dict(spearman=pearson(ranks(true), ranks(given)), pearson=pearson(true, given))
+    if not (np.ptp(true) and np.ptp(given)):
+        return dict(spearman=0.0, pearson=0.0)
+    return dict(
+        spearman=float(stats.spearmanr(true, given)[0]), pearson=float(stats.pearsonr(true, given)[0])
+    )
