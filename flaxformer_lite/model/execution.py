@@ -23,53 +23,54 @@ from flaxformer_lite.model.taps import Earlier
 from flaxformer_lite.model.wiring import choose_block
 
 
-def run_block(params: Params, x: Stream, context: Context, state: State) -> tuple[Stream, State]:
-    x, state, reported, activations, lent = _isolated(params, x, context, state)
+def run_block(params: Params, x: Stream, layer: Layer, state: State) -> tuple[Stream, State]:
+    with matmul_precision(layer.context.config):
+        x, state = choose_block(layer.context)(params, x, layer, state)
+    return layer.tap("residual", x), state
+
+
+def recompute_block(params: Params, x: Stream, layer: Layer) -> Stream:
+    """Run a block under `jax.checkpoint`, so that the backward pass computes its activations again."""
+    context = layer.context
+    x, reported, activations, lent = _checkpointed(params, x, layer)
     context.lent.update(lent)
     if context.taps.reports is not None:
         context.taps.reports.include(context.taps.prefix, reported)
     if context.taps.earlier is not None:
         context.taps.earlier.update(activations)
-    return x, state
+    return x
 
 
-def _isolated(
-    params: Params, x: Stream, context: Context, state: State
-) -> tuple[Stream, State, Reported, dict[str, Array], dict[int, Lent]]:
-    """What a block reports, keeps or lends is returned: nothing else can leave `checkpoint` or `scan`."""
-    outer = context.taps
+def _checkpointed(
+    params: Params, x: Stream, layer: Layer
+) -> tuple[Stream, Reported, dict[str, Array], dict[int, Lent]]:
+    """Return also what the block reports, keeps or lends: nothing else can leave `checkpoint` or `scan`."""
+    context, outer = layer.context, layer.context.taps
 
     def run(params: Params, x: Stream, memory: Memory | None) -> tuple:
         reports = Reports(real=outer.real)
         earlier = None if outer.earlier is None else Earlier(outer.earlier)
         taps = dataclasses.replace(outer, reports=outer.reports and reports, earlier=earlier)
         lent = dict(context.lent)
-        layer = Layer(dataclasses.replace(context, taps=taps, memory=memory, lent=lent))
-        with matmul_precision(context.config):
-            x, new_state = choose_block(context)(params, x, layer, state)
-        x = layer.tap("residual", x)
+        x, _ = run_block(params, x, layer.with_context(taps=taps, memory=memory, lent=lent), None)
         reported = {
             kind: {name.removeprefix(outer.prefix): value for name, value in values.items()}
             for kind, values in reports.values.items()
         }
         return (
             x,
-            new_state,
             reported,
             {n: v for n, v in (earlier or {}).items() if n not in (outer.earlier or ())},
             {n: v for n, v in lent.items() if n not in context.lent},
         )
 
-    # A probed value cannot leave `checkpoint`, and decoding has no backward pass.
-    if context.config.remat and not outer.active and state is None:
+    if context.config.remat:
         return jax.checkpoint(run)(params, x, context.memory)
-    if context.scanned_layer is not None:
-        return jax.checkpoint(run, policy=_is_product, prevent_cse=False)(params, x, context.memory)
-    return run(params, x, context.memory)
+    return jax.checkpoint(run, policy=_is_product, prevent_cse=False)(params, x, context.memory)
 
 
 def _is_product(primitive: Any, *_: Any, **__: Any) -> bool:
-    """What a scan keeps for the backward pass: the results of matrix products and of attention's kernels.
+    """Say what a scan keeps for the backward pass: the results of matrix products and of attention's kernels.
 
     It would otherwise keep every value between them, which the compiler fuses away in unrolled layers.
     """
@@ -77,13 +78,13 @@ def _is_product(primitive: Any, *_: Any, **__: Any) -> bool:
 
 
 def period_of(config: ModelConfig, parts: Parts) -> int:
-    """After this many layers, their kinds repeat."""
+    """Return the number of layers after which their kinds repeat."""
     built_in = (config.full_every or 1, config.unrotated_every or 1, len(config.mixers) or 1)
     return math.lcm(*built_in, *(len(by_layer(given)) for given in parts.values()))
 
 
 def spans(context: Context, depth: int, *, decoding: bool) -> list[int | slice]:
-    """The layers in order: by number, or as a slice of whole repeats of their pattern, to be scanned."""
+    """List the layers in order: by number, or as a slice of whole repeats of their pattern, to be scanned."""
     config, parts = context.config, context.parts
     if not config.scan or decoding or context.taps.active:
         return list(range(depth))
@@ -109,26 +110,27 @@ def _kind(config: ModelConfig, layer: int) -> str:
     )
 
 
-def scan_blocks(blocks: Sequence[Params], x: Stream, layers: Sequence[Context]) -> Stream:
+def scan_blocks(blocks: Sequence[Params], x: Stream, layers: Sequence[Layer]) -> Stream:
     """Compile one repeat of the layers' pattern, and loop over the repeats."""
-    period, count, first = period_of(layers[0].config, layers[0].parts), len(blocks), layers[0].layer
-    inputs = [(params, layer.memory, layer.layer_input) for params, layer in zip(blocks, layers, strict=True)]
+    contexts = [layer.context for layer in layers]
+    period, count, first = period_of(contexts[0].config, contexts[0].parts), len(blocks), contexts[0].layer
+    inputs = [(params, each.memory, each.layer_input) for params, each in zip(blocks, contexts, strict=True)]
     repeats = [inputs[start : start + period] for start in range(0, count, period)]
     stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *repeats)
 
     def repeat(x: Stream, item: tuple) -> tuple[Stream, list[Reported]]:
         (start, group), reports = item, []
         for index, (params, memory, layer_input) in enumerate(group):
-            context = dataclasses.replace(
-                layers[index], memory=memory, layer_input=layer_input, scanned_layer=start + index
+            layer = layers[index].with_context(
+                memory=memory, layer_input=layer_input, scanned_layer=start + index
             )
-            x, _, reported, *_ = _isolated(params, x, context, None)
+            x, reported, *_ = _checkpointed(params, x, layer)
             reports.append(reported)
         return x, reports
 
     x, reports = jax.lax.scan(repeat, x, (jnp.arange(first, first + count, period), stacked))
-    for number, layer in enumerate(layers):
-        if layer.taps.reports is not None:
+    for number, context in enumerate(contexts):
+        if context.taps.reports is not None:
             reported = jax.tree.map(lambda v, n=number: v[n // period], reports[number % period])
-            layer.taps.reports.include(layer.taps.prefix, reported)
+            context.taps.reports.include(context.taps.prefix, reported)
     return x

@@ -9,7 +9,7 @@ from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.layers.positions import sinusoidal_positions
 from flaxformer_lite.model.context import Context, Memory
-from flaxformer_lite.model.execution import run_block, scan_blocks, spans
+from flaxformer_lite.model.execution import recompute_block, run_block, scan_blocks, spans
 from flaxformer_lite.model.layer import Layer
 from flaxformer_lite.model.layer_inputs import layer_inputs
 from flaxformer_lite.model.mixers.mixer import State
@@ -31,10 +31,15 @@ def stack(
 
     x = _before_blocks(params, x, context)
     inputs = layer_inputs(params["layer_inputs"], x, context) if "layer_inputs" in params else None
-    layers = list(map(context.at, range(len(blocks)), memories or nothing, inputs or nothing))
+    contexts = map(context.at, range(len(blocks)), memories or nothing, inputs or nothing)
+    layers = list(map(Layer.of, contexts))
+    # A probed value cannot leave `checkpoint`, and decoding has no backward pass.
+    recomputes = context.config.remat and not (context.taps.active or states)
     for span in spans(context, len(blocks), decoding=bool(states)):  # One block each, without model.scan.
         if isinstance(span, slice):
             x = scan_blocks(blocks[span], x, layers[span])
+        elif recomputes:
+            x = recompute_block(blocks[span], x, layers[span])
         else:
             x, new_states[span] = run_block(blocks[span], x, layers[span], new_states[span])
     return context.taps("output", final_norm(params, x, context)), tuple(new_states)
@@ -42,12 +47,12 @@ def stack(
 
 def final_norm(params: Params, x: Stream, context: Context) -> Stream:
     """Pre-norm never normalizes the stream itself, so that is done once at the end."""
-    last = Layer(dataclasses.replace(context, layer=len(params["blocks"]) - 1))
+    last = Layer.of(dataclasses.replace(context, layer=len(params["blocks"]) - 1))
     return x if context.config.norm_position == "post" else last.norm(params, "norm", x)
 
 
 def _before_blocks(params: Params, x: Stream, context: Context) -> Stream:
-    config, first = context.config, Layer(context)
+    config, first = context.config, Layer.of(context)
     x = with_positions(params, x, context)
     if "token_types" in params:  # BERT marks a second sentence by another type. One text is all of the first.
         table, types = jnp.asarray(params["token_types"]), context.token_types

@@ -115,9 +115,10 @@ def encoder_states(
     taps: Taps | None = None,
     token_types: SourceTokens | None = None,
 ) -> Stream:
-    return _encoder(params, config, source, mask, segments, dropout_key, parts, taps or Taps(), token_types)[
-        0
-    ]
+    states, _ = _encoder(
+        params, config, source, mask, segments, dropout_key, parts, taps or Taps(), token_types
+    )
+    return states
 
 
 def probe(
@@ -238,7 +239,7 @@ def make_context(
     parts: Parts | None,
     taps: Taps,
 ) -> Context:
-    """For whole rows in the stack of that `name`."""
+    """Make the context for whole rows in the stack `name`, which is "encoder" or "decoder"."""
     batch, time, _ = x.shape
     real = None if real is None else jnp.asarray(real, bool)
     segments = None if segments is None else jnp.asarray(segments)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -47,6 +48,7 @@ class Attention(TokenMixer):
     def mix(self, params: Params, x: Stream, context: Context, state: State) -> tuple[Stream, State]:
         config = context.config.attention_of(context.layer)
         context = dataclasses.replace(context, config=config)
+        kernel = _kernel_for("attention", params, x, context)
 
         def attend(queries: Queries, keys: Keys, values: Keys, *, mask: Mask, **options: Any) -> Queries:
             """While decoding, the keys and values of earlier tokens join these."""
@@ -60,9 +62,8 @@ class Attention(TokenMixer):
                     query_positions=context.positions,
                     key_positions=key_positions,
                 )
-            bias = _position_bias(context, key_positions)
-            return _kernel(
-                "attention", params, x, context, queries, keys, values, mask=mask, bias=bias, **options
+            return kernel(
+                queries, keys, values, mask=mask, bias=_position_bias(context, key_positions), **options
             )
 
         tap, (keys, values) = context.taps.within("attention"), self.keys_and_values(params, x, context)
@@ -85,14 +86,14 @@ class Attention(TokenMixer):
         keys, values = keys_and_values(
             params, x, config.head_size, epsilon=epsilon, rotate=self.rotation(context)
         )
-        return keys, rms_norm(
-            {"scale": jnp.ones(())}, values, epsilon=epsilon
-        ) if config.value_norm else values
+        if config.value_norm:
+            values = rms_norm({"scale": jnp.ones(())}, values, epsilon=epsilon)
+        return keys, values
 
     def remember(
         self, params: Params, x: Stream, keys: Keys, values: Keys, context: Context, state: State
     ) -> tuple[Keys, LayerCache | None, State]:
-        """These tokens' values, all that is visible if earlier tokens are too, and the new cache."""
+        """Return these tokens' values, the KV cache to attend to if it is read, and the new KV cache."""
         values = _own_values(params, x, values, context)
         if state is None:
             return values, None, None
@@ -127,7 +128,7 @@ def cross_attention(params: Params, x: Stream, context: Context) -> Stream:
         dropout=context.dropout("cross_attention.weights", config.attention_dropout),
         epsilon=config.qk_norm_epsilon,
         tap=context.taps.within("cross_attention"),
-        attend=functools.partial(_kernel, "cross_attention", params, x, context),
+        attend=_kernel_for("cross_attention", params, x, context),
     )
 
 
@@ -153,7 +154,7 @@ def projection_specs(config: ModelConfig) -> Specs:
 def part_specs(
     config: ModelConfig, parts: Parts, name: str, layer: int, built_in: Specs | None = None
 ) -> Specs:
-    """The parameters that a part reads: its own, or for a plain function those of what it replaces."""
+    """Declare what a part reads: its own parameters, or for a plain function those that it replaces."""
     if (part := part_at(parts, name, layer)) is None:
         return built_in or {}
     return as_own(part.specs(config.resolved()) if isinstance(part, Part) else built_in or {})
@@ -180,15 +181,22 @@ def _position_bias(
     )
 
 
-def _kernel(
+def _kernel_for(name: str, params: Params, x: Stream, context: Context) -> Callable[..., Array]:
+    """Choose what computes softmax(Q Kᵀ) V: the user's part, or else the best kernel."""
+    config = context.config
+    if context.part(name) is not None:
+        return functools.partial(_own_kernel, name, params, x, context, scale=config.attention_scale)
+    options: dict[str, Any] = dict(
+        scale=config.attention_scale, weights_wanted=context.taps.wants(f"{name}.weights")
+    )
+    kernel = functools.partial(kernel_attention, kernel=config.kernel, **options)
+    return sharing_keys(kernel) if name == "cross_attention" else kernel
+
+
+def _own_kernel(
     name: str, params: Params, x: Stream, context: Context, queries: Array, *memory: Array, **options: Any
 ) -> Array:
-    """softmax(Q Kᵀ) V by the user's part, or else by the best kernel."""
-    config, part = context.config, context.part(name)
-    options["scale"] = config.attention_scale
-    if part is None:
-        options |= dict(kernel=config.kernel, weights_wanted=context.taps.wants(f"{name}.weights"))
-        return sharing_keys(kernel_attention)(queries, *memory, **options)
+    part = context.part(name)
     options |= context.asked(part, name, x=x)
     if options.keys() & {"tokens", "earlier"} and (beam := len(queries) // len(memory[0])) > 1:
         # These are each hypothesis's own, so the hypotheses of a source cannot ask as one row.
