@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
 import jax
 import numpy as np
 
-from flaxformer_lite.addresses import is_remote, shown
+from flaxformer_lite.addresses import shown
 from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.text import Text
@@ -47,6 +47,7 @@ from flaxformer_lite.storage.buckets import destination
 from flaxformer_lite.storage.cache import keep_compiled_programs
 from flaxformer_lite.storage.checkpoints import best_of_each_scale, folders
 from flaxformer_lite.storage.directory import RunDirectory
+from flaxformer_lite.storage.downloads import showing_downloads
 from flaxformer_lite.storage.snapshot import read_progress
 from flaxformer_lite.tasks import task_for
 from flaxformer_lite.tasks.data_task import RowShape, Scoring
@@ -59,7 +60,7 @@ from flaxformer_lite.views.plots import picture_format, plot, plot_groups
 from flaxformer_lite.views.profile import Profile
 from flaxformer_lite.views.progress import ProgressView
 from flaxformer_lite.views.tensorboard import TensorBoardLog
-from flaxformer_lite.views.terminal import DownloadBar, showing_notices, tracker
+from flaxformer_lite.views.terminal import download_bar, showing_notices, tracker
 from flaxformer_lite.views.wandb import WandbLog
 
 DataArgument = Any
@@ -138,23 +139,20 @@ def train(  # type: ignore[misc]
     if branch is not None and out is None:
         raise UserError(f"{argument('branch')} needs a new folder, as {argument('out')}.")
     out = default_out(recipe, source if data is None else data, init) if out is None else out
-    if is_remote(os.fspath(out)):
-        start_devices(section(Parallel, request.settings))
-    user = f"trainer {jax.process_index()}" if is_remote(os.fspath(out)) and not dry_run else "reader"
-    run, parent = RunDirectory(out, user=user), None if branch is None else Branch.named(os.fspath(branch))
-    with showing_notices() if progress else contextlib.nullcontext():
+    start_devices(section(Parallel, request.settings))
+    run = RunDirectory(out, for_training=not dry_run)
+    parent = None if branch is None else Branch.named(os.fspath(branch))
+    with _showing_progress() if progress else contextlib.nullcontext():
         if dry_run:
-            return dry.dry_run(request, run, DownloadBar if progress else None, parent)
+            return dry.dry_run(request, run, parent)
         _train_in_view(request, run, callbacks, progress=progress, branch=parent)
         if jax.process_index() == 0:
             plot_groups({run.path.name: [run]}, run.path / "loss.png")
             if confusion := read_progress(best_of_each_scale(run, folders(run))[0]).get("confusion"):
                 draw_confusion(confusion, run.path / "confusion.png")
-            run.publish()
+            run.store.publish()
         is_small = run.read_config().settings.get("lora.dtype") == "int8"
-        return load_model(
-            run if run.bucket else run.path, dtype="int8" if is_small else None, parts=request.parts
-        )
+        return load_model(run, dtype="int8" if is_small else None, parts=request.parts)
 
 
 def load(
@@ -292,7 +290,7 @@ def sweep(
             f"A sweep's {argument('data')} takes paths. Name a function in its file, as data.function."
         )
     planned = Sweep(file, out, parse_overrides(overrides or {}) | files.settings)
-    with showing_notices() if progress else contextlib.nullcontext():
+    with _showing_progress() if progress else contextlib.nullcontext():
         rows = planned.run(
             lambda request, run, callbacks: _train_in_view(request, run, callbacks, progress=progress)
         )
@@ -345,6 +343,12 @@ def default_out(recipe: Any, data: Any, init: Any) -> str:
     )
 
 
+@contextlib.contextmanager
+def _showing_progress() -> Iterator[None]:
+    with showing_notices(), showing_downloads(download_bar):
+        yield
+
+
 def _adapter_of(model: Model) -> Adapter:
     if (adapter := provenance_of(model).adapter) is None:
         raise UserError(
@@ -373,7 +377,7 @@ def _train_in_view(
     branch: Branch | None = None,
 ) -> None:
     views: list[Any] = [ProgressView()] if progress else []
-    known = [RunDirectory(run.name) if run.bucket else run, *([branch.parent] if branch else [])]
+    known = [RunDirectory(run.name), *([branch.parent] if branch else [])]
     settings = next((each.read_config().settings for each in known if each.is_run), {}) | request.settings
     if settings.get("train.tensorboard"):
         views.append(TensorBoardLog(run.path / "tensorboard"))
@@ -384,4 +388,4 @@ def _train_in_view(
     with contextlib.ExitStack() as stack:
         for view in views:
             stack.callback(view.close)
-        run_training(request, run, callbacks, views, DownloadBar if progress else None, branch)
+        run_training(request, run, callbacks, views, branch)

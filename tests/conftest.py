@@ -1,6 +1,7 @@
 """Every test, and every command that a test starts, runs on eight simulated CPU devices and offline."""
 
 import contextlib
+import gc
 import os
 import socket
 from importlib import metadata
@@ -17,6 +18,8 @@ if metadata.version("jaxlib").startswith("0.10."):  # Its older code generator t
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # Otherwise the path of the compilation cache is part of every key in it.
 os.environ["JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES"] = "none"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+gc.set_threshold(100_000)  # Tracing makes a great many objects, and few are garbage.
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 # Before any client of a bucket is imported, so that none asks a cloud's metadata server.
 os.environ |= dict(

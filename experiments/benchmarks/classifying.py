@@ -7,9 +7,8 @@ from typing import Any
 
 import flaxformer_lite as fl
 from experiments.benchmarks.contest import Work, alone, contest, table, tuned_jax
-from experiments.benchmarks.inputs import Inputs
+from experiments.benchmarks.inputs import Inputs, downloaded
 from flaxformer_lite.data.dataset import Dataset
-from flaxformer_lite.data.downloads import local_copy
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.storage.directory import RunDirectory
 
@@ -26,7 +25,7 @@ def _reviews(inputs: Inputs) -> list[str]:
     if inputs.reviews_folder:
         return [str(Path(inputs.reviews_folder, name)) for name in _CHECKSUMS]
     return [
-        local_copy(f"{_SST2}/{name}#sha256={checksum}", "--reviews") for name, checksum in _CHECKSUMS.items()
+        downloaded(f"{_SST2}/{name}#sha256={checksum}", "--reviews") for name, checksum in _CHECKSUMS.items()
     ]
 
 

@@ -11,10 +11,9 @@ import numpy as np
 import flaxformer_lite as fl
 from experiments.benchmarks.classifying import MINILM
 from experiments.benchmarks.contest import alone, table, tuned_jax
-from experiments.benchmarks.inputs import Inputs
+from experiments.benchmarks.inputs import Inputs, downloaded
 from flaxformer_lite.__main__ import HUGE_PAGES
 from flaxformer_lite.data.dataset import Dataset
-from flaxformer_lite.data.downloads import local_copy
 from flaxformer_lite.data.files import open_file
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.storage.directory import RunDirectory
@@ -68,7 +67,7 @@ def contrastive(inputs: Inputs) -> None:
     files = [
         str(Path(inputs.captions_folder, name))
         if inputs.captions_folder
-        else local_copy(f"{_MULTI30K}/{name}#sha256={checksum}", "--captions")
+        else downloaded(f"{_MULTI30K}/{name}#sha256={checksum}", "--captions")
         for name, checksum in _CHECKSUMS.items()
     ]
     with mock.patch.dict(os.environ, HUGE_PAGES):

@@ -2,14 +2,13 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from flaxformer_lite.addresses import is_remote, shown
 from flaxformer_lite.data import earlier
 from flaxformer_lite.data.corpus import Corpus
-from flaxformer_lite.data.downloads import local_copy
 from flaxformer_lite.data.fields import read_sources
 from flaxformer_lite.data.files import TextFile, open_file
 from flaxformer_lite.data.folders import data_files_in, warn_of_skipped
@@ -30,12 +29,10 @@ from flaxformer_lite.data.text import Examples, Text
 from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.storage.cache import Notices
 from flaxformer_lite.storage.directory import FORMAT
-from flaxformer_lite.storage.remote import RemoteFile, check_room, without_copies
+from flaxformer_lite.storage.downloads import check_room, local_copy, pinned_copy
+from flaxformer_lite.storage.remote import RemoteFile, without_copies
 
 logger = Notices(__name__)
-
-DownloadBar = Callable[[str], Any]
-"""Makes a progress bar, in pooch's protocol, for an address."""
 
 RECORDS = "<records"
 """Begins the name that a recipe gives to records that came from Python."""
@@ -63,7 +60,6 @@ class _File:
 class Dataset:
     data: Data
     records: Mapping[str, InMemory] = dataclasses.field(default_factory=dict)
-    bar: DownloadBar | None = None
     labels: bool = False
     """Whether a classifier will read it."""
     fields: tuple[str, ...] = ()
@@ -176,7 +172,7 @@ class Dataset:
 
     def _fetched(self, files: Sequence[RemoteFile], split: str) -> list[_File]:
         check_room(files)
-        return [_File(TextFile(f.local_copy(), self.data.encoding, name=f.name), split) for f in files]
+        return [_File(TextFile(local_copy(f), self.data.encoding, name=f.name), split) for f in files]
 
     def _split(self, paths: Sequence[str], valid_paths: Sequence[str]) -> tuple[Text, Text]:
         data = self.data
@@ -319,12 +315,15 @@ class Dataset:
         return files
 
     def _local(self, location: str, name: str) -> str:
-        if is_remote(location) and not is_pinned(location):
-            return str(RemoteFile(location).local_copy())
+        if not is_pinned(location):
+            return str(local_copy(RemoteFile(location))) if is_remote(location) else location
         try:
-            return local_copy(location, argument(name), self.bar(shown(location)) if self.bar else False)
+            return str(pinned_copy(location))
         except UserError as error:
-            raise UserError(f"{error.wording}{_other_downloads(self.data, location)}") from error
+            advice = (
+                f"Get that file and pass it with {argument(name)}.{_other_downloads(self.data, location)}"
+            )
+            raise UserError(f"{error.wording} {advice}") from error
 
 
 def _left(files: list[_File], chosen: list[_File]) -> list[str]:

@@ -127,7 +127,7 @@ def _open_run(run: RunDirectory, checkpoint: str | int, parts: Parts) -> StoredM
         if not tuning.freezes_base:
             return read_trained(specs, layout, dtype)
         trained, held = read_trained(tuning.trained(specs), layout, jnp.float32), tuning.base_dtype
-        base = functools.partial(read_base, run.fetched(run.path / "base"), specs, layout)
+        base = functools.partial(read_base, run.store.fetched(run.path / "base"), specs, layout)
         if dtype == np.int8 or held != np.int8:
             params = tuning.merged(trained.params, base(dtype, held))
         else:
@@ -248,7 +248,8 @@ def load_model(
         logger.warning(f"The activations of {name} overflow float16, so it computes in float32.")
         del arrays
         arrays = read(config := dataclasses.replace(config, dtype="float32"))
-    shown = Path(name).resolve().name if os.path.isdir(name) else os.fspath(name)  # Pages get shared.
+    folder = Path(name).expanduser()
+    shown = folder.resolve().name if folder.is_dir() else os.fspath(name)  # Pages get shared.
     provenance = dataclasses.replace(stored.provenance, name=shown, adapter=arrays.adapter)
     weights = Weights(arrays.params, is_shared=False, provenance=provenance)
     return Model(weights, config, tokenizer, stored.parts, task_params=arrays.task_params)

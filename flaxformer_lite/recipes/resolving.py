@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from flaxformer_lite.data.batches import Rows, Windows
-from flaxformer_lite.data.dataset import Dataset, DownloadBar
+from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.mixture import Mixture
 from flaxformer_lite.data.prompts import PromptReader
 from flaxformer_lite.data.settings import Data
@@ -67,7 +67,6 @@ def resolve(
     run: RunDirectory | None = None,
     read_data: bool = True,
     tokenize: bool = True,
-    bar: DownloadBar | None = None,
 ) -> Resolved:
     """Reads, checks and tokenizes, cheapest first, and writes nothing into `run`.
 
@@ -75,7 +74,7 @@ def resolve(
     Without a `run`, the recipe is only being sized up, and need not be one that could train.
     """
     origin = _origin(request, run)
-    data = _data(origin, bar) if read_data else DataStage(section(Data, origin.asked), [])
+    data = _data(origin) if read_data else DataStage(section(Data, origin.asked), [])
     task = _task(origin, data)
     model = _model(origin, data, task, row_shards, tokenize=tokenize)
     schedule = _schedule(origin, data, task, model)
@@ -132,7 +131,7 @@ def _origin(request: Request, run: RunDirectory | None) -> Origin:
     return Origin(request, run, stored, start_from, began, asked, shape, reader, teacher)
 
 
-def _data(origin: Origin, bar: DownloadBar | None) -> DataStage:
+def _data(origin: Origin) -> DataStage:
     request, settings = origin.request, section(Data, origin.shape)
     if settings.function or settings.valid_function:
         data = DataStage(settings, [_batch_functions(request, settings)])
@@ -147,7 +146,7 @@ def _data(origin: Origin, bar: DownloadBar | None) -> DataStage:
             each.startswith(STREAMED) for each in origin.stored.text["training"].split()
         ]
         dataset = Dataset(
-            settings, request.records, bar, labels, fields, origin.began_in_format, reader, streamed or None,
+            settings, request.records, labels, fields, origin.began_in_format, reader, streamed or None,
             is_counted=bool(origin.shape.get("train.epochs")),
         )  # fmt: skip
         data = DataStage(settings, dataset.splits())

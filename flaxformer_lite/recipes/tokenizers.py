@@ -13,6 +13,7 @@ from flaxformer_lite.pretrained.hub import Repository
 from flaxformer_lite.pretrained.tokenizer_import import tokenizer_alone
 from flaxformer_lite.recipes.schema import TokenizerSettings
 from flaxformer_lite.storage.directory import RunDirectory
+from flaxformer_lite.storage.downloads import local_copy
 from flaxformer_lite.storage.remote import RemoteFile
 from flaxformer_lite.tasks.data_task import Settings
 from flaxformer_lite.tokenizing.plain import ByteTokenizer, IdTokenizer
@@ -46,7 +47,7 @@ def named_tokenizer(name: str) -> Tokenizer:
     if path.name == "tokenizer.json" and path.is_file():
         return tokenizer_alone(Repository(str(path.parent)))
     if path.is_file() or (path.suffix == ".model" and not path.is_dir()):
-        file = RemoteFile(name).local_copy() if is_remote(name) else Path(open_file(name).name)
+        file = local_copy(RemoteFile(name)) if is_remote(name) else Path(open_file(name).name)
         return SentencePieceTokenizer(file.read_bytes(), shown(name))
     if (run := RunDirectory(name)).is_run:
         return run.read_tokenizer(run.read_config())

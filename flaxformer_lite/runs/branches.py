@@ -79,7 +79,7 @@ class Branch:
         run.write_metrics([row for row in parent.read_metrics() if row["step"] <= self.step])
         if (base := parent.path / "base").exists():
             try:
-                verify(parent.fetched(base))
+                verify(parent.store.fetched(base))
             except DamagedError as error:
                 raise UserError(f"The base weights in {parent.name} are damaged ({error}).") from error
             copy_snapshot(base, run.path / "base")

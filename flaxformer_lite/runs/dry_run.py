@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from flaxformer_lite.data.batches import Arrays
-from flaxformer_lite.data.dataset import DownloadBar
 from flaxformer_lite.hardware.process import Parallel, start_devices
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.recipes.request import Request
@@ -20,13 +19,11 @@ from flaxformer_lite.tasks.task import NoWeightsError
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 
-def dry_run(
-    request: Request, run: RunDirectory, bar: DownloadBar | None = None, branch: Branch | None = None
-) -> Json:
+def dry_run(request: Request, run: RunDirectory, branch: Branch | None = None) -> Json:
     """Reads no weights, and writes nothing into `run`."""
     start_devices(section(Parallel, request.settings))
     run.check_usable()
-    plan = plan_training(request, origin := branch.origin_of(run) if branch else run, bar)
+    plan = plan_training(request, origin := branch.origin_of(run) if branch else run)
     if branch and origin is not run:
         branch.check(plan, origin.read_config())
     try:

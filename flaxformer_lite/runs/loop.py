@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from flaxformer_lite.data.dataset import DownloadBar
 from flaxformer_lite.data.streams.rows import StreamError
 from flaxformer_lite.hardware.process import Parallel, start_devices, wait_for_all
 from flaxformer_lite.hardware.target import current_target
@@ -49,7 +48,6 @@ def run_training(
     run: RunDirectory,
     callbacks: Sequence[Callback] = (),
     views: Sequence[Callback] = (),
-    bar: DownloadBar | None = None,
     branch: Branch | None = None,
 ) -> None:
     """Train from the start, from a `branch` or from the newest sound checkpoint, up to `train.steps`.
@@ -59,42 +57,31 @@ def run_training(
     start_devices(section(Parallel, request.settings))
     leads = jax.process_index() == 0
     callbacks = [*callbacks, *filter(None, [request.functions.get("train.callback")])]
-    if not run.bucket:
-        run.check_usable()
-    with run.locked() if leads else contextlib.nullcontext(), explaining_memory():
-        if run.bucket:
-            run.refresh()
-            run.check_usable()
+    with run.training(), explaining_memory():
         origin = branch.origin_of(run) if branch else run
-        plan = plan_training(request, origin, bar)
+        plan = plan_training(request, origin)
         fingerprints = checked_fingerprints(plan.resolved, origin)
         wait_for_all("planned")
         if leads:
             _prepare(run, plan, None if origin is run else branch)
-        wait_for_all("tidied")
-        if not leads:
-            run.refresh()
+        run.after_leader("tidied")
         loop = _Loop(plan, run, fingerprints, callbacks if leads else (), views if leads else ())
         wait_for_all("read")
         with contextlib.closing(loop.feed):
             loop.run()
-        wait_for_all("finished")
-        if not leads:
-            run.refresh()
+        run.after_leader("finished")
 
 
 def _prepare(run: RunDirectory, plan: Plan, branch: Branch | None) -> None:
     stored = plan.resolved.stored
     if branch and stored:
         branch.check(plan, stored)
-    if run.bucket:
-        run.bucket.claim()
-        run.refresh()  # A trainer that has just lost the run may have saved in the meantime.
+    run.store.claim()
     checkpoints.tidy(run)
     if branch and stored:
         branch.copy_into(run, stored)
     remove_stored_secrets(run)
-    run.publish()
+    run.store.publish()
 
 
 class _Loop:
@@ -172,8 +159,8 @@ class _Loop:
                 logger.info(f"Resuming {run.name} from step {self.progress.step}.")
             self._tell("start", {"parameters": count_parameters(resolved.workload.specs)})
         wait_for_all("configured")
-        newest = self.newest and run.fetched(self.newest)
-        trainer = Trainer(self.plan, newest, run.fetched(base), self.progress.loss_scale)
+        newest = self.newest and run.store.fetched(self.newest)
+        trainer = Trainer(self.plan, newest, run.store.fetched(base), self.progress.loss_scale)
         trainer.check_rows_are_apart(self.progress.rows)
         if resolved.workload.keeps_base and not resolved.stored:
             saver.save(base, {"params": as_dicts(strategy.gather(trainer.base))}, {})

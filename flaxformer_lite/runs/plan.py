@@ -12,7 +12,6 @@ import numpy as np
 import optax
 
 from flaxformer_lite.data.batches import Arrays, shaped
-from flaxformer_lite.data.dataset import DownloadBar
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.process import Parallel
 from flaxformer_lite.model.part_checks import part_faults
@@ -145,7 +144,7 @@ def with_loss_scale(batch: Arrays, scale: float) -> Arrays:
     return batch | {LOSS_SCALE: np.full(batch["rows"].shape, scale, np.float32)}
 
 
-def plan_training(request: Request, run: RunDirectory, bar: DownloadBar | None = None) -> Plan:
+def plan_training(request: Request, run: RunDirectory) -> Plan:
     """Refuses a run that cannot fit, and does so before tokenizing if its state alone is too large."""
 
     def row_shards(workload: Workload) -> int:
@@ -153,7 +152,7 @@ def plan_training(request: Request, run: RunDirectory, bar: DownloadBar | None =
         check_fits(workload, strategy, workload.state_bytes(strategy.layout))
         return strategy.row_shards
 
-    plan = Plan(resolve(request, row_shards, run=run, bar=bar))
+    plan = Plan(resolve(request, row_shards, run=run))
     check_fits(plan.resolved.workload, plan.strategy, plan.estimated_bytes)
     if isinstance(plan.resolved.task, Sampling) and plan.strategy.name != "pmap" and jax.process_count() > 1:
         raise UserError(

@@ -63,9 +63,9 @@ def read_checkpoint(run: RunDirectory, which: str | int, read: Callable[[Path], 
 
     def sound(folder: Path) -> bool:
         try:
-            verify(run.fetched(folder))
+            verify(run.store.fetched(folder))
         except RemoteError:
-            run.refresh()  # A running trainer may have deleted it.
+            run.store.refresh()  # A running trainer may have deleted it.
             if is_present(folder):
                 raise
             return False
@@ -84,7 +84,7 @@ def read_checkpoint(run: RunDirectory, which: str | int, read: Callable[[Path], 
         if str(which).isdigit() and (chosen := run.checkpoints / str(which)) not in candidates:
             steps = ", ".join(folder.name for folder in candidates)
             raise UserError(f"{run.name} has no sound checkpoint at step {which}; it has {steps}.")
-        if all(map(sound, {chosen} if run.bucket else {candidates[0], chosen})):
+        if all(map(sound, {chosen} if run.store.is_mirror else {candidates[0], chosen})):
             try:
                 result = read(chosen)
             except Exception:
@@ -101,7 +101,7 @@ def tidy(run: RunDirectory) -> None:
     """For the trainer that holds the lock: clear half-done saves, and set damaged checkpoints aside."""
     _clear_leftovers(run)
     for folder in folders(run):
-        if not set_aside_if_damaged(run, folder) and run.bucket:
+        if not set_aside_if_damaged(run, folder) and run.store.is_mirror:
             break  # The others would have to be downloaded, and are checked whenever they are read.
 
 
@@ -112,7 +112,7 @@ def _clear_leftovers(run: RunDirectory) -> None:
 
 def set_aside_if_damaged(run: RunDirectory, folder: Path) -> bool:
     try:
-        verify(run.fetched(folder))
+        verify(run.store.fetched(folder))
     except DamagedError as error:
         names = (folder.name + (f".{count}" if count else "") for count in itertools.count())
         place = next(path for name in names if not (path := run.path / "damaged" / name).exists())
@@ -130,7 +130,11 @@ def prune(run: RunDirectory) -> None:
     present = folders(run)
     best = best_of_each_scale(run, present)
     for folder in present[2:]:
-        if not (folder in best or _is_kept(folder) or (not run.bucket and set_aside_if_damaged(run, folder))):
+        if not (
+            folder in best
+            or _is_kept(folder)
+            or (not run.store.is_mirror and set_aside_if_damaged(run, folder))
+        ):
             discard(folder)
 
 
@@ -147,7 +151,7 @@ class Saver:
         self.run = run
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         # Each host has its own copy of a bucket, so there the first writes everything.
-        self._alone = run.bucket is not None and jax.process_count() > 1
+        self._alone = run.store.is_mirror and jax.process_count() > 1
         self._writes = not (self._alone and jax.process_index())
         # Orbax is imported while the step compiles.
         self._writer = self._thread.submit(
@@ -166,7 +170,7 @@ class Saver:
             writer.finish(folder, progress)
             if folder.parent == self.run.checkpoints and jax.process_index() == 0:
                 prune(self.run)
-                self.run.publish()
+                self.run.store.publish()
 
         self._reporting_failure(lambda: writer.begin(folder, arrays))
         self._saving = self._thread.submit(finish)
@@ -174,7 +178,7 @@ class Saver:
     def amend(self, folder: Path, progress: dict[str, Any]) -> None:
         """Give a checkpoint that is whole another progress.json."""
         if jax.process_index() == 0:
-            self._reporting_failure(lambda: amend_progress(folder, progress, self.run.publish))
+            self._reporting_failure(lambda: amend_progress(folder, progress, self.run.store.publish))
 
     def check(self) -> None:
         """Raise now if the last save has failed."""

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,14 @@ from typing import Any
 import jax
 import pydantic
 
-from flaxformer_lite.addresses import is_remote, redacted
+from flaxformer_lite.addresses import redacted
 from flaxformer_lite.errors import UserError, argument, first_problem
+from flaxformer_lite.hardware.process import wait_for_all
 from flaxformer_lite.layers.parameters import flatten, unflatten
-from flaxformer_lite.storage.buckets import Bucket
 from flaxformer_lite.storage.files import write_atomically
 from flaxformer_lite.storage.locks import LOCK, take_lock
 from flaxformer_lite.storage.snapshot import is_present
+from flaxformer_lite.storage.stores import has_run_config, open_store
 from flaxformer_lite.tokenizing.kinds import make_tokenizer
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, fingerprint_files
 
@@ -26,10 +26,6 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 3
 OUT = argument("out")
-_RECORDS = re.compile(
-    r"(?!\.owner|.*\.(png|gguf|safetensors)$)[^/]*|.*/(progress\.json|checksums\.json|\.saving-\w+)"
-)
-"""All of a run but its arrays."""
 
 
 class _StoredTokenizer(pydantic.BaseModel):
@@ -65,14 +61,14 @@ class RunConfig(pydantic.BaseModel):
     code: dict[str, str] = {}
     """A fingerprint of each of the user's functions, by its recipe key."""
     arguments: dict[str, str] = {}
-    """Another, of the libraries' functions in it and the arguments that they were made with."""
+    """A fingerprint of the library functions in each, and of the arguments that they were made with."""
     start: Start = Start()
     rescaled_after: tuple[int, ...] = ()
     """The steps after which the validation loss was measured in another way."""
     flops_per_token: int | None = None
     parameters: int | None = None
     task_shapes: dict[str, list[int]] = {}
-    """Of the parameters that the task has beside the model's, so that they can be read without its code."""
+    """The shapes of the task's own parameters, so that they load without its code."""
     tokenizer: _StoredTokenizer
     text: dict[str, str]
     """The fingerprints of the `training` and `validation` text. A saved model has none."""
@@ -83,44 +79,20 @@ class RunConfig(pydantic.BaseModel):
 
 
 class RunDirectory:
-    """One in a bucket is used through a copy, into which arrays are fetched only when they are needed."""
+    """A run's config, tokenizer and metrics. Its `store` knows whether they lie in a folder or a bucket."""
 
-    def __init__(self, path: str | os.PathLike, *, user: str = "reader") -> None:
+    def __init__(self, path: str | os.PathLike, *, for_training: bool = False) -> None:
         self.name = os.fspath(path)
-        self.bucket = Bucket(self.name, user) if is_remote(self.name) else None
-        self.path = self.bucket.path if self.bucket else Path(path).expanduser().absolute()
+        self.store = open_store(self.name, for_training=for_training)
+        self.path = self.store.path
         self.checkpoints, self.metrics = self.path / "checkpoints", self.path / "metrics.jsonl"
-        if user == "reader":
-            self.refresh()
-
-    def refresh(self) -> None:
-        if self.bucket:
-            self.bucket.refresh(lambda name: name == "config.json")
-            # Of a folder that is no run, nothing more is fetched.
-            if any(name.startswith("checkpoints/") for name in self.bucket.files) or self.is_run:
-                self.bucket.fetch(lambda name: bool(_RECORDS.fullmatch(name)))
-
-    def fetched(self, folder: Path) -> Path:
-        """A snapshot, with its arrays."""
-        if self.bucket:
-            within = folder.relative_to(self.path).as_posix() + "/"
-            self.bucket.fetch(lambda name: name.startswith(within))
-        return folder
-
-    def publish(self) -> None:
-        """For the trainer: from the copy to the bucket."""
-        if self.bucket and jax.process_index() == 0:
-            self.bucket.publish()
+        if not for_training:  # A trainer looks only once it holds the lock.
+            self.store.refresh()
 
     @property
     def is_run(self) -> bool:
-        try:
-            stored = json.loads((self.path / "config.json").read_bytes())
-            marked = isinstance(stored["format"], int) and "recipe" in stored
-        except (OSError, ValueError, TypeError, KeyError):
-            marked = False
-        # With a damaged or newer config.json it is still a run, and `read_config` says what is wrong.
-        return marked or (self.checkpoints.is_dir() and self.metrics.is_file())
+        # With a damaged config.json it is still a run, and `read_config` says what is wrong.
+        return has_run_config(self.path) or (self.checkpoints.is_dir() and self.metrics.is_file())
 
     @property
     def has_trained(self) -> bool:
@@ -132,23 +104,31 @@ class RunDirectory:
             raise UserError(f"{self.name} is a file. {OUT} needs a folder.")
         if self.is_run:
             self.read_config()  # Other tools' folders have checkpoints/ and metrics.jsonl too.
-        elif self.path.exists():
-            names = sorted(
-                name
-                for name in (self.bucket.files if self.bucket else os.listdir(self.path))
-                if not name.startswith(".") and name != "lost+found"
+        elif names := sorted(n for n in self.store.names() if not n.startswith(".") and n != "lost+found"):
+            raise UserError(
+                f"{self.name} holds other files ({', '.join(names[:3])}) and is not a run. "
+                f"Choose a new or empty folder with {OUT}."
             )
-            if names:
-                raise UserError(
-                    f"{self.name} holds other files ({', '.join(names[:3])}) and is not a run. "
-                    f"Choose a new or empty folder with {OUT}."
-                )
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other trainers out."""
-        is_new, file = not self.path.exists(), (self.path.parent if self.bucket else self.path) / LOCK
-        lock = take_lock(self.path, file, self.name, "training")
+    def training(self) -> Iterator[None]:
+        """Keep other trainers out, and refuse a place that holds something other than a run."""
+        if not self.store.is_mirror:
+            self.check_usable()  # So that no lock's file is left among somebody else's.
+        with self._locked() if jax.process_index() == 0 else contextlib.nullcontext():
+            self.store.refresh()
+            self.check_usable()
+            yield
+
+    def after_leader(self, barrier: str) -> None:
+        """Wait for every host, and let the others see what the first has written."""
+        wait_for_all(barrier)
+        if jax.process_index():
+            self.store.refresh()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        is_new, lock = not self.path.exists(), take_lock(self.path, self.store.lock, self.name, "training")
         if not lock.is_locked:
             logger.warning(f"{self.name} is on a file system without locks. Start only one trainer there.")
         try:
@@ -204,7 +184,7 @@ class RunDirectory:
         return make_tokenizer(kind, files)
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """Every whole row. A row that a crash cut short is passed over."""
+        """Return every whole row. A row that a crash cut short is passed over."""
         rows = []
         for number, line in enumerate(
             self.metrics.read_bytes().splitlines() if self.metrics.exists() else [], 1

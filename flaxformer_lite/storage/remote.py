@@ -10,19 +10,17 @@ import io
 import logging
 import os
 import re
-import shutil
 import tempfile
 import threading
-import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
+import fsspec
+
 from flaxformer_lite.addresses import is_remote, is_web, redacted_text, shown
 from flaxformer_lite.errors import UserError, import_extra, missing_extra
-from flaxformer_lite.storage.cache import cache_folder, unwritable_cache
-from flaxformer_lite.storage.files import atomic_path, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -63,8 +61,6 @@ class Stamp(NamedTuple):
 
 
 def file_system(address: str) -> Any:
-    import fsspec
-
     protocol = address.partition("://")[0] if is_remote(address) else "file"
     options: dict[str, Any] = {} if protocol == "hf" else {"use_listings_cache": False}
     if is_web(address):
@@ -110,7 +106,7 @@ def retried(address: str, action: Callable[[], Result], *, verb: str = "read") -
 
 
 def _diagnosis(error: BaseException, address: str) -> tuple[str, bool, float]:
-    """The cause, whether it may pass, and the seconds that the server asked us to wait."""
+    """Return the cause, whether it may pass, and the seconds that the server asked us to wait."""
     if isinstance(error, FileNotFoundError) and is_web(address) and error.__cause__:
         error = error.__cause__  # fsspec calls every failure to get a file's size a missing file.
     reply = getattr(error, "response", error)
@@ -136,7 +132,7 @@ def _diagnosis(error: BaseException, address: str) -> tuple[str, bool, float]:
 
 
 class RemoteFile:
-    """It may be a local one too. Nothing is asked of the server until it is needed."""
+    """A file at an address or a local path. Nothing is asked of the server until it is needed."""
 
     def __init__(self, address: str, info: Mapping[str, Any] | None = None) -> None:
         self.address, self.name = address, shown(address)
@@ -145,7 +141,7 @@ class RemoteFile:
         self._copy: Callable[[], _Copy | None] = lambda: None
 
     def look(self) -> Stamp:
-        """Its stamp as it is now."""
+        """Ask the server for the stamp as it is now."""
         # Without `expand_info`, the hub's client leaves out the checksum.
         fresh = dict(refresh=True, expand_info=True) if self.address.startswith("hf://") else {}
         return Stamp.of(retried(self.address, lambda: file_system(self.address).info(self.address, **fresh)))
@@ -154,44 +150,18 @@ class RemoteFile:
         self.stamp = self.stamp or self.look()
         return self.stamp
 
-    def download(self, path: Path) -> None:
+    def download(self, path: Path, callback: Any = None) -> None:
         def attempt() -> None:
-            file_system(self.address).get_file(self.address, str(path))
+            file_system(self.address).get_file(
+                self.address, str(path), callback=callback or fsspec.Callback()
+            )
             if self.known_stamp().size not in (None, path.stat().st_size):
                 raise OSError("it came with another size than was listed")
 
         retried(self.address, attempt)
 
-    def local_copy(self) -> Path:
-        """Download the file into the cache, unless this very address and stamp were downloaded before.
-
-        Copies are kept by their content, so a file is one path under every signature that leads to it.
-        """
-        if not is_remote(self.address):
-            return Path(self.address)
-        folder, name = cache_folder("downloads"), self.name.rpartition("/")[2] or "file"
-        key = hashlib.sha256(f"{self.address} {self.known_stamp()}".encode()).hexdigest()
-        pointer = folder / "addresses" / key
-        if (
-            self.known_stamp().kind
-            and pointer.exists()
-            and (path := folder / pointer.read_text() / name).exists()
-        ):
-            return path
-        logger.info(f"Downloading {self.name}.")
-        try:
-            with atomic_path(whole := pointer.with_suffix(f".{uuid.uuid4().hex}")) as partial:
-                self.download(partial)
-            with whole.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
-            (folder / digest).mkdir(exist_ok=True)
-            write_atomically(pointer, digest)
-            return whole.replace(folder / digest / name)
-        except OSError as error:
-            raise unwritable_cache(error) from error
-
     def temporary_copy(self) -> "_Copy":
-        """Shared by all who read it, and deleted when the last has done."""
+        """Return a copy that all readers share, and that is deleted when the last has done."""
         with self._lock:
             if (copy := self._copy()) is None:
                 self.download((copy := _Copy()).path)
@@ -217,7 +187,7 @@ class Ranges:
         self._head = b""
 
     def read(self, start: int, length: int) -> bytes:
-        """Fewer bytes only at the end of the file. Its head is kept, because readers peek at it."""
+        """Read `length` bytes, or fewer at the end of the file. Its head is kept, as readers peek at it."""
         length = max(min(length, self.size - start), 0)
         if start + length > HEAD or (start and not self._head):
             return self._fetched(start, length) if length else b""
@@ -281,17 +251,6 @@ class _Cursor(io.RawIOBase):
         return len(data)
 
 
-def check_room(files: Sequence[RemoteFile]) -> None:
-    """Before downloading them all."""
-    sizes = [file.stamp.size or 0 for file in files if file.stamp and is_remote(file.address)]
-    place = next(folder for folder in cache_folder("downloads").parents if folder.exists())
-    if sum(sizes) > shutil.disk_usage(place).free:
-        raise UserError(
-            f"{files[0].name} and the files beside it hold {sum(sizes) / 1e9:,.1f} GB, more than the cache "
-            "has room for. Only running text is streamed, and only for training. Name fewer files."
-        )
-
-
 def without_copies(files: Sequence[RemoteFile], others: Sequence[RemoteFile]) -> list[RemoteFile]:
     """Return the `files` that are none of the `others`, whatever address or signature leads to them.
 
@@ -315,7 +274,7 @@ def without_copies(files: Sequence[RemoteFile], others: Sequence[RemoteFile]) ->
 
 
 def matching(pattern: str) -> list[RemoteFile]:
-    """The files that a pattern with `*` names, in order of name."""
+    """List the files that a pattern with `*` names, in order of name."""
     system = file_system(pattern)
     if is_web(pattern):  # By the links on its folder's page. fsspec's own search would hide a failed request.
         folder = pattern.rpartition("/")[0] + "/"
@@ -330,7 +289,7 @@ def matching(pattern: str) -> list[RemoteFile]:
 
 
 def files_under(address: str) -> list[RemoteFile]:
-    """The files in a folder of a bucket or a repository, or the one file that the address names."""
+    """List the files in a folder of a bucket or a repository, or the one file that the address names."""
     system = file_system(address)
     return _files(address, retried(address, lambda: system.find(address, detail=True)))
 

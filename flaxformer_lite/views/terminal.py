@@ -78,30 +78,18 @@ def in_blocks(
             shown = now
 
 
-class DownloadBar:
-    """A bar in pooch's protocol. It appears only once bytes arrive, so a cached file shows nothing."""
+@contextlib.contextmanager
+def download_bar() -> Iterator[Any]:
+    """Give an fsspec callback that draws a bar, if standard error is a terminal."""
+    import fsspec
+    from rich import console, progress
 
-    def __init__(self, address: str) -> None:
-        self.name, self.total = address.partition("#")[0].rpartition("/")[2], 0
-        self._bar: Any = None
-
-    def update(self, count: int) -> None:
-        if self._bar is None:
-            from rich import console, progress
-
-            say(f"Downloading {self.name}")
-            columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
-            hidden = not sys.stderr.isatty()
-            self._bar = progress.Progress(
-                *columns, console=console.Console(stderr=True), transient=True, disable=hidden
-            )
-            self._task = self._bar.add_task("", total=self.total or None)
-            self._bar.start()
-        self._bar.advance(self._task, count)
-
-    def reset(self) -> None:
-        """pooch calls this before it closes the bar."""
-
-    def close(self) -> None:
-        if self._bar is not None and not self._bar.disable:
-            self._bar.stop()
+    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
+    hidden = not sys.stderr.isatty()
+    with progress.Progress(
+        *columns, console=console.Console(stderr=True), transient=True, disable=hidden
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield fsspec.Callback(
+            hooks={"bar": lambda size, value: bar.update(task, total=size, completed=value)}
+        )

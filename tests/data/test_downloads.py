@@ -1,27 +1,32 @@
 import hashlib
-from pathlib import Path
 
 import pytest
 
 import flaxformer_lite as fl
-from flaxformer_lite.data.downloads import local_copy
-from flaxformer_lite.views.terminal import DownloadBar
+from flaxformer_lite.storage import remote
+from flaxformer_lite.storage.downloads import pinned_copy, showing_downloads
+from flaxformer_lite.views.terminal import download_bar
 from tests.helpers import serving
 
 
-def test_a_file_is_fetched_once_checked_and_explained_when_offline(tmp_path, capsys):
+def test_a_file_is_fetched_once_checked_and_explained_when_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "WAITS", (0.001,))
+    monkeypatch.setenv("FLAXFORMER_LITE_CACHE", str(tmp_path / "cache"))
+    drawn = []
+    monkeypatch.setattr("rich.progress.Progress.update", lambda *_, **state: drawn.append(state))
     (tmp_path / "poems.txt").write_bytes(content := b"Roses are red.\n")
-    with serving(tmp_path) as server:
+    with serving(tmp_path) as server, showing_downloads(download_bar):
         address, digest = f"{server}/poems.txt", hashlib.sha256(content).hexdigest()
         good, bad = f"{address}#sha256={digest}", f"{address}#sha256={'0' * 64}"
-        assert Path(local_copy(good, "--data", DownloadBar(good))).read_bytes() == content
-        assert "Downloading poems.txt" in capsys.readouterr().err
         with pytest.raises(fl.UserError, match="does not match its checksum"):
-            local_copy(bad, "--data")
+            pinned_copy(bad)
+        assert not any(path.is_file() for path in (tmp_path / "cache").rglob("*"))
         with pytest.raises(fl.UserError, match="needs its checksum"):
-            local_copy(f"{address}#md5=0", "--data")
-    assert Path(local_copy(good, "--data")).read_bytes() == content
-    with pytest.raises(fl.UserError, match=r"poems\.txt \(no connection\).*valid_data="):
+            pinned_copy(f"{address}#md5=0")
+        pinned_copy(good).write_bytes(b"Damaged.")
+        assert pinned_copy(good).read_bytes() == content and drawn[-1] == dict(total=15, completed=15)
+    assert pinned_copy(good).read_bytes() == content
+    with pytest.raises(fl.UserError, match=r"Cannot read .*poems\.txt.*valid_data="):
         fl.train({"data": {"train": str(tmp_path / "poems.txt"), "valid": bad}}, out=tmp_path / "run")
     with pytest.raises(fl.UserError, match=r"(?s)pass it with source=.*target= http.*poems\.txt$"):
         fl.train(source=bad, target=good, out=tmp_path / "run")
