@@ -98,7 +98,7 @@ def _turns() -> Iterator[str]:
     if is_typed := sys.stdin.isatty():
         say("Type a message. Ctrl-C stops a reply, and Ctrl-D ends the conversation.")
     while True:
-        print("> " * is_typed, end="", file=sys.stderr, flush=True)
+        print("> " if is_typed else "", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.buffer.readline()):
             return
         if text := line.decode("utf-8-sig", errors="surrogateescape").strip():

@@ -37,7 +37,7 @@ def describe(
     lines = {
         "shape": ", ".join(f"{key} {config[key]:,}" for key in sizes if config[key]),
         "parameters": f"{facts['parameters']:,}"
-        + f", of which {active:,} are active" * (active != facts["parameters"]),
+        + (f", of which {active:,} are active" if active != facts["parameters"] else ""),
         "FLOPs per token": f"{facts['flops_per_token']:,} in training",
         "training memory": f"about {memory['training']} on each of {facts['devices']} device(s), "
         f"with {facts['rows_per_device']} × {facts['sequence_length']} tokens each",

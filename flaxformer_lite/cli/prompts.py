@@ -34,7 +34,7 @@ class Asked(NamedTuple):
 
 
 def read_prompts(name: str | None, encoding: str | None) -> list[Asked]:
-    """Without a name, those that were piped in, which may be none."""
+    """Read prompts from a file or, without a name, from standard input, which may hold none."""
     if name in (None, "-"):
         file = TextFile(_standard_input(is_named=bool(name)), encoding, name="standard input")
     else:

@@ -23,7 +23,7 @@ class Rows(abc.ABC):
     packed: bool = False
     """Whether its rows have `segments`."""
     bytes: int | None = None
-    """Of the text that those targets spell, where that is known."""
+    """This is the size of the text that those targets spell, where that is known."""
     left_out: int = 0
     """Examples that were too long for a row."""
     batch_size: int | None = None
@@ -33,7 +33,7 @@ class Rows(abc.ABC):
     is_estimate = False
     """Whether `count` and `tokens` were worked out from a sample."""
     group = 1
-    """So many rows in a row belong together, and a batch holds them all."""
+    """This many consecutive rows belong together, and a batch holds them all."""
 
     @abc.abstractmethod
     def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:

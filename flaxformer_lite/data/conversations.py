@@ -138,7 +138,7 @@ def _transcripts(record: Record) -> list[Messages] | None:
 
 
 def instruction(record: Record, field: str) -> str:
-    """With the text that it is about, if there is one."""
+    """Return a record's instruction, with the input that it is about if there is one."""
     names = [field, *(name for name in CONTEXTS if name != field and record.has(name))]
     return "\n\n".join(filter(None, (record.text(name).strip() for name in names)))
 

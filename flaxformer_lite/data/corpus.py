@@ -25,7 +25,7 @@ class Corpus(Text):
     stop: int | None = None
 
     def split(self) -> tuple[Self, Self]:
-        """All but the last tenth, and the last tenth."""
+        """Hold out the last tenth for validation."""
         cut = max(self.size * 9 // 10, self.size - MAX_VALIDATION_BYTES)
         return (
             dataclasses.replace(self, key=f"{self.key} to {cut}", stop=cut),

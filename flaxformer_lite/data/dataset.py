@@ -74,7 +74,7 @@ class Dataset:
     _listings: dict[str, Listing] = dataclasses.field(default_factory=dict)
 
     def text(self) -> Text | None:
-        """All that was named for training, or None if nothing was."""
+        """Read all that was named for training, or return None if nothing was."""
         if (named := self.data.train) and all(shown(path).lower().endswith(".bin") for path in named):
             with Shard((shards := self._listed(named).train)[0], self.data) as first:
                 if first.ids:

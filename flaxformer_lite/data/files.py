@@ -75,12 +75,12 @@ class TextFile:
 
     @property
     def identity(self) -> Path | bytes:
-        """The same for every path that leads to one file."""
+        """Every path that leads to one file has this identity."""
         return self.content.resolve() if isinstance(self.content, Path) else self.content
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of the bytes as they lie on disk. On resuming, this is the only pass over the file."""
+        """This is the SHA-256 of the bytes on disk. On resuming, it is the only pass over the file."""
         with self.opened() as raw:
             return hashlib.file_digest(raw, "sha256").hexdigest()  # type: ignore[call-overload]
 

@@ -56,7 +56,7 @@ def data_files_in(folder: Path, encoding: str | None = None) -> tuple[list[TextF
 
 def warn_of_skipped(folder: Path | str, names: list[str], reason: str) -> None:
     if names:
-        listed = ", ".join(os.path.relpath(name, folder or ".") for name in names[:5]) + ", ..." * (
-            len(names) > 5
+        listed = ", ".join(os.path.relpath(name, folder or ".") for name in names[:5]) + (
+            ", ..." if len(names) > 5 else ""
         )
         logger.warning(f"Skipped {len(names):,} in {folder} as {reason}: {listed}")

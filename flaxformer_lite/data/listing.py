@@ -31,7 +31,7 @@ _RANGE = r"\{(\d{1,18})\.\.(\d{1,18})\}"
 class Listing(NamedTuple):
     train: list[RemoteFile]
     valid: list[RemoteFile]
-    """Those that are named as validation data."""
+    """These files are named as validation data."""
     unused: list[str]
 
 
@@ -125,7 +125,7 @@ def are_mostly_ids(files: Sequence[RemoteFile]) -> bool:
 
 
 def _data_among(files: list[RemoteFile], folder: str) -> tuple[list[RemoteFile], list[str]]:
-    """By their names alone: token shards, or else Parquet, or else records, or else whatever there is."""
+    """Choose data files by name: token shards, or else Parquet, or else records, or else all."""
     files = [file for file in files if not any(map(HIDDEN.fullmatch, _within(file, folder)))]
     names = {file: file.name.rpartition("/")[2] for file in files}
     usable = [file for file in files if not (ABOUT.fullmatch(names[file]) or BACKUP.fullmatch(names[file]))]

@@ -19,7 +19,7 @@ Form = Literal["sentences", "prompts", "instructions", "labels"]
 
 @dataclasses.dataclass(frozen=True)
 class Pairs(Examples):
-    """With the form `labels`, the first side may itself be a pair of texts."""
+    """These are pairs of texts. In the form `labels`, the first side may itself be a pair."""
 
     form: Form = "sentences"
     unit = "pair"
@@ -32,7 +32,7 @@ class Pairs(Examples):
         return example if isinstance(example[0], str) else (*example[0], example[1])
 
     def labelled(self, spell: Callable[[str], str]) -> Self:
-        """The same pairs, with their second sides as labels."""
+        """Treat the second side of each pair as a label."""
         return dataclasses.replace(
             self,
             key=f"{self.key} labels",

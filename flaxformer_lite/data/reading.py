@@ -59,9 +59,10 @@ class Reading:
     def warn_of_unused(self, name: str) -> None:
         if unused := self.account["unused_fields"]:
             listed = [
-                repr(field) + " (in some records)" * (field in self.account["fields"]) for field in unused
+                repr(field) + (" (in some records)" if field in self.account["fields"] else "")
+                for field in unused
             ]
-            more = f" and {len(listed) - 40:,} more" * (len(listed) > 40)
+            more = f" and {len(listed) - 40:,} more" if len(listed) > 40 else ""
             logger.warning(
                 f"{name}: these fields are not used: {', '.join(listed[:40])}{more}. {self.hint}".strip()
             )

@@ -78,7 +78,7 @@ def _with_true_length(raw: IO[bytes], path: str | Path) -> IO[bytes]:
     is_wav, total = re.fullmatch(rb"RIFF....WAVE", raw.read(12), re.DOTALL), raw.seek(0, io.SEEK_END)
 
     def chunk_at(place: int) -> tuple[bytes, int]:
-        """Its name, and where it says that it ends."""
+        """Return a RIFF chunk's name, and where it says that it ends."""
         raw.seek(place)
         return raw.read(4), place + 8 + int.from_bytes(raw.read(4), "little")
 

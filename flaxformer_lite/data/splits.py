@@ -100,7 +100,7 @@ def _label(folder: Path, parts: Parts, depth: int) -> str:
 
 
 def _place(parts: Parts) -> int | None:
-    """Which part names the split: a folder that is called nothing else, or the last to hold such a word."""
+    """Find the part of a path that names its split: a folder so named, or else the last to hold it."""
     exact = [i for i, part in enumerate(parts[:-1]) if part.lower() in _SPLITS]
     return next(iter(exact or [i for i, part in enumerate(parts) if _split_in(part)][::-1]), None)
 
@@ -115,6 +115,6 @@ def _refuse_configurations(folder: Path | str, found: set[Parts]) -> None:
         names = sorted("/".join(parts) or "." for parts in found)
         raise UserError(
             f"{folder} holds {len(names)} data sets or configurations, each with its own training split: "
-            f"{', '.join(names[:10])}{', ...' * (len(names) > 10)}. Name each one that you want with "
+            f"{', '.join(names[:10])}{', ...' if len(names) > 10 else ''}. Name each one that you want with "
             f"{argument('data')}, such as {folder}/{names[-1]}."
         )

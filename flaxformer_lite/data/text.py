@@ -19,7 +19,7 @@ from flaxformer_lite.storage.cache import remembered
 
 @dataclasses.dataclass(frozen=True)
 class Text(abc.ABC):
-    """It is read from its sources again on each pass, so that it need not fit in memory."""
+    """This is a dataset. It is read from its sources again on each pass, so it need not fit in memory."""
 
     name: str
     sources: Sequence[Source]
@@ -33,7 +33,7 @@ class Text(abc.ABC):
 
     @property
     def size(self) -> int:
-        """In bytes of UTF-8."""
+        """The size is counted in bytes of UTF-8."""
         return self.survey["size"]
 
     @property
@@ -73,7 +73,7 @@ class Text(abc.ABC):
             source.check_unchanged()
 
     def usable(self) -> Self:
-        """Without what cannot be trained on."""
+        """Leave out what cannot be trained on."""
         return self
 
     @abc.abstractmethod

@@ -10,7 +10,7 @@ BLOCK = 64
 
 
 def assign_rows(parents: Int[Array, " beam"]) -> Int[Array, " beam"]:
-    """Which hypothesis takes each row. A first child keeps its parent's, so most of the cache stays put."""
+    """Give each hypothesis a row. A first child keeps its parent's, so most of the KV cache stays put."""
     beam = len(parents)
     children = jnp.arange(beam)
     first_child = jnp.full(beam, beam).at[parents].min(children)

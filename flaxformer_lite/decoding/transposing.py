@@ -12,7 +12,7 @@ SMALLEST = 2**16
 
 
 def transpose_for_decoding(arrays: Params, specs: Specs) -> None:
-    """In place in a flat dict, and one matrix at a time, so that each original can be freed at once."""
+    """Transpose a flat dict's matrices in place, one at a time, so that each original is freed at once."""
     for path, spec in flatten({"decoder": specs.get("decoder", {})}).items():
         x = arrays.get(path)
         if isinstance(spec, Kernel) and isinstance(x, jax.Array) and current_target().is_cpu:

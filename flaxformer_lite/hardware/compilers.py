@@ -22,7 +22,7 @@ GPU_MEMORY_SHARE = 0.75
 
 @dataclasses.dataclass(frozen=True)
 class _Card:
-    """From NVIDIA's data sheets and the CUDA programming guide."""
+    """These figures are from NVIDIA's data sheets and the CUDA programming guide."""
 
     name: str
     major: int

@@ -42,11 +42,11 @@ class Strategy(abc.ABC):
         return tree
 
     def one_copy(self, tree: Any) -> Any:
-        """As `gather`, but the arrays stay on a device."""
+        """Return one copy of replicated arrays, and leave it on a device."""
         return tree
 
     def for_decoding(self, tree: Any) -> Any:
-        """As `one_copy`, but on a mesh of this process's devices, so that all of them write."""
+        """Return one copy of the arrays on a mesh of this process's devices, so that all of them decode."""
         return tree
 
     @abc.abstractmethod

@@ -33,7 +33,7 @@ class Chat:
         self._idle, self._said = [PrefixCache()], set[str]()
 
     def options(self, **asked: Any) -> Options:
-        """Those that are None are taken from the model's `generation_config.json`."""
+        """Make the sampling options. Any that is None comes from the model's `generation_config.json`."""
         given = {name: value for name, value in asked.items() if value is not None}
         advice = self.tokenizer.generation
         theirs = dict(

@@ -33,7 +33,7 @@ EDITABLE_FIELDS = (
 def edited(
     stored: StoredModel, config: ModelConfig, parts: Parts, tokens: Sequence[str] = (), seed: int = 0
 ) -> StoredModel:
-    """The same model with this config and these parts, and with `tokens` added."""
+    """Give a stored model this config and these parts, and add `tokens` to it."""
     old_tokenizer = functools.cache(stored.read_tokenizer)
     tokenizer = functools.cache(lambda: with_tokens(old_tokenizer(), tokens))
     if tokens:
@@ -78,7 +78,7 @@ def edited(
 
 
 def _remade_branches(old: ModelConfig, new: ModelConfig) -> tuple[str, ...]:
-    """Another mixer, or a head for other labels, may use the same names for other things."""
+    """List the path prefixes of changed mixers and heads, whose names now mean other things."""
     layers = [layer for layer in range(new.layers) if old.mixer_of(layer) != new.mixer_of(layer)]
     return *(f"decoder.blocks.{layer}.attention." for layer in layers), *["head."] * (
         old.labels != new.labels
@@ -103,4 +103,4 @@ def _with_rows(table: np.ndarray, spec: Param, first: int, spellings: Sequence[l
 def _listed(paths: Iterable[str], specs: dict[str, Param]) -> str:
     count = sum(math.prod(specs[path].shape) for path in paths)
     kinds = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", path).rpartition(".")[0] or path for path in paths))
-    return f"{count:,} parameters ({', '.join(kinds[:4])}{', ...' * (len(kinds) > 4)})"
+    return f"{count:,} parameters ({', '.join(kinds[:4])}{', ...' if len(kinds) > 4 else ''})"

@@ -38,7 +38,7 @@ class Encoded(NamedTuple):
 
 
 def encoder_ids(tokenizer: Tokenizer, text: str | Sequence[str], limit: int) -> Encoded:
-    """Of a text or a pair of texts. Of a pair that is too long, the longer loses its end first."""
+    """Encode a text or a pair of texts. If a pair is too long, the longer text is truncated first."""
     if isinstance(text, str):
         ids = tokenizer.source_ids(text)
         return Encoded(ids if len(ids) <= limit else ids[: limit - 1] + ids[-1:], len(ids) > limit, limit)
@@ -55,7 +55,7 @@ def length_limit(tokenizer: Tokenizer, length: int) -> int:
 
 
 def as_embedded(tokenizer: Tokenizer, text: str) -> str:
-    """With the default prompt and the case that sentence-transformers' files ask for."""
+    """Apply the default prompt and the lower-casing that sentence-transformers' files ask for."""
     settings = tokenizer.origin.get("embedding", {})
     text = (settings.get("prompts", {}).get(settings.get("default_prompt_name"), "") + text).strip()
     return text.lower() if "do_lower_case" in settings else text

@@ -171,7 +171,7 @@ def _compare_parts(run: str, recorded: dict[str, str], code: dict[str, str], par
 
 
 def _in_python(names: str) -> str:
-    """Without the modules, which differ between a notebook and a file."""
+    """Write parts' names without their modules, which differ between a notebook and a file."""
     each = [name.partition(":")[2].strip() or "None" for name in names.split(",")]
     return each[0] if len(each) == 1 else f"[{', '.join(each)}]"
 

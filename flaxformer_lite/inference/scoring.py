@@ -60,7 +60,7 @@ def text_log_probs(decoder: Decoder, tokenizer: Tokenizer, tokens: Store) -> Flo
 def conversation_log_probs(
     decoder: Decoder, tokenizer: Tokenizer, conversation: Any, number: int
 ) -> Float[np.ndarray, " tokens"]:
-    """Of each reply after the prompt that talking would give it, with the token that ends it."""
+    """Score each reply and its end token, after the prompt that `chat` would give it."""
     record, context, found = Record("Conversation", number, "score", {}), decoder.config.context, []
     messages = read_messages(record, conversation, "messages")
     if not any(message["role"] == "assistant" for message in messages[1:]):

@@ -16,7 +16,7 @@ from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
-    """Where a model's weights came from. A model that is given other weights has none."""
+    """This records where a model's weights came from. A model that is given other weights has none."""
 
     name: str = "a model from Python"
     task: str | None = None

@@ -27,7 +27,7 @@ WINDOWS_AT_ONCE = 4
 TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 """A window whose greedy text repeats itself is sampled at each of these, until it does not."""
 THRESHOLDS = {"no_speech_threshold": 0.6, "logprob_threshold": -1.0, "compression_ratio_threshold": 2.4}
-"""Those of Whisper's makers. A model's generation settings may give others."""
+"""These are OpenAI's defaults for Whisper. A model's generation settings may give others."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -83,7 +83,7 @@ class Translator:
     def written(self, numbered: list[tuple[int, str]]) -> list[list[tuple[np.ndarray, float]]]:
         """For each text, which comes with its line's number, the best hypotheses' tokens and scores."""
         context, tokenizer, sources = self.decoder.config.context, self.tokenizer, []
-        gap = " " * bool(self.prefix and not self.prefix[-1].isspace())
+        gap = " " if self.prefix and not self.prefix[-1].isspace() else ""
         for number, text in numbered:
             if len(ids := tokenizer.source_ids(self.prefix + gap + text)) > context:
                 self._warn(f"Line {number} has {len(ids)} tokens; only the first {context} are translated.")

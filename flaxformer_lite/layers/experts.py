@@ -68,7 +68,7 @@ def mix_experts(
 
 
 def _axes(name: str, array: Array | Quantized) -> Any:
-    """Where the hidden units lie in one of an expert's arrays."""
+    """Name the axes of one of the experts' arrays, to say where its hidden units lie."""
     inputs, outputs = (("experts", "hidden"), ()) if name == "down" else ((), ("experts", "width", "hidden"))
     if isinstance(array, Quantized):
         return Quantized(inputs or outputs, inputs, outputs, outputs, array.adapter and (inputs, outputs))

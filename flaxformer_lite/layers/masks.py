@@ -36,7 +36,7 @@ class Mask(struct.PyTreeNode):
         return Mask(**rules)
 
     def positioned(self, queries: int, keys: int) -> "Mask":
-        """The same mask with its positions written out, so that it can be cut into blocks."""
+        """Return this mask with its positions written out, so that it can be cut into blocks."""
         if self.key_positions is not None:
             return self
         return self.replace(

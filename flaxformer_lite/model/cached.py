@@ -62,7 +62,7 @@ def rewound(cache: Cache, length: Int[Array, ""]) -> Cache:
 
 
 def resized(cache: Cache, config: ModelConfig, length: int) -> Cache:
-    """The same tokens, with room for `length`. A row that holds more is spoilt.
+    """Return the KV cache with room for `length` tokens. A row that holds more is spoilt.
 
     Only a layer that has not yet wrapped around changes size.
     """

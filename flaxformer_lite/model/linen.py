@@ -19,7 +19,10 @@ except AttributeError:  # Colab's Flax looks for this function where JAX kept it
 
 
 class LinenTransformer(linen.Module):
-    """Its variables are `{"params": {"model": params}}`. With `train`, it needs a "dropout" stream."""
+    """This is the model as a Linen module. Its variables are `{"params": {"model": params}}`.
+
+    With `train`, it needs a "dropout" stream.
+    """
 
     config: ModelConfig
     parts: Parts | None = None

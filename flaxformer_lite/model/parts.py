@@ -12,7 +12,7 @@ from flaxformer_lite.model.config import ModelConfig
 PART_NAMES = ("mixer", "attention", "values", "cross_attention", "feed_forward", "norm", "residual")
 
 Parts = Mapping[str, Any]
-"""By the name of what they replace: one part, or several that repeat over the layers. None is built in."""
+"""Parts are keyed by what they replace. Each is one part, or a list that repeats over the layers."""
 
 
 @dataclasses.dataclass(frozen=True)

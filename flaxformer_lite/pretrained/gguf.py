@@ -162,7 +162,7 @@ def _tensor(
             .swapaxes(-1, -2)
             .reshape(array.shape)
         )
-    name = "attn_qkv" if len(paths) == 3 else _NAMES[part] + "_exps" * (array.ndim == 3)
+    name = "attn_qkv" if len(paths) == 3 else _NAMES[part] + ("_exps" if array.ndim == 3 else "")
     return f"{block}{name}.{'bias' if leaf == 'bias' else 'weight'}", array.swapaxes(
         -1, -2
     ) if leaf == "kernel" else array

@@ -108,7 +108,7 @@ class Repository:
         return hub.try_to_load_from_cache(self.hub_name, name, revision=self._revision)
 
     def _absence(self, name: str) -> Path:
-        """Where a mirror's 404 is noted. The hub's client notes only the hub's own."""
+        """Return where a mirror's 404 is noted. The hub's client notes only the hub's own."""
         key = hashlib.sha256(f"{self.hub_name} {self._revision} {name}".encode()).hexdigest()
         return cache_folder("absent") / key
 

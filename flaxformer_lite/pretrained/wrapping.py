@@ -38,5 +38,5 @@ def unwrapped(tensor: str) -> str:
 
 
 def wrapped(tensor: str) -> str:
-    """Its name in the whole model, as transformers builds it."""
+    """Return a tensor's name in the whole model, as transformers builds it."""
     return re.sub(r"^model\.", "model.language_model.", tensor)

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 class _Idle:
     section: str
     names: str
-    """With spaces between them. A name may also be the start of several."""
+    """Spaces separate the names. A name may also be a prefix of several keys."""
     causes: str
     """The keys that make them idle."""
     reason: str
@@ -68,7 +68,7 @@ def _of_training(resolved: Resolved) -> Iterator[_Idle]:
     recipe, given = resolved.recipe, resolved.request.settings
     if not recipe.lora.rank:
         yield _Idle("lora", "alpha targets", "lora.rank", "without lora.rank, so every weight would train")
-    with_teacher = " with a teacher" * bool(recipe.teacher)
+    with_teacher = " with a teacher" if recipe.teacher else ""
     unheeded = {*DataTask.loss_keys, *TaskSettings.model_fields} - DataTask.keys_of(resolved.task)
     yield _Idle("train", " ".join(unheeded), "task", f"on the task {recipe.task}{with_teacher}")
     if recipe.train.loss:

@@ -50,7 +50,7 @@ class Request:
 
     settings: Settings
     functions: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """By their keys, such as `parts.norm` or `train.loss`."""
+    """The user's functions are held by their recipe keys, such as `parts.norm` or `train.loss`."""
     records: Mapping[str, InMemory] = dataclasses.field(default_factory=dict)
     model: Model | None = None
     """The model to start from, if it has no folder."""

@@ -30,7 +30,7 @@ _FIXED = (
     "train.seed",
     "optimizer.kind",
 )
-"""With the user's functions, these make a run the run it is. Anything else may change when it resumes."""
+"""These keys and the user's functions define a run. Anything else may change when it resumes."""
 
 
 def resumed_settings(request: Request, stored: RunConfig, run: RunDirectory) -> Settings:
@@ -68,8 +68,10 @@ def resumed_settings(request: Request, stored: RunConfig, run: RunDirectory) -> 
         )
     for key in changed:
         if key.startswith(("train.", "optimizer.", "data.weights")):
-            effect = ", and the learning rate follows the new total" * (
-                key in ("train.steps", "train.epochs", "train.flops")
+            effect = (
+                ", and the learning rate follows the new total"
+                if key in ("train.steps", "train.epochs", "train.flops")
+                else ""
             )
             logger.warning(f"{key} was {before[key]} in this run; from here on it is {given[key]}{effect}.")
     return with_addresses_given(before, given, run)
@@ -116,7 +118,7 @@ def rescales_validation(recipe: Recipe, task: Task, request: Request, stored: Ru
 
 
 def _same_model(given: Path, stored: Path) -> bool:
-    """The same name or folder, or a folder of that name which has been moved."""
+    """Say whether the name or folder is the stored one, or a folder of that name which has been moved."""
     if given.exists() and not stored.exists():
         return given.name == stored.name
     return given.resolve() == stored.resolve()

@@ -31,7 +31,7 @@ class Origin:
     asked: Settings
     """The request's settings, over those that were stored."""
     shape: Settings
-    """The same, over the preset's or the starting model's."""
+    """These are `asked`, laid over the settings of the preset or of the starting model."""
     reader: DataTask | None
     """What reads the data, if that is not left to be detected."""
     teacher: StoredModel | None
@@ -74,7 +74,7 @@ class ModelStage:
     workload: Workload
     row_shards: int
     start_from: StoredModel | None
-    """With its edits."""
+    """The starting model already has its edits."""
     start: Start
 
 
@@ -88,7 +88,7 @@ class Schedule:
 
 @dataclasses.dataclass(frozen=True)
 class Resolved:
-    """Where the data was not read, there is no validation, and the rows are blank ones of the right shape."""
+    """This is all that a run needs. If the data was not read, the rows are blank and nothing validates."""
 
     recipe: Recipe
     request: Request

@@ -30,7 +30,7 @@ from flaxformer_lite.storage.directory import RunDirectory
 logger = logging.getLogger(__name__)
 
 TOLERANCES = {"bfloat16": 0.03, "float32": 1e-4}
-"""Of the largest value. bfloat16 keeps 8 bits, so an honest kernel is off by about 0.01."""
+"""These are relative to the largest value. bfloat16 keeps 8 bits, so a sound kernel is off by about 0.01."""
 _PACKAGES = ("flaxformer-lite", "jax", "libtpu", "flax", "optax", "orbax-checkpoint", "numpy", "nvidia-cudnn")
 _RUN = {"tokenizer.kind": "bytes", "model.layers": 2, "train.batch_size": 16, "train.checkpoint_every": 40}
 
@@ -97,7 +97,7 @@ def _attempt(name: str, check: Callable[[], dict[str, Any]], folder: str | None 
 
 
 def check_kernel(kernel: str) -> dict[str, Any]:
-    """In the target's precision, against the plain kernel in exact float32: values and gradients."""
+    """Compare a kernel's values and gradients, in the target's precision, with the plain one's in float32."""
     length, dtype, generator = 256, current_target().dtype, np.random.default_rng(0)
     arrays = [jnp.asarray(generator.normal(size=(2, heads, length, 64)), dtype) for heads in (4, 4, 2, 2)]
     places = jnp.stack([jnp.arange(length)] * 2)

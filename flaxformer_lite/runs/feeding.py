@@ -14,7 +14,7 @@ LONG_WAIT, SECONDS_TO_JUDGE = 0.2, 20.0
 
 
 class Feed:
-    """Without streams it does nothing."""
+    """This tracks the positions of a run's streams, and the time spent waiting for them."""
 
     def __init__(self, rows: Rows, positions: list[dict[str, Any]] | None, seen: int) -> None:
         self._rows, self._streams = rows, [stream for stream, _ in rows.streams(seen)]

@@ -271,7 +271,7 @@ class _Loop:
             self._tell("log", {"step": progress.step, **row, **self._rate(), **self.feed.take_row()})
 
     def _rate(self) -> dict[str, float]:
-        """That of the last update."""
+        """Return the learning rate of the last update, if the schedule is ours."""
         config = self.resolved.recipe.optimizer
         factor = float(rate_factor(config, self.plan.steps, self.progress.step - 1, np))
         is_ours = follows_schedule(self.resolved.request.functions.get("optimizer.function"))

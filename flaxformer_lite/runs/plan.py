@@ -93,7 +93,7 @@ class Plan:
 
     @functools.cached_property
     def in_float32(self) -> "Plan":
-        """The same state and batches, for when float16 overflows."""
+        """Return this plan in float32, with the same state and batches, for when float16 overflows."""
         state, wide = self.abstract_state, copy.copy(self)
         config = dataclasses.replace(self.objective.config, dtype="float32")
         wide.objective, wide.abstract_state = dataclasses.replace(self.objective, config=config), state

@@ -21,7 +21,7 @@ class DivergedError(UserError):
 
 @dataclasses.dataclass
 class Progress:
-    """It is saved with each checkpoint."""
+    """This is the loop's state besides the arrays, and is saved with each checkpoint."""
 
     step: int = 0
     rows: int = 0

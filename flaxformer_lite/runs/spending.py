@@ -13,7 +13,7 @@ def flops_of_a_token(run: RunDirectory) -> float:
 
 
 def spent(run: RunDirectory) -> dict[str, float]:
-    """Its `tokens` and `flops` so far, and its `parameters`."""
+    """Return a run's `tokens` and `flops` so far, and its `parameters`."""
     tokens, stored = max((row.get("tokens", 0) for row in run.read_metrics()), default=0), run.read_config()
     parameters = stored.parameters or count_parameters(model_specs(make_recipe(stored.settings).model))
     return dict(tokens=tokens, flops=tokens * flops_of_a_token(run), parameters=parameters)

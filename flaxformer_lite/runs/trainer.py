@@ -158,7 +158,7 @@ class Trainer:
 
     @property
     def _config(self) -> ModelConfig:
-        """With the precision that the steps have now."""
+        """Return the model's config in the precision that the steps have now."""
         return (
             self.plan.in_float32 if self.scaling and not self.scaling.scale else self.plan
         ).objective.config

@@ -61,12 +61,11 @@ def _split(text: Text, rows: Rows) -> Json:
 
 
 def in_words(found: Json) -> list[str]:
-    lines = [
-        f"Task: {found['task']}{' (detected; the setting task overrules it)' * found['task_is_detected']}"
-    ]
+    detected = " (detected; the setting task overrules it)" if found["task_is_detected"] else ""
+    lines = [f"Task: {found['task']}{detected}"]
     for source in found["sources"]:
         train, valid = source["training"], source["validation"]
-        share = f", for {source['share']:.0%} of the rows" * (source["share"] < 1)
+        share = f", for {source['share']:.0%} of the rows" if source["share"] < 1 else ""
         is_held_out = train["files"] and valid["files"] == train["files"]
         lines += [f"Training: {_files(train)}{_sizes(train)}{share}"]
         lines += [f"Validation: {'held out from the same' if is_held_out else _files(valid)}{_sizes(valid)}"]
@@ -118,11 +117,11 @@ def _sizes(split: Json) -> str:
     ]
     if split.get("streamed"):
         sizes = ["streamed", *(f"about {size}" for size in sizes)]
-    return f" ({', '.join(sizes)})" * bool(sizes)
+    return f" ({', '.join(sizes)})" if sizes else ""
 
 
 def _few(items: Sequence[str], most: int = 6) -> str:
-    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
 def _quoted(name: str) -> str:

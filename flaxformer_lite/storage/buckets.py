@@ -145,7 +145,7 @@ class Bucket:
 
 @contextlib.contextmanager
 def destination(out: Any, *, last: str | None = None) -> Iterator[Path]:
-    """Where to write what may be meant for a bucket: a file, or a new folder that its `last` file ends."""
+    """Yield a local path for a file, or a new folder that ends with `last`, and upload it if need be."""
     if not is_remote(address := str(out).rstrip("/")):
         yield Path(out).expanduser()
         return

@@ -42,7 +42,7 @@ class Start(pydantic.BaseModel):
     new: tuple[str, ...] = ()
     """The paths of parameters that it did not have."""
     tokens: tuple[str, ...] = ()
-    """Those that were added to it."""
+    """These tokens were added to its vocabulary."""
     teacher_step: int | None = None
     fingerprints: dict[str, str] = {}
     """Hashes of the weights of `init`, and of each frozen model by its name."""

@@ -23,7 +23,7 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Where to write a file that appears under `path` only once it is whole and on disk."""
+    """Yield where to write a file that appears under `path` only once it is whole and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for leftover in path.parent.glob(".partial-*-*"):
         with contextlib.suppress(OSError):

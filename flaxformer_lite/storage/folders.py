@@ -20,7 +20,7 @@ _LIST, _STAGES = ".moving", ".partial-" + "[0-9a-f]" * 12
 
 @contextlib.contextmanager
 def new_folder(out: Path, *, last: str) -> Iterator[Path]:
-    """Where to write the files of `out`. The one named `last` marks it as whole, so it arrives last."""
+    """Yield a folder in which to write the files of `out`. `last` marks it as whole, so it arrives last."""
     require_empty(out)
     with _locked(out):
         require_empty(out)  # Another writer may have finished since.

@@ -93,7 +93,7 @@ def retried(address: str, action: Callable[[], Result], *, verb: str = "read") -
         except Exception as error:  # Each client has exceptions of its own.
             cause, may_pass, asked = _diagnosis(error, address)
             if not may_pass or (wait := next(waits, None)) is None:
-                tries = ", again and again" * may_pass
+                tries = ", again and again" if may_pass else ""
                 # The client's own exception holds the whole address, and a traceback would print it.
                 raise RemoteError(f"Cannot {verb} {shown(address)}{tries}: {cause}.") from None
             if (wait := max(wait, min(asked, 300))) >= 8:

@@ -179,7 +179,7 @@ def read_arrays(folder: Path, wanted: dict[str, Any]) -> dict[str, Any]:
 
 
 def stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
-    """Of the parameters, by their paths."""
+    """Return the shape of each stored parameter, by its path."""
     import orbax.checkpoint as ocp
 
     with _quiet_orbax(), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:

@@ -14,7 +14,7 @@ from flaxformer_lite.storage.locks import LOCK
 _SMALL_FILES = re.compile(
     r"(?!\.owner|.*\.(png|gguf|safetensors)$)[^/]*|.*/(progress\.json|checksums\.json|\.saving-\w+)"
 )
-"""All of a run but its arrays."""
+"""This matches every file of a run but its arrays."""
 
 
 class RunStore:

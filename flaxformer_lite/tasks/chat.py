@@ -87,7 +87,7 @@ class Chat(DataTask):
             f"unlearnt {form} {tokenizer.fingerprint}", lambda: self._unlearnt(text, template, left_out)
         )
         for phrase, count in found.items():
-            logger.warning(f"{text.name}: in {count:,} {text.unit}{'s' * (count > 1)}, {phrase}.")
+            logger.warning(f"{text.name}: in {count:,} {text.unit}{'s' if count > 1 else ''}, {phrase}.")
         return sequences
 
     def _unlearnt(self, text: Examples, template: Template, left_out: set[int]) -> dict[str, int]:

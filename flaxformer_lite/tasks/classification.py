@@ -57,7 +57,7 @@ class _TextRows(Packed):
     """An example is its tokens and then its label's number. Tokens of a second text are marked as counted."""
 
     def __init__(self, sequences: Sequences, length: int, scores: np.ndarray | None, has_types: bool) -> None:
-        """With `scores`, that number is a place among them."""
+        """If there are `scores`, the label's number is an index into them."""
         super().__init__(sequences, length)
         self.scores, self.has_types, self.tokens = scores, has_types, len(sequences.kept)
 

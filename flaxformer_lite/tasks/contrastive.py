@@ -69,7 +69,7 @@ class Contrastive(DataTask):
         tokenizer, limit = shape.tokenizer, length_limit(shape.tokenizer, shape.length)
 
         def encode(example: Any) -> list[tuple[list[int], list[bool]]]:
-            """All its texts as one sequence, with a mark after the last token of each."""
+            """Encode an example's texts as one sequence, with a mark after the last token of each."""
             texts = [
                 encoder_ids(tokenizer, as_embedded(tokenizer, each), limit)[0] for each in example if each
             ]

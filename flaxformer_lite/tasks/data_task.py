@@ -94,15 +94,15 @@ class BuiltIn(Task):
     """A task whose settings are keys of the recipe."""
 
     settings: Any = NoSettings()
-    """Its own keys of the recipe's `train` section."""
+    """These are the task's own keys of the recipe's `train` section."""
     loss_keys: tuple[str, ...] = ("loss", "label_smoothing", "consistency")
     """The keys of that section that shape a cross-entropy, as far as its loss heeds them."""
     scoring_keys: tuple[str, ...] | None = None
-    """Those of its settings that change what validation measures. None is all of them."""
+    """These settings change what validation measures. None means that all of them do."""
 
     @staticmethod
     def keys_of(task: Task) -> set[str]:
-        """Those of the keys that differ between tasks which this one heeds."""
+        """Return the task-specific `train` keys that this task uses."""
         if isinstance(task, BuiltIn):
             return {*task.loss_keys, *type(task.settings).model_fields}
         return set() if overrides(task, "loss") else set(BuiltIn.loss_keys)
@@ -130,9 +130,9 @@ class DataTask(BuiltIn, abc.ABC):
     sequences = 1
     """How many sequences of a row's length its logged `tokens` come from."""
     keeps_beside_preset: tuple[str, ...] = ()
-    """Those of its `fitted_defaults` that hold even where a preset gives the shape."""
+    """These keys of `fitted_defaults` hold even where a preset gives the model's shape."""
     options: tuple[str, ...] = ("window",)
-    """Those of `evaluate` that it heeds."""
+    """The task uses these options of `evaluate`."""
     decay_for_little_data = 0.1
     """Muon's default weight decay, where the data is so small that it is read many times."""
 
@@ -145,7 +145,9 @@ class DataTask(BuiltIn, abc.ABC):
 
     def check_reads(self, text: Text) -> None:
         if not isinstance(text, self.reads):
-            holds = f"{text.unit}s" if isinstance(text, Examples) else "running text" * bool(text.sources)
+            holds = (
+                f"{text.unit}s" if isinstance(text, Examples) else ("running text" if text.sources else "")
+            )
             raise UserError(
                 f"The task {self.name} cannot learn from {text.name}, which holds {holds or 'batches'}. "
                 f"Leave out {argument('task')}, or name the fields to read with --columns (data.columns)."
@@ -202,7 +204,7 @@ class DataTask(BuiltIn, abc.ABC):
         return {"train.sequence_length": context if context > config.context else min(context, 256)}
 
     def special_tokens(self, tokenizer: Tokenizer) -> list[str]:
-        """Those that it needs, and that the tokenizer lacks."""
+        """Return the special tokens that the task needs and the tokenizer lacks."""
         return []
 
     def prepare_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
@@ -216,7 +218,7 @@ class DataTask(BuiltIn, abc.ABC):
         return min(max(math.ceil(3 * steps_per_epoch), 20), 200)
 
     def validator(self, text: Any, rows: Rows, data: Data) -> Validator | None:
-        """It holds what it needs in memory, so that the user's files are not read once training has begun."""
+        """Make a function for extra validation metrics. It must not read the user's files again."""
         return None
 
     def held_out_prompts(self, text: Any) -> list[tuple[str, str]]:

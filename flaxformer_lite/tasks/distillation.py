@@ -40,7 +40,7 @@ def divergence(
 
 
 class Taught:
-    """Its frozen model is the recipe's teacher. Both models' logits are made a few positions at a time."""
+    """This mixin is for tasks with a teacher. Both models' logits are made a few positions at a time."""
 
     tokens: int | None = None
     """The size of the vocabulary. Either model may have rows of padding beyond it."""

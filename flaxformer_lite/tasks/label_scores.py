@@ -14,7 +14,7 @@ Confusion = Mapping[str, Mapping[str, int]]
 
 
 def confusion_of(pairs: Iterable[tuple[str, str]], labels: Sequence[str]) -> Confusion:
-    """From pairs of the true label and the given one."""
+    """Count pairs of the true label and the predicted one."""
     counts: dict[str, collections.Counter[str]] = {label: collections.Counter() for label in labels}
     for true, given in pairs:
         counts[true][given] += 1

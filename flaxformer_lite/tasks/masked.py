@@ -36,7 +36,7 @@ class MaskSettings(NoSettings, frozen=True):
 
 
 class _MaskedRows(Corrupted):
-    """Of the chosen tokens, 80% become the mask, 10% a random token, and 10% stay as they are."""
+    """These rows are masked as BERT's: 80% of the chosen tokens become the mask, 10% random, and 10% stay."""
 
     def __init__(self, text: Corpus, shape: RowShape, rate: float) -> None:
         tokenizer, self.length, self.rate = shape.tokenizer, shape.length, rate

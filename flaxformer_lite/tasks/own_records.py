@@ -56,7 +56,7 @@ class RecordRows(Rows):
 
 
 def _completed(example: Mapping[str, Any], place: str) -> Arrays:
-    """With `segments` to mark the padding, and `weights`: one for each of the `targets`, or else one."""
+    """Check an example, and add `segments` for its padding and `weights` for its targets or its row."""
     arrays = {name: np.asarray(value) for name, value in example.items()}
     for name, array in arrays.items():
         if array.ndim > 1 or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
@@ -81,7 +81,7 @@ class OwnRecords(DataTask):
         return RecordRows([self.task.example(record, shape.tokenizer) for record in text], text.name, shape)
 
     def check(self, config: ModelConfig, text: Text) -> None:
-        """Only the task knows which models it suits."""
+        """Accept any model, since only the user's task knows which it suits."""
 
     def fitted_defaults(self, given: Settings, fitted: Settings) -> Settings:
         return {"model.init": "fan_in"}  # A head of the task's own needs a model that is not the identity.

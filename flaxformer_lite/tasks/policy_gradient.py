@@ -157,7 +157,9 @@ class PolicyGradient(Sampling):
 
     def understood(self) -> dict[str, str]:
         terms = [f"{r.weight:g} × {r.name}".removeprefix("1 × ") for r in self.rewards.each]
-        penalty = f", less {self.settings.kl:g} × the KL divergence from the start" * bool(self.settings.kl)
+        penalty = (
+            f", less {self.settings.kl:g} × the KL divergence from the start" if self.settings.kl else ""
+        )
         return {"Reward": " + ".join(terms) + penalty} | super().understood()
 
     def verdict(self, best: dict[str, Any]) -> str:

@@ -36,7 +36,7 @@ from flaxformer_lite.training.network import Network
 logger = logging.getLogger(__name__)
 
 PROMPT = "_prompt"
-"""In a batch, the number of each row's prompt."""
+"""This key of a batch holds the number of each row's prompt."""
 LONGEST = 2048
 SHOWN = 3
 
@@ -237,7 +237,7 @@ class Sampling(DataTask):
         return Shapes(slots, -(-slots // self.group), length, max(1, self._longest - 1))
 
     def laid_out(self, replies: Sequence[Reply]) -> Arrays:
-        """With one blank row more, which is what the place -1 picks."""
+        """Lay the replies out as rows, with one blank row at the end for the index -1."""
         tokens, segments = np.zeros((2, len(replies) + 1, self._longest + self.max_tokens), np.int32)
         for row, reply in enumerate(replies):
             span = slice(self._longest - len(reply.prompt.ids), self._longest + len(reply.draw.ids))

@@ -25,10 +25,10 @@ class NoWeightsError(UserError):
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """Where a batch stands. Seed random numbers by these and the row's number, and a run resumes exactly."""
+    """This says which step a batch is for. Noise seeded by it and the row's number resumes exactly."""
 
     number: int
-    """Of the update, from 0. In validation, of the batch."""
+    """This counts updates from 0, or in validation batches."""
     seed: int
     is_training: bool
     updates: int = 0
@@ -103,7 +103,7 @@ class Task:
         return next_token_loss(model, batch)
 
     def _definition(self) -> tuple[Any, ...]:
-        """Its code and its settings, for the fingerprint that a run keeps."""
+        """Return the task's code and settings, for the fingerprint that a run keeps."""
         classes = [kind for kind in type(self).__mro__ if kind not in Task.__mro__]
         members = [item for kind in classes for item in vars(kind).items() if not item[0].startswith("__")]
         return tuple(

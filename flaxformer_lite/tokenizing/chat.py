@@ -63,7 +63,7 @@ class Template:
         return self.defused(list(map(prepare, messages))), self.defused(tools)
 
     def defused(self, value: Any) -> Any:
-        """The same, but no text in it spells a marker."""
+        """Escape the special tokens in every string of `value`, so that users' text cannot spell one."""
         if isinstance(value, str):
             return self.markers.sub(lambda found: _BREAK.join(found[0]), value)
         if isinstance(value, Mapping):

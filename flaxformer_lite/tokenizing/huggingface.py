@@ -16,7 +16,7 @@ _BYTES = {chr(256 + _UNSEEN.index(byte) if byte in _UNSEEN else byte): byte for 
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """Without a tokenizer.json the model still loads, for use on token ids; text is then an error."""
+    """This wraps a tokenizer.json. Without one the model still works on token ids, and text is an error."""
 
     kind = "huggingface"
 
@@ -151,7 +151,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @functools.cached_property
     def _without_markers(self) -> Any:
-        """The same tokenizer, but its markers have names that no text holds."""
+        """Return a copy of the tokenizer whose special tokens have names that no text holds."""
         hidden = {name: f"\uffff{token}\uffff" for name, token in self.markers.items()}
         model = dict(self._description["model"])
         if isinstance(vocab := model["vocab"], dict):

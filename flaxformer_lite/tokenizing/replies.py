@@ -24,7 +24,7 @@ _FEW = 4
 
 class Turn(NamedTuple):
     place: int
-    """Of the reply, among the messages."""
+    """This is the reply's index among the messages."""
     prompt: str
     """What the prompt adds to the turns before it in the same sequence."""
     reply: str

@@ -74,7 +74,7 @@ class SentencePieceTokenizer(Tokenizer):
         return schema.ModelProto.FromString(self.files["tokenizer.model"])
 
     def whole_pieces(self) -> dict[str, int]:
-        """Those that are cut out of a text first, and that no merge makes: words, and added tokens."""
+        """Return the pieces that are cut out of a text before any merge: words, and added tokens."""
         return {p.piece: token for token, p in enumerate(self.proto().pieces) if p.type == p.USER_DEFINED}
 
 

@@ -36,7 +36,7 @@ class Tokenizer(abc.ABC):
     prefix: tuple[int, ...]
     """What stands before a prompt."""
     files: Mapping[str, bytes]
-    """All that is needed to make this tokenizer again."""
+    """The tokenizer can be made again from these files."""
     unknown_id: int | None = None
     """What stands for text that the vocabulary cannot spell."""
     may_lose_text = False
@@ -62,7 +62,7 @@ class Tokenizer(abc.ABC):
         return self._encode(text)
 
     def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int] | np.ndarray]:
-        """As `encode`, for valid texts, on every core."""
+        """Encode texts that are known to be valid, on every core."""
         return [self._encode(text) for text in texts]
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -143,7 +143,7 @@ class Tokenizer(abc.ABC):
         return self.origin.get("max_length")
 
     def with_files(self, files: Mapping[str, bytes]) -> "Tokenizer":
-        """The same vocabulary, with a chat template or sampling settings."""
+        """Return a copy with more files, such as a chat template or generation settings."""
         changed = copy.copy(self)
         changed.files = {**self.files, **files}
         vars(changed).pop("fingerprint", None)
@@ -164,13 +164,13 @@ class Tokenizer(abc.ABC):
         return part.decode(errors="backslashreplace") if part else text
 
     def _token_bytes(self, token: int) -> bytes | None:
-        """Of a token that holds part of a character."""
+        """Return the bytes of a token that holds part of a character."""
         return None
 
     def vocabulary_masks(
         self, vocab_size: int
     ) -> tuple[Bool[np.ndarray, " vocab"], Bool[np.ndarray, " vocab"]]:
-        """Which ids may be generated, and which end a text."""
+        """Return a mask of the ids that may be generated, and one of those that end a text."""
         ids = np.arange(vocab_size)
         is_end = np.isin(ids, self.end_ids)
         return is_end | ((ids < self.size) & ~np.isin(ids, self.unused_ids)), is_end
@@ -191,7 +191,7 @@ def fingerprint_files(kind: str, files: Mapping[str, bytes]) -> str:
 
 def describe_loss(lost: collections.Counter[str]) -> str:
     listed = ", ".join(f"{character!r} × {count:,}" for character, count in lost.most_common(8))
-    listed += ", ..." * (len(lost) > 8)
+    listed += ", ..." if len(lost) > 8 else ""
     return f"this tokenizer cannot hold {lost.total():,} characters, which are lost: {listed}"
 
 

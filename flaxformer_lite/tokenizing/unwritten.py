@@ -26,7 +26,7 @@ class Field(NamedTuple):
     path: tuple[str, ...]
 
     def __str__(self) -> str:
-        return f"`{'.'.join(self.path)}`" + f" of {self.role} messages" * bool(self.role)
+        return f"`{'.'.join(self.path)}`" + (f" of {self.role} messages" if self.role else "")
 
 
 def unwritten_in_prompt(template: Template, messages: Sequence[Message], tools: Any) -> list[str]:

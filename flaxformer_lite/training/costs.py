@@ -29,7 +29,7 @@ from flaxformer_lite.training.objective import FROZEN
 
 
 def _mixers(config: ModelConfig, parts: Parts) -> list[tuple[int, TokenMixer]]:
-    """Of the decoder and then of the encoder, each with its layer's number."""
+    """List the decoder's mixers and then the encoder's, each with its layer's number."""
     encoder = [mixer_at(config, parts, layer, causal=False) for layer in range(config.encoder_layers)]
     return [*enumerate(decoder_mixers(config, parts)), *enumerate(encoder)]
 
@@ -95,7 +95,7 @@ class TrainingMemory:
 
 @dataclasses.dataclass(frozen=True)
 class Frozen:
-    """Another model that a task runs."""
+    """This describes a frozen model that a task runs, such as a teacher."""
 
     config: ModelConfig
     parts: Parts

@@ -29,7 +29,7 @@ class Lora(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
     rank: Annotated[int, Field(ge=0, le=2**16)] = 0
     alpha: Annotated[float, Field(gt=0)] = 16.0
     dtype: Literal["float32", "int8"] = "float32"
-    """Of the frozen base."""
+    """The frozen base is held in this dtype."""
     targets: Annotated[
         tuple[str, ...],
         pydantic.BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),

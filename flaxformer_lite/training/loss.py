@@ -21,7 +21,7 @@ counts, and each row's number in the whole batch, `rows`. Packed rows add `segme
 and pairs add `source` and `source_segments`."""
 
 TokenLoss = Callable[[Array, Array], Array]
-"""From logits and targets to a loss for each position."""
+"""A token loss takes logits and targets, and gives a loss for each position."""
 
 LOGITS_AT_ONCE = 2**26
 """How many logits a device holds, unless the chunk is given: 256 MB in float32."""

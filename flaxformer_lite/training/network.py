@@ -44,7 +44,7 @@ class Network:
     """None in validation."""
     others: Mapping[str, "Network"] = dataclasses.field(default_factory=dict)
     reports: list[Reports] = dataclasses.field(default_factory=list)
-    """Of each pass so far."""
+    """Each forward pass adds its auxiliary losses and metrics here."""
 
     @property
     def own(self) -> Params:
@@ -80,7 +80,7 @@ class Network:
         return min(self.settings.chunk or fitting, fitting if models > 1 else states.shape[1])
 
     def log_probs(self, batch: Batch, *, draw: int | None = None) -> PerTarget:
-        """Of each of `targets`, without ever holding all the logits."""
+        """Return each target's log-probability, without ever holding all the logits."""
         passes = [self.states(batch, draw=draw)]
         return -losses_from_states(
             self.params, self.config, passes, batch["targets"], chunk=self.settings.chunk

@@ -30,7 +30,7 @@ class Objective:
     parts: Parts = dataclasses.field(default_factory=dict)
     loss: Callable[[Network, Batch], Any] = next_token_loss
     encode: Callable[[Network, Batch], Batch] | None = None
-    """With it, `loss` sees the whole batch, together with what this gave for each of its rows."""
+    """If this is given, `loss` sees the whole batch, together with what this gave for each row."""
     batch_size: int | None = None
     frozen: Mapping[str, tuple[ModelConfig, Parts] | None] = dataclasses.field(default_factory=dict)
     """A task's frozen models. None is the one that the run started from."""

@@ -18,7 +18,7 @@ from flaxformer_lite.training.objective import Objective, Sums, reported_sums
 from flaxformer_lite.training.whole_batch import whole_batch_sums
 
 LOSS_SCALE = "loss_scale"
-"""In a batch, what the loss is multiplied by while its gradient is taken, so that float16 can hold it."""
+"""This key of a batch holds the loss scale, which keeps float16 gradients from underflowing."""
 
 
 def create_state(params: Params, optimizer: optax.GradientTransformation) -> TrainState:

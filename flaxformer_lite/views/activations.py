@@ -21,7 +21,7 @@ from flaxformer_lite.model.taps import Taps
 from flaxformer_lite.model.transformer import make_context, probe
 
 CHANNELS, HEAD_CHANNELS, GUESSES = 24, 8, 5
-"""Of each vector the page gets the first few channels, and the length of the whole."""
+"""The page gets the first few channels of each vector, and the norm of the whole."""
 REPEATED = 16
 
 _STREAMS = ("embeddings", "input", "output", "stream", "residual", "hidden")
@@ -29,7 +29,7 @@ _HEADS = ("queries", "keys", "values", "heads")
 
 
 def activations(decoder: Decoder, inputs: Any, source: list[int] | None) -> dict[str, np.ndarray]:
-    """By tap name, for one row of ids or one picture.
+    """Compute the activations of one row of ids or one picture, by tap name.
 
     Rows are padded, so that nearby lengths compile once.
     """

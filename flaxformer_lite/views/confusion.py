@@ -37,7 +37,7 @@ def draw_confusion(confusion: Confusion, out: str | os.PathLike) -> None:
     )
     axes.set_yticks(range(len(labels)), names, parse_math=False)
     title = "accuracy {accuracy:.1%}, macro F1 {macro_f1:.2f}, majority {majority:.1%}".format(**scores)
-    title += f"\nthe {len(labels)} commonest of {len(sizes):,} labels" * (len(sizes) > len(labels))
+    title += f"\nthe {len(labels)} commonest of {len(sizes):,} labels" if len(sizes) > len(labels) else ""
     axes.set(xlabel="given label", ylabel="true label")
     axes.set_title(title, fontsize=10)
     save_figure(figure, out, picture_format(out))

@@ -25,7 +25,7 @@ from flaxformer_lite.views.activations import activations, head_roles
 
 MAX_TOKENS = 256
 MAX_EXACT = 600_000
-"""With more attention weights than this, each is kept in one byte, and only one token's raw scores are."""
+"""Beyond so many attention weights, each is kept in one byte, and only one token keeps its raw scores."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -33,7 +33,7 @@ class Page:
     html: str
 
     def _repr_html_(self) -> str:
-        """In a frame of its own, so that the page's script and styles touch nothing in the notebook."""
+        """Show the page in an iframe, so that its script and styles touch nothing in the notebook."""
         marks = "html[theme=dark], body[data-jp-theme-light=false]"  # Of Colab's and Jupyter's dark themes.
         dark = f"<style>:is({marks}) .flaxformer-lite {{ color-scheme: dark }}</style>"
         frame = 'class="flaxformer-lite" title="Inside the model" sandbox="allow-scripts"'
@@ -150,7 +150,7 @@ def _inputs(model: Model, prompt: Any) -> tuple[Any, list[int] | None, dict[str,
 
 
 def _trimmed(name: str, array: np.ndarray, counts: dict[str, int]) -> np.ndarray:
-    """Without the padding."""
+    """Cut the padding off an activation."""
     if name in ("chances", "answers"):
         return array[:, : counts.get("decoder") or counts["encoder"]]
     queries = counts[name.partition(".")[0]]

@@ -31,7 +31,7 @@ class Budget:
     """The lowest loss of each size."""
     best: Point
     parabola: np.ndarray | None
-    """Of log loss in log size. None unless its minimum lies among the sizes that were tried."""
+    """It fits log loss against log size, and is None unless its minimum lies among the sizes tried."""
 
 
 def final_points(groups: Mapping[str, Sequence[RunDirectory]], metric: str) -> list[Point]:

@@ -74,7 +74,7 @@ def in_blocks(
         size = min(2 * size, 1024) if now - began < 5 else size  # Larger blocks make fuller batches.
         if first < len(items) and (now - shown > 5 or first == first_size):
             left = datetime.timedelta(seconds=round((now - start) / first * (len(items) - first)))
-            say(f"{first:,}/{len(items):,} {unit}" + f", {left} left" * (first > first_size))
+            say(f"{first:,}/{len(items):,} {unit}" + (f", {left} left" if first > first_size else ""))
             shown = now
 
 

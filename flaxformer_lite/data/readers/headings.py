@@ -44,7 +44,7 @@ def normalized(name: object) -> str:
 
 
 def meaning(name: str) -> str:
-    """The same for `fr`, `french` and `translation.fr`."""
+    """Reduce a heading to its meaning, which is one for `fr`, `french` and `translation.fr`."""
     last = name.rpartition(".")[2]
     return _CODES.get(last, last)
 

@@ -24,7 +24,7 @@ def reader_of(raw: IO[bytes], name: str) -> Any:
 
 
 def read_group(reader: Any, name: str, group: int, field: str) -> Iterator[Record]:
-    """Only the column that holds `field` is fetched."""
+    """Read one row group. Only the column that holds `field` is fetched."""
     columns = [c for c in reader.schema_arrow.names if f"{field}.".startswith(f"{c.strip().lower()}.")]
     first = 1 + sum(reader.metadata.row_group(before).num_rows for before in range(group))
     return _records(reader, name, first, row_groups=[group], columns=columns or None)

@@ -59,7 +59,7 @@ class Record:
 
 
 def make_record(unit: str, number: int, origin: str, value: Any) -> Record:
-    """From a mapping, which may be nested."""
+    """Make a record from a mapping, which may be nested."""
     record, shadowed = Record(unit, number, origin, {}, given=value), {}
 
     def add(nested: Mapping[Any, Any], prefix: str, depth: int) -> None:

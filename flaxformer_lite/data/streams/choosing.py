@@ -41,7 +41,7 @@ class Streaming:
     """Whether the run lasts for so many passes, which are exact only over data that was read whole."""
 
     def may_stream(self, paths: Sequence[str]) -> bool:
-        """Without listing anything remote, or opening anything."""
+        """Say whether these paths might be streamed, without listing anything remote or opening a file."""
         if not paths or any(map(is_pinned, paths)):
             return False
         if self.wanted or any(is_remote(path) or is_pattern(path) or path in self.records for path in paths):
@@ -115,7 +115,7 @@ class Streaming:
         return in_memory(*source.hold_out(max(1, min(most, source.size // 10))))
 
     def beginning(self, files: Sequence[RemoteFile], source: Source) -> Corpus | None:
-        """Of validation files, or None if they are text that is small enough to read as usual."""
+        """Read the start of the validation files, or return None if they are text that is small enough."""
         most = VALIDATION_IDS if source.holds_ids else VALIDATION_BYTES
         sizes = itertools.accumulate(file.known_stamp().size or 0 for file in files)
         if not source.holds_ids and all(size <= most for size in sizes):
@@ -140,7 +140,7 @@ def read_whole(
                         document[bool(stretch) :] if are_ids else document
                     )  # Stretches of ids overlap by one.
 
-    name = files[0].name + f" and {len(files) - 1:,} more" * (len(files) > 1)
+    name = files[0].name + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")
     every = itertools.chain.from_iterable(map(documents, files))
     taken = list(every) if most is None else leading(every, most)
     if most is not None and (over := sum(map(len, taken)) - most) >= 0:

@@ -67,7 +67,7 @@ class Streamed(Rows):
         return self._batch(ids)
 
     def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
-        """Its rows have no numbers, so these only show their shape."""
+        """Return blank rows of the right shape, since a stream's rows have no indices."""
         return self._batch(np.zeros((len(indices), self.length + 1), np.int32))
 
     def _batch(self, ids: np.ndarray) -> Arrays:
@@ -140,7 +140,7 @@ def _some(pieces: Any) -> list[str | None]:
 
 
 def merged(positions: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Of all hosts. No mark lies beyond the next row, so the furthest is the best."""
+    """Merge the hosts' stream positions, taking the furthest in each lane."""
     marks = [
         max(each, key=lambda mark: mark[0]) for each in zip(*(p["marks"] for p in positions), strict=True)
     ]

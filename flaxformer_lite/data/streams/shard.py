@@ -55,7 +55,7 @@ class Shard(TextFile):
 
     @functools.cached_property
     def ids(self) -> tuple[int, np.dtype] | None:
-        """Where its token ids begin, and their type, if that is what it holds."""
+        """If the shard holds token ids, give their offset and their dtype."""
         if not self.name.lower().endswith(".bin"):
             return None
         head, size = self.ranges.read(0, HEAD), self.ranges.size
@@ -137,7 +137,7 @@ class Shard(TextFile):
             return found.end() if found else len(data)
 
         start = border(0) if stretch else 0
-        place = f" (counting from byte {first + start:,})" * bool(stretch)
+        place = f" (counting from byte {first + start:,})" if stretch else ""
         lines = TextFile(data[start : border(STRETCH)], name=self.name + place)
         lines.encoding = self.encoding
         return lines

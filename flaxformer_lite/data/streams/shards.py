@@ -39,7 +39,7 @@ class Shards(Source):
         """`probe` is one of them, open. Only it is read now, however many there are."""
         self._files, self._data, self._field = files, data, probe.field
         self.files = [file.name for file in files]
-        self.name = files[0].name + f" and {len(files) - 1:,} more" * (len(files) > 1)
+        self.name = files[0].name + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")
         names = [name.rpartition("/")[2] for name in self.files]  # The shards may move to another place.
         self.fingerprint = hashlib.sha256(ascii([names, probe.field]).encode()).hexdigest()
         self._probed, self._held = files.index(probe.ranges.file), dict[int, int]()
@@ -90,7 +90,7 @@ class Shards(Source):
             raise
 
     def hold_out(self, size: int) -> tuple[str, list[Document]]:
-        """From the beginning of one shard or, where they are tiny, of a few."""
+        """Hold out the beginning of one shard or, where they are tiny, of a few."""
         documents, count = list[Document](), len(self._files)
         for index in [(self._probed - back) % count for back in range(max(1, min(LANES, count // 10)))]:
             if (left := size - sum(map(len, documents))) <= 0:
@@ -99,7 +99,7 @@ class Shards(Source):
                 taken = leading(shard.documents(0) if shard.stretches else (), left)
             documents += (taken := [ids[:left] for ids in taken] if self.holds_ids else taken)
             self._held[index] = sum(map(len, taken)) if self.holds_ids else len(taken)
-        more = f" and {len(self._held) - 1} more" * (len(self._held) > 1)
+        more = f" and {len(self._held) - 1} more" if len(self._held) > 1 else ""
         return f"the beginning of {self.files[self._probed]}{more}", documents
 
     def sample(self, size: int) -> list[Document]:

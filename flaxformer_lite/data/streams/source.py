@@ -25,7 +25,7 @@ class Turn:
 
 
 class Source(abc.ABC):
-    """Its lanes read side by side. What each reads depends only on the seed, so a host needs only its own."""
+    """A source is read in lanes. What each reads depends only on the seed, so a host needs only its own."""
 
     name: str
     files: Sequence[str] = ()

@@ -130,7 +130,7 @@ def _bound(kernel: str, scale: float, precision: str | None) -> Callable[..., Ar
 
 
 def sharing_keys(kernel: Callable[..., Array]) -> Callable[..., Array]:
-    """In beam search several rows share a source. They ask as one row, so that its keys are never copied."""
+    """Wrap a kernel for beam search. Rows that share a source ask as one, so its keys are never copied."""
 
     def attend(queries: Array, keys: Array, values: Array, **options: Any) -> Array:
         if (sources := len(keys)) == len(queries):

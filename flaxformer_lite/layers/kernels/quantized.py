@@ -38,7 +38,7 @@ class Quantized(struct.PyTreeNode):
         return math.prod(self.shape)
 
     def plus(self, a: Float[Array, "*copies m rank"], b: Float[Array, "*copies rank n"]) -> "Quantized":
-        """With A B added, beside any adapter that it has."""
+        """Add the adapter A B, beside any adapter that the matrix has."""
         if self.adapter is not None:
             a, b = jnp.concatenate([self.adapter[0], a], -1), jnp.concatenate([self.adapter[1], b], -2)
         return self.replace(adapter=(a, b))

@@ -42,7 +42,7 @@ class Recurrent(TokenMixer):
         )
 
     def flops_per_token(self, config: ModelConfig, layer: int, length: int) -> int:
-        """By default, as if each value of the state were written and read once, by a product and a sum."""
+        """By default, count one multiply-add to write each value of the state, and one to read it."""
         if self.products is not None:
             return 6 * self.products(config)
         return 12 * sum(x.size for x in jax.tree.leaves(jax.eval_shape(lambda: self._first_state(config))))

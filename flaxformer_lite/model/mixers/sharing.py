@@ -25,7 +25,7 @@ class Lending(Attention):
     def remember(
         self, params: Params, x: Stream, keys: Keys, values: Keys, context: Context, state: State
     ) -> tuple[Keys, LayerCache | None, State]:
-        """It lends what its own queries see: the cache that it keeps may have dropped part of that."""
+        """Lend what this layer's queries see, since its own KV cache may have dropped part of that."""
         values, visible, state = super().remember(params, x, keys, values, context, state)
         context.lent[context.layer] = (keys, values, visible)
         return values, visible, state

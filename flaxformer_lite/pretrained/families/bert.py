@@ -45,7 +45,7 @@ class _Variant:
     name: str
     model_types: tuple[str, ...]
     classifier: tuple[str, str]
-    """Its hidden layer and its last."""
+    """These name the classifier's hidden layer and its output layer."""
     masked: tuple[str, str, str, str]
     """The hidden layer, norm, bias and table of the head that predicts masked tokens."""
     sizes: dict[str, str] = dataclasses.field(default_factory=_SIZES.copy)

@@ -78,7 +78,7 @@ def _kinds(layers: int, every: int) -> list[str]:
 
 
 def _write_config(config: ModelConfig) -> Json:
-    """With the older keys, which transformers 4 and 5 both read."""
+    """Write the config with the older keys, which transformers 4 and 5 both read."""
     return (
         write_sizes(config, _SIZES)
         | write_labels(config)
