@@ -29,6 +29,10 @@ def is_web(location: str) -> bool:
     return location.startswith(("http://", "https://"))
 
 
+def has_unescaped_password(address: str) -> bool:
+    return bool((parts := _PARTS.fullmatch(address)) and set(parts["user"]) & set("/?#"))
+
+
 def shown(address: str) -> str:
     """Return an address without its secrets, for names and messages. A local path is left as it is."""
     return _replace_secrets(address, "", "")
@@ -45,8 +49,11 @@ def redacted(value: Any) -> Any:
 
 def redacted_text(text: str) -> str:
     """Return a message with every address in it redacted."""
-    address = rf"""\b(?:{_SCHEME})\S+?(?=[.,:;'")\]]*(?:\s|$))"""
-    return re.sub(address, lambda found: redacted(found[0]), text, flags=re.IGNORECASE)
+    rest = r"""\S+?(?=[.,:;'")\]]*(?:\s|$))"""
+    text = re.sub(rf"\b(?:{_SCHEME}){rest}", lambda found: redacted(found[0]), text, flags=re.IGNORECASE)
+    # One whose scheme was forgotten is taken for a file, and named in the error.
+    bare = rf"(?<!\S)(?:[\w.-]+:[^\s/@]+@)?[\w-]+(?:\.[\w-]+)+(?::\d+)?/{rest}"
+    return re.sub(bare, lambda found: redacted(f"http://{found[0]}").removeprefix("http://"), text)
 
 
 def _replace_secrets(address: str, user_mark: str, query_mark: str) -> str:

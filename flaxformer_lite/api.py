@@ -251,7 +251,7 @@ def export(model: Model | Location, *, out: Location, format: str = "transformer
         raise UserError(
             f"This model's task has parameters of its own ({', '.join(flatten(model.task_params))}), which "
             "other libraries have no place for. model.save keeps them. To leave them out, export "
-            "dataclasses.replace(model, task_params={})."
+            "dataclasses.replace(model, task_params={}), whole: it has no adapter."
         )
     with destination(
         out, last={"transformers": "config.json", "peft": "adapter_config.json"}.get(format)
@@ -330,11 +330,21 @@ def batches(
 
 
 def default_out(recipe: Any, data: Any, init: Any) -> str:
-    """`runs/` and a name made from the recipe's, the first file's and the starting model's."""
+    """Name a run's folder after the starting model, the recipe and the first file."""
+    out, with_query = _folder_for(recipe, data, init, shown), _folder_for(recipe, data, init, str)
+    if with_query != out and os.path.isdir(with_query):
+        raise UserError(
+            f"A folder in runs/ was named after this address's query, which may be secret. Rename it to "
+            f"{out}, and the same command resumes it."
+        )
+    return out
+
+
+def _folder_for(recipe: Any, data: Any, init: Any, spell: Callable[[str], str]) -> str:
     first = data[0] if isinstance(data, list | tuple) and data else data
     # A model's name may hold dots, as Qwen2.5-0.5B does, and end in a revision.
-    names = [shown(os.fspath(init)).replace("@refs/pr/", "@pr")] if isinstance(init, Location) else []
-    files = [shown(os.fspath(name)) for name in (recipe, first) if isinstance(name, Location)]
+    names = [spell(os.fspath(init)).replace("@refs/pr/", "@pr")] if isinstance(init, Location) else []
+    files = [spell(os.fspath(name)) for name in (recipe, first) if isinstance(name, Location)]
     names += [Path(name).absolute().name.partition(".")[0] for name in files]
     named = [Path(name).absolute().name for name in names if name]
     unnamed = "demo" if data is None else "run"

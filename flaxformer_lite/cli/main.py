@@ -6,14 +6,29 @@ import io
 import logging
 import os
 import sys
+from typing import Any
 
 import typer
+import typer.core
 
+from flaxformer_lite.addresses import redacted_text
 from flaxformer_lite.cli import chat, encoders, generate, hardware, training, using
 from flaxformer_lite.errors import UserError, is_out_of_memory
 from flaxformer_lite.views.terminal import say, showing_notices
 
+
+class _Commands(typer.core.TyperGroup):
+    def invoke(self, context: Any) -> Any:
+        try:
+            return super().invoke(context)
+        except Exception as error:
+            if isinstance(message := vars(error).get("message"), str):  # A usage error quotes its arguments.
+                vars(error)["message"] = redacted_text(message)
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Train, run and look inside transformers. Start with: flaxformer-lite train",
     no_args_is_help=True,
     add_completion=False,

@@ -1,12 +1,13 @@
 """From a recipe's `data` section to training and validation text."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from flaxformer_lite.addresses import is_remote, shown
+from flaxformer_lite.addresses import has_unescaped_password, is_remote, shown
 from flaxformer_lite.data import earlier
 from flaxformer_lite.data.corpus import Corpus
 from flaxformer_lite.data.fields import read_sources
@@ -72,6 +73,12 @@ class Dataset:
     is_counted: bool = False
     """Whether the run lasts for so many passes."""
     _listings: dict[str, Listing] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if path := next(filter(has_unescaped_password, self.data.paths), None):
+            raise UserError(
+                f"The password in {shown(path)} holds /, ? or #. Write those as %2F, %3F and %23."
+            )
 
     def text(self) -> Text | None:
         """Read all that was named for training, or return None if nothing was."""
@@ -142,7 +149,7 @@ class Dataset:
             return None
         found, offered = self._listed(paths), self._listed(valid_paths)
         held = (offered.valid or offered.train) if valid_paths else found.valid
-        chosen = without_copies(found.train, held)
+        chosen = without_copies(found.train, held + self._named_for_validation)
         if found.train and not chosen:
             logger.warning(
                 "The validation text is the training text, so its loss says nothing about new text."
@@ -161,6 +168,18 @@ class Dataset:
             )
         _report(valid)
         return train, valid
+
+    @functools.cached_property
+    def _named_for_validation(self) -> list[RemoteFile]:
+        """List the validation files of every source, since no source may train on any of them."""
+        files = []
+        for path in self.data.valid:
+            if is_pinned(path):
+                files.append(RemoteFile(self._local(path, "valid_data")))
+            elif not (path.startswith(RECORDS) or Path(path).expanduser().is_dir()):
+                found = self._listed([path])
+                files += found.valid or found.train
+        return files
 
     def _listed(self, paths: Sequence[str]) -> Listing:
         """Each path is listed once, and so reported once."""
@@ -190,6 +209,11 @@ class Dataset:
         )
         if not (self._is_earlier and chosen and chosen[0].label):
             chosen = [file for file in chosen if file.source.identity not in taken] or chosen
+        if not (self._is_earlier or any(file.label for file in chosen)):
+            on_disk = [(file, _on_disk(file)) for file in chosen]
+            others = [*filter(None, map(_on_disk, held)), *self._named_for_validation]
+            kept = set(without_copies([each for _, each in on_disk if each], others))
+            chosen = [file for file, each in on_disk if each is None or each in kept] or chosen
         if chosen and chosen[0].label and any(not file.label for file in held):
             raise UserError(
                 f"{valid_paths[0]} must hold a folder of pictures for each class, as {paths[0]} does."
@@ -324,6 +348,11 @@ class Dataset:
                 f"Get that file and pass it with {argument(name)}.{_other_downloads(self.data, location)}"
             )
             raise UserError(f"{error.wording} {advice}") from error
+
+
+def _on_disk(file: _File) -> RemoteFile | None:
+    place = file.source.identity
+    return RemoteFile(str(place), {"size": place.stat().st_size}) if isinstance(place, Path) else None
 
 
 def _left(files: list[_File], chosen: list[_File]) -> list[str]:

@@ -37,7 +37,7 @@ class Listing(NamedTuple):
 
 def is_pattern(path: str) -> bool:
     is_there = not is_remote(path) and os.path.lexists(os.path.expanduser(path))
-    return not is_there and re.search(rf"\*|{_RANGE}", shown(path)) is not None
+    return not is_there and ("*" in shown(path) or re.search(_RANGE, path) is not None)
 
 
 def is_pinned(path: str) -> bool:
@@ -47,9 +47,11 @@ def is_pinned(path: str) -> bool:
 
 def listing(path: str, encoding: str | None = None) -> Listing:
     if is_pattern(path):
-        folder = re.split(rf"\*|{_RANGE}", os.path.expanduser(path))[0].rpartition("/")[0]
+        folder = re.split(rf"\*|{_RANGE}", shown(os.path.expanduser(path)))[0].rpartition("/")[0]
         files, unused = [file for each in _expanded(path) for file in _named_by(each)], list[str]()
-        if "*" in path.rpartition("/")[2].rpartition(".")[2]:  # It names no suffix, so it is like a folder.
+        if (
+            "*" in shown(path).rpartition("/")[2].rpartition(".")[2]
+        ):  # It names no suffix, so it is like a folder.
             files, unused = _data_among(files, folder)
     elif is_web(path) or not (is_remote(path) or os.path.isdir(os.path.expanduser(path))):
         return Listing(_named_by(path), [], [])

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from flaxformer_lite.decoding.transposing import as_declared, transpose_for_decoding
 from flaxformer_lite.errors import UserError
@@ -25,7 +26,7 @@ class Weights:
     def __init__(self, params: Params, *, is_shared: bool, provenance: Provenance | None = None) -> None:
         """Arrays that nobody else holds are rearranged in place, so that they are held only once."""
         self.provenance = provenance or Provenance()
-        self._arrays = flatten(params)
+        self._arrays = {path: _frozen(x) for path, x in flatten(params).items()}
         self._declared = (unflatten(self._arrays), self._arrays) if is_shared else None
         """The tree that was handed out, and its arrays by path."""
 
@@ -59,6 +60,13 @@ class Weights:
         if sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(held)) < current_target().memory / 4:
             transpose_for_decoding(self._arrays, model_specs(config, parts))  # There is room for a copy.
         return unflatten(self._arrays)
+
+
+def _frozen(array: Any) -> Any:
+    """Copy a NumPy array, which could otherwise be changed in place."""
+    if isinstance(array, np.ndarray) and array.flags.writeable:
+        (array := array.copy()).flags.writeable = False
+    return array
 
 
 class LiveWeights(Weights):

@@ -311,7 +311,7 @@ class ModelConfig:
 
 def _validated(field: dataclasses.Field, value: Any) -> Any:
     try:
-        return _adapter(field).validate_python(value)
+        return _adapter(field).validate_python(value, strict=isinstance(value, str))
     except pydantic.ValidationError as error:
         problem = re.sub("^Input should", "it should", error.errors()[0]["msg"].removeprefix("Value error, "))
         if typing.get_origin(field.type) is Literal:

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import hashlib
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,6 +22,8 @@ from flaxformer_lite.pretrained.reading import Pretrained
 from flaxformer_lite.pretrained.writing import meaning_of
 from flaxformer_lite.storage.cache import cache_folder
 from flaxformer_lite.storage.files import write_atomically
+from flaxformer_lite.tokenizing import marian
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +35,14 @@ class FrozenBase:
     dtype: Any
 
 
-def difference(base: Pretrained, frozen: FrozenBase, config: ModelConfig) -> str | None:
-    """Name a setting or a parameter in which `base` differs from the model that the run trained on."""
+def difference(base: Pretrained, frozen: FrozenBase, config: ModelConfig, tokenizer: Tokenizer) -> str | None:
+    """Name a setting, a file or a parameter in which `base` differs from what the run trained on."""
     ours, theirs = meaning_of(config), meaning_of(base.config)
     if name := next((n for n in ours if n != "context" and ours[n] != theirs.get(n)), None):
         return f"model.{name}"
+    files = base.read_tokenizer().files
+    if any(files.get(name) != tokenizer.files.get(name) for name in ("tokenizer.json", *marian.FILES)):
+        return "tokenizer"
     then, now = _sketches(frozen.read()), _sketches(base.read_params(frozen.layout, frozen.dtype))
     for path, sketch in then.items():
         # A run with a shorter context keeps the first rows of a table of positions.
@@ -60,7 +67,7 @@ def _sketches(params: Params) -> dict[str, Float[np.ndarray, "rows"]]:
 def naming(base: Repository) -> tuple[dict[str, str], dict[str, str]]:
     """Return how an adapter names its base: the keys of its config, and the metadata of its weights.
 
-    A folder goes by its last name and a hash of its weights, because an export holds no local path.
+    A folder goes by its last name and a hash of its files, because an export holds no local path.
     """
     if is_remote(base.name):
         return {"base_model_name_or_path": base.name}, {}
@@ -70,9 +77,10 @@ def naming(base: Repository) -> tuple[dict[str, str], dict[str, str]]:
         revision = {"revision": on_hub["revision"]} if on_hub["revision"] else {}
         return {"base_model_name_or_path": on_hub["name"]} | revision, {}
     # Without the ./, other libraries would take it for a model on the hub.
-    name, digest = f"./{base.folder.resolve().name}", base.weights_digest()
+    name, digest = f"./{base.folder.resolve().name}", base.digest()
     with contextlib.suppress(OSError):
-        write_atomically(cache_folder("bases") / digest, bytes(base.folder.resolve()))
+        place = bytes(base.folder.resolve())
+        write_atomically(cache_folder("bases") / digest / hashlib.sha256(place).hexdigest(), place)
     return {"base_model_name_or_path": name}, {"base_name": name, "base_digest": digest}
 
 
@@ -82,12 +90,14 @@ def find_base(name: str, adapter: Repository, metadata: Mapping[str, str]) -> Re
         return Repository(name)
     digest, places = metadata.get("base_digest", ""), [Path(name)]
     places += [adapter.folder.resolve().parent / name] if adapter.folder else []
-    if digest.isalnum() and (exported_from := cache_folder("bases") / digest).exists():
-        places.append(Path(exported_from.read_text(errors="surrogateescape")))
+    notes = (cache_folder("bases") / digest).glob("[!.]*") if digest.isalnum() else ()
+    places += [Path(os.fsdecode(note.read_bytes())) for note in notes]
     found = [Repository(str(place)) for place in places if any(place.glob("*.safetensors"))]
-    if base := next((each for each in found if each.weights_digest() == digest), None):
+    if base := next((each for each in found if each.digest() == digest), None):
         return base
-    problem = f"{found[0].name} holds other weights now" if found else "That folder is not here"
+    problem = (
+        f"{found[0].name} has changed since the adapter was made" if found else "That folder is not here"
+    )
     raise UserError(
         f"{problem}. Put the model beside the adapter's folder, or give its path as base_model_name_or_path."
     )

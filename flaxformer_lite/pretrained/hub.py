@@ -122,8 +122,13 @@ class Repository:
             )
         return False
 
-    def weights_digest(self) -> str:
-        digests = " ".join(map(file_digest, self.weight_files(is_in_tower)))
+    def digest(self) -> str:
+        """Hash the weights, the config and the tokenizer."""
+        files = [
+            *self.weight_files(is_in_tower),
+            *filter(None, map(self.file, ("config.json", "tokenizer.json"))),
+        ]
+        digests = " ".join(map(file_digest, files))
         return hashlib.sha256(digests.encode()).hexdigest()
 
     def json(self, name: str, kind: type = dict) -> Any:

@@ -163,7 +163,7 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
             *(arrays.get(f"{path}.b", np.zeros((0, specs[path].shape[1]))) for path in link.ours)
         )
         factors[str(link.theirs)] = [(a.T, b.T if family.name == "GPT-2" else link.to_theirs(b))]
-    if isinstance(base := _open_base(adapter, trained_config), _Adapted):
+    if isinstance(base := _open_base(adapter, trained_config, tokenizer), _Adapted):
         for name in base.targets:
             a, b = base.factors(name)
             factors.setdefault(name, []).append((a, b * (base.scale / scale)))
@@ -189,7 +189,7 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
     write_folder(out, WEIGHTS, tensors, files | {CONFIG: json.dumps(options, indent=2).encode()}, **metadata)
 
 
-def _open_base(adapter: Adapter, config: ModelConfig) -> Pretrained:
+def _open_base(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer) -> Pretrained:
     """Open what the run began from, and refuse it unless the adapter, put on it, gives the trained model."""
     name, instead = adapter.base, "Export the whole model instead."
     if name.startswith("<") or RunDirectory(name).is_run:
@@ -199,7 +199,7 @@ def _open_base(adapter: Adapter, config: ModelConfig) -> Pretrained:
         )
     try:
         base = open_pretrained(name)
-        changed = adapter.frozen and difference(base, adapter.frozen, config)
+        changed = adapter.frozen and difference(base, adapter.frozen, config, tokenizer)
     except UserError as error:
         raise UserError(
             f"This run began from {name}, which an adapter needs. {error.wording} Or export the whole model."

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
-import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -68,9 +66,7 @@ class Pretrained:
         return read_tokenizer(self.repository, self.family, self.settings, self.config)
 
     def fingerprint(self) -> str:
-        """Hash the config and the weights."""
-        settings = json.dumps(self.settings, sort_keys=True)
-        return hashlib.sha256(f"{settings} {self.repository.weights_digest()}".encode()).hexdigest()
+        return self.repository.digest()
 
     def read_params(self, layout: Layout, dtype: Any, track: Track = iter) -> Params:
         specs, links = flatten(model_specs(self.config)), self.family.all_links(self.config)

@@ -48,10 +48,10 @@ def check_unchanged(run: RunDirectory, start: Start, found: dict[str, str]) -> N
 def _changed(run: RunDirectory, key: str) -> UserError:
     if key == "init":
         return UserError(
-            f"The model that {run.name} started from has other weights now. To go on with the run as it is, "
-            f"leave out {argument('init')}. To start from the new weights, choose another {argument('out')}."
+            f"The model that {run.name} started from has changed since. To go on with the run as it is, "
+            f"leave out {argument('init')}. To start from the new model, choose another {argument('out')}."
         )
     return UserError(
-        f"The {key.removeprefix('frozen.')} of {run.name} has other weights than the run began with. Put the "
+        f"The {key.removeprefix('frozen.')} of {run.name} has changed since the run began. Put the "
         f"original back, or choose another {argument('out')}, perhaps with this run as {argument('init')}."
     )

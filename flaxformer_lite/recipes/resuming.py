@@ -13,6 +13,7 @@ from flaxformer_lite.storage.directory import RunConfig, RunDirectory
 from flaxformer_lite.storage.functions import arguments_fingerprint, code_fingerprint, names_of
 from flaxformer_lite.tasks import TaskSettings
 from flaxformer_lite.tasks.data_task import BuiltIn, Settings
+from flaxformer_lite.tasks.distillation import TEACHER
 from flaxformer_lite.tasks.task import Task, overrides
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,8 @@ def resumed_settings(request: Request, stored: RunConfig, run: RunDirectory) -> 
     before, given = make_recipe(stored.settings).settings() | {"train.callback": None}, request.settings
     before["task"] = before["task"] or stored.task  # Format 2 kept it beside the recipe.
     for key in given.keys() & {"init", "teacher"}:
-        if not _same_model(Path(given[key] or ""), Path(before[key] or "")):
+        is_checked_later = key == TEACHER and given[key] and f"frozen.{TEACHER}" in stored.start.fingerprints
+        if not is_checked_later and not _same_model(Path(given[key] or ""), Path(before[key] or "")):
             raise another_run(run, f"{key} is {before[key]} there and {given[key]} here")
     changed = [key for key, value in given.items() if value != before.get(key) and key not in FUNCTION_KEYS]
     refused = [key for key in changed if key.startswith(_FIXED) and key not in EXECUTION_KEYS]

@@ -171,7 +171,7 @@ def _first_gradient(trainer: Trainer, batch: Arrays) -> Float[np.ndarray, " para
 
 def check_beam(translator: Path) -> dict[str, Any]:
     """Compare a beam of one with greedy decoding, and a wider beam's scores with those of whole texts."""
-    exact, lines = load_model(translator, dtype="float32"), ["one", "three"]
+    exact, lines = load_model(translator, dtype="float32"), VERSE.split()[:16]
     if exact.translate(lines, beam=1, max_tokens=8) != exact.generate(lines, temperature=0, max_tokens=8):
         raise FailedError("a beam of one differs from greedy decoding.")
     model = load_model(translator, dtype="auto")

@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 
 WAITS: tuple[float, ...] = (0.5, 1, 2, 4, 8, 15, 30, 60, 60)
 """The seconds between attempts. A server that has never answered gets only the first three."""
-HEAD = 2**18
+HEAD, FEW = 2**18, 32
 _CHECKSUMS = ("md5Hash", "crc32c", "blob_id", "ETag")
 _TIMES = ("Last-Modified", "mtime", "created")
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "hf": "pretrained"}
@@ -125,17 +125,24 @@ def _diagnosis(error: BaseException, address: str) -> tuple[str, bool, float]:
             status in (408, 429) or status >= 500,
             int(asked) if asked.isdecimal() else 0,
         )
-    if type(error).__name__.startswith("InvalidU"):  # Its message is the address, in some encoding.
-        return "it is not a valid address. Percent-encode any /, ? or # in a password", False, 0
     words = redacted_text(str(getattr(error, "strerror", None) or error).replace(address, shown(address)))
     return (words.partition("\n")[0][:200] or type(error).__name__).rstrip("."), is_remote(address), 0
+
+
+def _name_of(address: str) -> str:
+    """Name a file without its secrets. /get?file=a.csv is called /get.csv, since the suffix is its format."""
+    name, query = shown(address), address.partition("?")[2] if is_web(address) else ""
+    suffix = re.search(
+        r"\.(csv|tsv|jsonl?|ndjson|parquet)(\.(gz|bz2|xz|zstd?))?(?=&|$)", query, re.IGNORECASE
+    )
+    return name + suffix[0] if suffix and not name.lower().endswith(suffix[0].lower()) else name
 
 
 class RemoteFile:
     """A file at an address or a local path. Nothing is asked of the server until it is needed."""
 
     def __init__(self, address: str, info: Mapping[str, Any] | None = None) -> None:
-        self.address, self.name = address, shown(address)
+        self.address, self.name = address, _name_of(address)
         self.stamp = Stamp.of(info) if info and info.get("size") is not None else None
         self._lock = threading.Lock()
         self._copy: Callable[[], _Copy | None] = lambda: None
@@ -252,31 +259,34 @@ class _Cursor(io.RawIOBase):
 
 
 def without_copies(files: Sequence[RemoteFile], others: Sequence[RemoteFile]) -> list[RemoteFile]:
-    """Return the `files` that are none of the `others`, whatever address or signature leads to them.
+    """Return the `files` that are none of the `others`, by their sizes and their first bytes.
 
-    Files of one name are compared by size and by their first bytes. No other file is opened.
+    Of many remote files, only those that have the name of another are asked for.
     """
 
     @functools.cache
-    def content(file: RemoteFile) -> tuple[int, bytes]:
+    def head(file: RemoteFile) -> bytes:
         with contextlib.closing(Ranges(file)) as ranges:
-            return ranges.size, hashlib.sha256(ranges.read(0, HEAD)).digest()
+            return hashlib.sha256(ranges.read(0, HEAD)).digest()
 
-    places, by_name = {os.path.realpath(file.address) for file in others}, collections.defaultdict(list)
+    names, by_size = {os.path.basename(file.name) for file in others}, collections.defaultdict(list)
     for file in others:
-        by_name[os.path.basename(file.name)].append(file)
-    return [
-        file
-        for file in files
-        if os.path.realpath(file.address) not in places
-        and all(content(file) != content(other) for other in by_name[os.path.basename(file.name)])
-    ]
+        by_size[file.known_stamp().size].append(file)
+
+    def is_copy(file: RemoteFile) -> bool:
+        if is_remote(file.address) and len(files) > FEW and os.path.basename(file.name) not in names:
+            return False
+        return any(head(file) == head(other) for other in by_size[file.known_stamp().size])
+
+    return [file for file in files if not (others and is_copy(file))]
 
 
 def matching(pattern: str) -> list[RemoteFile]:
     """List the files that a pattern with `*` names, in order of name."""
     system = file_system(pattern)
     if is_web(pattern):  # By the links on its folder's page. fsspec's own search would hide a failed request.
+        if "?" in pattern:
+            raise UserError(f"In {shown(pattern)}, a * cannot go with a query. Use a range: {{000..127}}.")
         folder = pattern.rpartition("/")[0] + "/"
         if "*" in folder:
             raise UserError(

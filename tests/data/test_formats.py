@@ -278,6 +278,7 @@ def test_resuming_reads_each_file_once_and_parses_nothing(pairs, translator_run,
     assert [hashed.count(str(path)) for path in pairs.values()] == [1, 1]
 
 
+@pytest.mark.slow
 def test_records_from_python_train_as_their_file_does(model, translator, pairs, tmp_path):
     options = dict(out=tmp_path / "run", overrides=TINY, progress=False)
     assert_identical(fl.train(data=[{"text": story()}], **options).params, model.params)

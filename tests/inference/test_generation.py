@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 
 import jax
@@ -55,3 +56,6 @@ def test_a_loaded_model_decodes_from_one_copy_and_reading_its_params_changes_not
     with pytest.raises(fl.UserError, match="A Model is frozen"):
         loaded.score(prompts[:1])
     assert_identical(loaded.params, made.params)
+    on_host = dataclasses.replace(made, params=jax.tree.map(np.array, made.params))
+    with pytest.raises(ValueError, match="read-only"):
+        on_host.params["output"] *= 2

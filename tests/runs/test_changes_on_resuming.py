@@ -23,6 +23,7 @@ def test_after_other_weights_the_best_is_chosen_by_the_new_measure(tmp_path, cap
     assert (out / "checkpoints/4").exists()  # The best by the old measure is not thrown away.
 
 
+@pytest.mark.slow
 def test_another_optimizer_is_said(text, tmp_path, caplog):
     def resume(optimizer, **arguments):
         caplog.clear()

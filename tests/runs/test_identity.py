@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import hashlib
 import json
 import logging
 import shutil
@@ -48,14 +49,38 @@ def test_files_that_differ_only_in_their_query_are_two_files(tmp_path):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("valid", ["{}/002.jsonl?token=other", "{}/mirror/002.jsonl"])
+@pytest.mark.parametrize(
+    "valid",
+    ["{web}/002.jsonl?token=other", "{web}/copy.jsonl", "{disk}/copy.jsonl", "{web}/002.jsonl#sha256={sum}"],
+)
 def test_a_validation_shard_is_not_trained_on_under_another_address(valid, stream, tmp_path):
-    write_shards(write_shards(tmp_path, 4) / "mirror", 4)
+    copy = shutil.copy(write_shards(tmp_path, 4) / "002.jsonl", tmp_path / "copy.jsonl")
     with web_server(tmp_path) as server:
         train = f"{server.address}/{{000..003}}.jsonl?token=one"
-        ((text, _),) = Dataset(Data(train=train, valid=valid.format(server.address), stream=stream)).splits()
+        valid = valid.format(
+            web=server.address, disk=tmp_path, sum=hashlib.sha256(copy.read_bytes()).hexdigest()
+        )
+        ((text, _),) = Dataset(Data(train=train, valid=valid, stream=stream)).splits()
         trained = "".join(filter(None, text.pieces()))
     assert [f"<{shard}.0>" in trained for shard in range(4)] == [True, True, False, True]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_no_source_trains_on_another_sources_validation_shard(stream, tmp_path):
+    train = [f"{write_shards(tmp_path, 4)}/{{000..001}}.jsonl", f"{tmp_path}/{{002..003}}.jsonl"]
+    valid = [f"{tmp_path}/003.jsonl", f"{tmp_path}/001.jsonl"]
+    splits = Dataset(Data(train=train, valid=valid, weights=(1, 1), stream=stream)).splits()
+    trained = "".join(piece or "" for text, _ in splits for piece in text.pieces())
+    assert [f"<{shard}.0>" in trained for shard in range(4)] == [True, False, True, False]
+
+
+def test_a_query_may_hold_a_range_and_the_format(tmp_path):
+    with web_server(write_shards(tmp_path, 2), ByQuery) as server:
+        paths = f"{server.address}/get?file={{000..001}}.jsonl", str(tmp_path)
+        remote, local = (list(Dataset(Data(train=path)).text().pieces()) for path in paths)
+        assert remote == local
+        with pytest.raises(fl.UserError, match=r"a \* cannot go with a query"):
+            Dataset(Data(train=f"{server.address}/*.jsonl?token=1")).text()
 
 
 def test_surveys_in_two_threads_mute_no_warning(caplog):
@@ -101,7 +126,7 @@ def test_a_model_with_other_weights_in_the_same_place_is_refused_on_resuming(rol
         saved(tmp_path / "other", 1, kind)
         train(2)
         saved(tmp_path / "other", 2, kind)
-        with pytest.raises(fl.UserError, match="has other weights"):
+        with pytest.raises(fl.UserError, match="has changed since"):
             train(3)
         saved(tmp_path / "other", 1, kind)
         train(3)

@@ -111,13 +111,17 @@ def test_an_adapter_is_exported_only_on_the_base_that_it_was_trained_on(dtype, t
     shutil.rmtree(tmp_path / "first")
     refused("two", "began from .*first, which an adapter needs")
 
+    (words := tmp_path / "base/tokenizer.json").write_text(words.read_text().replace("<0x41>", "A"))
+    refused("one", "has changed since .* tokenizer differs")
+    with pytest.raises(fl.UserError, match="has changed since the adapter was made"):
+        fl.load(tmp_path / "second")
     edit(tmp_path / "base/config.json", rms_norm_eps=0.5)
     refused("one", r"has changed since .* model\.norm_epsilon differs")
     shutil.rmtree(tmp_path / "base")
     changed = base.params | {"embedding": base.params["embedding"].at[7].multiply(1.1)}
     fl.export(dataclasses.replace(base, params=changed), out=tmp_path / "base")
     refused("one", "has changed since .* embedding differs")
-    with pytest.raises(fl.UserError, match="holds other weights now"):
+    with pytest.raises(fl.UserError, match="has changed since the adapter was made"):
         fl.load(tmp_path / "second")
 
     fl.train(recipe, init=tmp_path / "one", out=tmp_path / "three", **DATA)

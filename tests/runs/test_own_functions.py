@@ -136,6 +136,7 @@ def test_a_function_that_breaks_its_contract_is_named(tmp_path, options, message
         fl.train(SHORT, **dict(data=counting, out=tmp_path, progress=False) | options)
 
 
+@pytest.mark.slow
 def test_a_callback_logs_and_stops_the_run_cleanly(text, run, tmp_path):
     def watch(event):
         if event.kind == "step":

@@ -20,10 +20,12 @@ def long(once, text):
     return once("long-run", lambda out: fl.train(FLAT, data=text, out=out, progress=False))
 
 
+@pytest.mark.slow
 def test_kept_checkpoints_are_never_pruned(long):
     assert {path.name for path in (long / "checkpoints").iterdir()} == {"15", "30", "45", "60"}
 
 
+@pytest.mark.slow
 def test_a_branch_equals_the_run_that_had_its_schedule_from_the_start(long, text, tmp_path, invoke, caplog):
     before, whole, branch = contents(long), tmp_path / "whole", tmp_path / "branch"
     fl.train(FLAT | COOLED, data=text, out=whole, progress=False)
@@ -39,6 +41,7 @@ def test_a_branch_equals_the_run_that_had_its_schedule_from_the_start(long, text
         fl.train(branch=f"{long}@15", out=branch)
 
 
+@pytest.mark.slow
 def test_a_branch_that_cannot_be_is_refused_and_leaves_nothing(long, tmp_path, caplog):
     out = tmp_path / "branch"
     for step, settings, message in [

@@ -9,8 +9,10 @@ import traceback
 import urllib.parse
 
 import pytest
+from typer.testing import CliRunner
 
 import flaxformer_lite as fl
+from flaxformer_lite.cli.main import app
 from flaxformer_lite.storage import remote
 from tests.helpers import TINY, assert_identical, contents, metrics, story
 from tests.servers import Files, web_server
@@ -115,6 +117,7 @@ def test_a_sweep_keeps_no_secret_and_tells_addresses_apart_by_their_content(addr
         lambda address: dict(data=address("a.txt").replace("http", "nothing")),
         lambda address: dict(data=address("a.txt"), out=address("run")),
         lambda address: dict(data=address("a.txt"), out=address("run").replace("http", "memory")),
+        lambda address: dict(data=address("a.txt").removeprefix("http://")),
         lambda address: dict(init=address("model")),
         lambda address: dict(recipe=address("recipe.toml")),
         lambda address: dict(data=address("a.txt"), overrides={"tokenizer.path": address("absent.model")}),
@@ -125,3 +128,14 @@ def test_no_error_holds_a_secret_even_with_its_traceback(given, address, tmp_pat
     with pytest.raises(fl.UserError) as raised:
         fl.train(**given(address), progress=False)
     assert leaks(tmp_path / "here", "".join(traceback.format_exception(raised.value)), caplog.text) == []
+
+
+def test_an_address_in_the_wrong_place_is_not_echoed(address, tmp_path):
+    result = CliRunner().invoke(app, ["evaluate", "run", address("a.txt")])
+    assert "extra argument" in result.output and leaks(tmp_path / "here", result.output) == []
+
+
+def test_a_folder_that_an_earlier_release_named_after_a_query_is_not_passed_over(address, tmp_path):
+    (tmp_path / f"here/runs/get_file_a_token_{TOKEN}").mkdir(parents=True)
+    with pytest.raises(fl.UserError, match="Rename it to runs/get,"):
+        fl.train(data=address("get?file=a"))

@@ -43,6 +43,7 @@ def unbroken(once, shards):
     return once("streamed-run", train)
 
 
+@pytest.mark.slow
 def test_a_run_saves_and_names_the_shard_that_fails_and_then_ends_as_an_unbroken_one(
     shards, unbroken, tmp_path, monkeypatch
 ):

@@ -25,6 +25,7 @@ def steps_in(out):
     )
 
 
+@pytest.mark.slow
 def test_a_failed_upload_leaves_earlier_checkpoints_whole_and_another_machine_resumes(
     text, run, out, tmp_path, monkeypatch, caplog
 ):

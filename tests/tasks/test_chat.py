@@ -134,6 +134,7 @@ def test_the_command_talks_and_training_ends_with_replies(chat_run, invoke, tmp_
     assert "> A number?\nSeven." in output and "flaxformer-lite chat" in output
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_reply_and_not_the_conversation(chat_run, invoke, monkeypatch):
     write, calls = generate._write, []
 

@@ -105,6 +105,7 @@ def test_pictures_are_learnt_from_a_folder_for_each_class(viewer, pictures, invo
     assert_identical(*model.embed([turned, paths[1]]))
 
 
+@pytest.mark.slow
 def test_the_wrong_input_or_command_is_told_what_the_model_does(
     reader, viewer, pictures, model, text, tmp_path
 ):

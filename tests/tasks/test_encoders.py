@@ -136,6 +136,7 @@ def test_an_embedder_learns_to_find_partners(pairs, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["spans", "contrastive"])
+@pytest.mark.slow
 def test_sources_of_unequal_rows_can_be_mixed(task, tmp_path):
     settings, options = {"data.weights": [1, 1], "train.batch_size": 2, "parallel.strategy": "single"}, {}
     data = [TEXT, [{"text": story(1)}]]
@@ -165,6 +166,7 @@ def test_a_table_of_triples_is_read_by_its_header(tmp_path):
     assert shown <= {tuple("abc"), tuple("de")}
 
 
+@pytest.mark.slow
 def test_a_pairs_second_text_has_its_own_type_in_training_and_in_use(tmp_path):
     config = dataclasses.replace(BERT, labels=("score",), head="tanh", pooling="first")
     model, params = (

@@ -57,6 +57,7 @@ def test_the_commonest_words_are_whole_and_the_rest_are_spelt():
     assert list(pieces) == [" <unk>", " b", " ", *"rare", " \n"]
 
 
+@pytest.mark.slow
 def test_a_run_on_words_counts_a_token_for_each_word_and_line(tmp_path):
     text = "".join(f" {' '.join(line.split())} \n" for line in story().splitlines())
     (tmp_path / "a.txt").write_text(text)
