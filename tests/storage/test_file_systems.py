@@ -121,6 +121,8 @@ def test_a_damaged_compiled_program_is_replaced(cache, monkeypatch, caplog):
     def twice(x):
         return 2 * x
 
+    for earlier in cache.glob("compiled/jit_twice-*"):  # From other sessions, and other versions of JAX.
+        earlier.unlink()
     jax.config.update("jax_compilation_cache_dir", None)
     monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
     keep_compiled_programs()
