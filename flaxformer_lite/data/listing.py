@@ -49,9 +49,8 @@ def listing(path: str, encoding: str | None = None) -> Listing:
     if is_pattern(path):
         folder = re.split(rf"\*|{_RANGE}", shown(os.path.expanduser(path)))[0].rpartition("/")[0]
         files, unused = [file for each in _expanded(path) for file in _named_by(each)], list[str]()
-        if (
-            "*" in shown(path).rpartition("/")[2].rpartition(".")[2]
-        ):  # It names no suffix, so it is like a folder.
+        # A pattern that names no suffix is like a folder.
+        if "*" in shown(path).rpartition("/")[2].rpartition(".")[2]:
             files, unused = _data_among(files, folder)
     elif is_web(path) or not (is_remote(path) or os.path.isdir(os.path.expanduser(path))):
         return Listing(_named_by(path), [], [])

@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import Array
 
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.hardware.process import Parallel, start_devices
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.inference.loading import load_model
 from flaxformer_lite.layers.kernels.choice import choose_kernel, kernel_attention
@@ -148,6 +149,7 @@ class _Trial:
         return events
 
     def train(self) -> dict[str, Any]:
+        start_devices(Parallel())
         events = self._events(40)
         return {
             "loss": events["finish"].metrics["valid_loss"],

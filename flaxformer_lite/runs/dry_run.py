@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from flaxformer_lite.data.batches import Arrays
-from flaxformer_lite.hardware.process import Parallel, start_devices
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.recipes.request import Request
-from flaxformer_lite.recipes.schema import section
 from flaxformer_lite.runs.branches import Branch
 from flaxformer_lite.runs.plan import plan_training
 from flaxformer_lite.runs.understanding import Json, in_words, understood
@@ -21,7 +19,6 @@ from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 def dry_run(request: Request, run: RunDirectory, branch: Branch | None = None) -> Json:
     """Reads no weights, and writes nothing into `run`."""
-    start_devices(section(Parallel, request.settings))
     run.check_usable()
     plan = plan_training(request, origin := branch.origin_of(run) if branch else run)
     if branch and origin is not run:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from flaxformer_lite.data.streams.rows import StreamError
-from flaxformer_lite.hardware.process import Parallel, start_devices, wait_for_all
+from flaxformer_lite.hardware.process import wait_for_all
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.specs import count_parameters
@@ -19,7 +19,6 @@ from flaxformer_lite.model.storing import as_dicts
 from flaxformer_lite.recipes.other_models import checked_fingerprints
 from flaxformer_lite.recipes.request import Request
 from flaxformer_lite.recipes.resuming import rescales_validation
-from flaxformer_lite.recipes.schema import section
 from flaxformer_lite.recipes.secrets import remove_stored_secrets
 from flaxformer_lite.runs.branches import Branch
 from flaxformer_lite.runs.events import Callback, Event
@@ -53,8 +52,8 @@ def run_training(
     """Train from the start, from a `branch` or from the newest sound checkpoint, up to `train.steps`.
 
     `views` are told of each event after the `callbacks`, so they also see what those logged.
+    The caller has called `start_devices`, which a bucket needs before the run can be opened.
     """
-    start_devices(section(Parallel, request.settings))
     leads = jax.process_index() == 0
     callbacks = [*callbacks, *filter(None, [request.functions.get("train.callback")])]
     with run.training(), explaining_memory():

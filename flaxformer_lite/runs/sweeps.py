@@ -17,6 +17,7 @@ from flaxformer_lite.addresses import is_remote, redacted, shown
 from flaxformer_lite.data.listing import is_pinned
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError, argument, first_problem, suggestion
+from flaxformer_lite.hardware.process import Parallel, start_devices
 from flaxformer_lite.inference.loading import load_model
 from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.specs import active_size, count_parameters, model_specs
@@ -111,12 +112,11 @@ class Sweep:
         self._moves: dict[Path, Path] = {}
         """Earlier releases named a variant's folder after a whole address."""
         for number, (variant, point, changes) in enumerate(_variants(sweep, folder), 1):
-            name, place = _label(variant, point), self._place(_label(variant, point))
+            name = _label(variant, point)
             if redacted(point) != point:  # Addresses may differ only in their secrets.
-                name = f"{number}, {_label(variant, redacted(point))}"
-                self._moves[place] = self._place(name)
-                place = self._moves[place]
-            self.points[name] = redacted(point)
+                old, name = name, f"{number}, {_label(variant, redacted(point))}"
+                self._moves[self._place(old)] = self._place(name)
+            self.points[name], place = redacted(point), self._place(name)
             if any(trial.folder.parent == place for trial in self.trials):
                 raise UserError(f"Two variants in {file} would share the folder {place}. Rename {name!r}.")
             settings = override(override(base, parse_overrides(changes)), overrides)
@@ -191,6 +191,7 @@ class Sweep:
             record.result = self._figures(trial, best)
         else:
             events: dict[str, Event] = {}
+            start_devices(section(Parallel, request.settings))
             try:
                 train(request, run, [lambda event: events.update({event.kind: event})])
                 record.result = self._figures(trial, dict(events["finish"].metrics))

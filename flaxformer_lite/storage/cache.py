@@ -17,7 +17,7 @@ import numpy as np
 import platformdirs
 
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.files import atomic_file
+from flaxformer_lite.storage.files import atomic_file, sha256_of
 
 logger = logging.getLogger(__name__)
 
@@ -73,15 +73,10 @@ def remembered(key: str, compute: Callable[[], Any]) -> Any:
 
 def file_digest(path: Path) -> str:
     """Return a file's SHA-256. A large file is read again only if it has been written since."""
-
-    def digest() -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
     if (status := path.stat()).st_size < 2**26:
-        return digest()
+        return sha256_of(path)
     stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return remembered(f"digest {path.resolve()} {stamp}", digest)
+    return remembered(f"digest {path.resolve()} {stamp}", lambda: sha256_of(path))
 
 
 class Notices(logging.LoggerAdapter):

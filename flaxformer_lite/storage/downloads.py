@@ -6,7 +6,6 @@ import hashlib
 import logging
 import re
 import shutil
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 from flaxformer_lite.addresses import is_remote, shown
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.storage.cache import cache_folder, file_digest, unwritable_cache
-from flaxformer_lite.storage.files import atomic_path, write_atomically
+from flaxformer_lite.storage.files import partial_path, sha256_of, sync, write_atomically
 from flaxformer_lite.storage.remote import RemoteFile
 
 logger = logging.getLogger(__name__)
@@ -62,16 +61,14 @@ def pinned_copy(location: str) -> Path:
 def _download(file: RemoteFile, expected: str | None = None) -> str:
     """Put a file into its place, and return its SHA-256."""
     logger.info(f"Downloading {file.name}.")
-    whole = cache_folder("downloads") / f".{uuid.uuid4().hex}"
     try:
-        with atomic_path(whole) as partial, _progress.get()() as callback:
+        with partial_path(cache_folder("downloads") / "download") as partial, _progress.get()() as callback:
             file.download(partial, callback)
-            with partial.open("rb") as content:
-                digest = hashlib.file_digest(content, "sha256").hexdigest()
-            if expected not in (None, digest):
+            if expected not in (None, digest := sha256_of(partial)):
                 raise UserError(f"{file.name} does not match its checksum, so it was not kept.")
-        _place(file, digest).parent.mkdir(exist_ok=True)
-        whole.replace(_place(file, digest))
+            sync(partial)
+            (place := _place(file, digest)).parent.mkdir(exist_ok=True)
+            partial.replace(place)
     except OSError as error:
         raise unwritable_cache(error) from error
     return digest

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hashlib
 import os
 import time
 import uuid
@@ -24,6 +25,15 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
 @contextlib.contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield where to write a file that appears under `path` only once it is whole and on disk."""
+    with partial_path(path) as partial:
+        yield partial
+        sync(partial)
+        partial.replace(path)
+
+
+@contextlib.contextmanager
+def partial_path(path: Path) -> Iterator[Path]:
+    """Yield a hidden file beside `path`. Unless it is moved it is deleted, as are those that a kill left."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for leftover in path.parent.glob(".partial-*-*"):
         with contextlib.suppress(OSError):
@@ -35,8 +45,6 @@ def atomic_path(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".partial-{uuid.uuid4().hex[:12]}-{path.name}")
     try:
         yield partial
-        sync(partial)
-        partial.replace(path)
     except OSError as error:
         if error.errno is None:  # NumPy says only how much it wrote.
             raise OSError(
@@ -46,6 +54,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

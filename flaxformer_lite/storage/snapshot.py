@@ -22,7 +22,7 @@ from flaxformer_lite.hardware.process import wait_for_all
 from flaxformer_lite.layers.parameters import flatten, unflatten
 from flaxformer_lite.model.specs import check_shapes
 from flaxformer_lite.storage.buckets import MARKER
-from flaxformer_lite.storage.files import sync, write_atomically
+from flaxformer_lite.storage.files import sha256_of, sync, write_atomically
 
 CHECKSUMS = "checksums.json"
 
@@ -64,7 +64,7 @@ class SnapshotWriter:
         for marker in folder.glob("arrays/commit_success.txt"):
             marker.write_text("")  # Orbax puts this machine's path in it, and runs get shared.
         files = sorted(path for path in folder.rglob("*") if path.is_file())
-        sums = {path.relative_to(folder).as_posix(): _checksum(path) for path in files}
+        sums = {path.relative_to(folder).as_posix(): sha256_of(path) for path in files}
         (folder / CHECKSUMS).write_text(json.dumps(sums, indent=0))
         for path in (*files, folder / CHECKSUMS, folder / "arrays", folder):
             sync(path)
@@ -137,7 +137,7 @@ def discard_unfinished(parent: Path) -> None:
 def verify(folder: Path) -> None:
     try:
         sums = json.loads((folder / CHECKSUMS).read_bytes())
-        wrong = [name for name, expected in sums.items() if _checksum(folder / name) != expected]
+        wrong = [name for name, expected in sums.items() if sha256_of(folder / name) != expected]
     except (OSError, ValueError, AttributeError) as error:
         raise DamagedError("a file is missing or unreadable") from error
     if wrong or not sums:
@@ -221,11 +221,6 @@ def _reading(folder: Path, wanted: dict[str, Any]) -> Iterator[Callable[[dict[st
                 f"{folder} holds the state of another optimizer. Resume with the one it began with."
             )
         yield restore
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextlib.contextmanager

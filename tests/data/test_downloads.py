@@ -1,4 +1,5 @@
 import hashlib
+import os
 
 import pytest
 
@@ -30,3 +31,18 @@ def test_a_file_is_fetched_once_checked_and_explained_when_offline(tmp_path, mon
         fl.train({"data": {"train": str(tmp_path / "poems.txt"), "valid": bad}}, out=tmp_path / "run")
     with pytest.raises(fl.UserError, match=r"(?s)pass it with source=.*target= http.*poems\.txt$"):
         fl.train(source=bad, target=good, out=tmp_path / "run")
+
+
+def test_what_a_killed_download_left_is_cleared_by_a_later_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLAXFORMER_LITE_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "poems.txt").write_bytes(b"")
+    partials, download = [], remote.RemoteFile.download
+    monkeypatch.setattr(
+        remote.RemoteFile, "download", lambda *given: partials.append(given[1]) or download(*given)
+    )
+    with serving(tmp_path) as server:
+        address = f"{server}/poems.txt#sha256={hashlib.sha256(b'').hexdigest()}"
+        pinned_copy(address).rename(left := partials[0])
+        os.utime(left, (0, 0))
+        pinned_copy(address)
+    assert not left.exists()

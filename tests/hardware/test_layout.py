@@ -133,3 +133,14 @@ def test_describe_names_the_devices_and_the_missing_compiler(monkeypatch):
     for device, extra in (("v6e-256", "tpu"), ("a100x2", "cuda13")):
         with pytest.raises(fl.UserError, match=rf"pip install '\.\[{extra}\]'"):
             fl.describe("gpt2", on=device)
+
+
+def test_a_run_says_once_that_jax_has_other_devices(text, tmp_path, caplog):
+    fl.train(
+        {"parallel.cpu_devices": 3, "tokenizer.kind": "bytes"},
+        data=text,
+        out=tmp_path,
+        dry_run=True,
+        progress=False,
+    )
+    assert caplog.text.count("so it cannot have 3") == 1
