@@ -12,9 +12,8 @@ import jax
 import numpy as np
 
 from flaxformer_lite.addresses import shown
-from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.settings import Data
-from flaxformer_lite.data.text import Text
+from flaxformer_lite.data.survey.context import Wanted
 from flaxformer_lite.errors import UserError, argument, check_whole
 from flaxformer_lite.hardware.process import Parallel, keep_freed_memory, start_devices, use_every_core
 from flaxformer_lite.inference.loading import load_model
@@ -34,6 +33,7 @@ from flaxformer_lite.recipes.request import (
     make_request,
     parse_overrides,
 )
+from flaxformer_lite.recipes.run_data import read_dataset
 from flaxformer_lite.recipes.schema import section
 from flaxformer_lite.recipes.tokenizers import learn_tokenizer
 from flaxformer_lite.runs import dry_run as dry
@@ -49,8 +49,9 @@ from flaxformer_lite.storage.checkpoints import best_of_each_scale, folders
 from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.storage.downloads import showing_downloads
 from flaxformer_lite.storage.snapshot import read_progress
-from flaxformer_lite.tasks import task_for
-from flaxformer_lite.tasks.data_task import RowShape, Scoring
+from flaxformer_lite.tasks.choosing import detected
+from flaxformer_lite.tasks.facts import Architecture, RowShape, Scoring
+from flaxformer_lite.tasks.scoring import rows_to_score
 from flaxformer_lite.tasks.task import Task
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 from flaxformer_lite.training.loss import TokenLoss
@@ -200,7 +201,7 @@ def evaluate(
     limit: int | None = None,
     fewshot: int | None = None,
     reward: Any = None,
-    task: str | None = None,
+    task: str | Task | type[Task] | None = None,
     confusion: Location | None = None,
 ) -> dict[str, Any]:
     """`loss` (nats per token), `perplexity`, `bits_per_byte` and `tokens`; for a translator `bleu`, `chrf`
@@ -300,7 +301,8 @@ def sweep(
 
 def train_tokenizer(data: DataArgument, *, vocab_size: int, overrides: Overrides | None = None) -> Tokenizer:
     """Learn the lossless SentencePiece tokenizer that `train` would, with at most `vocab_size` pieces."""
-    return learn_tokenizer([_text(data, overrides)], check_whole("vocab_size", vocab_size, 260, 2**24))
+    dataset = read_dataset(make_request(overrides=overrides, files={"data": data}), Wanted())
+    return learn_tokenizer([dataset], check_whole("vocab_size", vocab_size, 260, 2**24))
 
 
 def batches(
@@ -317,11 +319,14 @@ def batches(
     Packed examples add `segments`, and pairs of sentences `source` and `source_segments`, all as `forward`
     takes them.
     """
-    text, numbers = _text(data, overrides), np.arange(check_whole("batch_size", batch_size, 1, 2**24))
-    shape = RowShape(
-        tokenizer, ModelConfig(vocab_size=tokenizer.size), check_whole("length", length, 1, 2**26), "length"
+    request = make_request(overrides=overrides, files={"data": data})
+    numbers, seed = np.arange(check_whole("batch_size", batch_size, 1, 2**24)), check_whole("seed", seed, 0)
+    config, length = ModelConfig(vocab_size=tokenizer.size), check_whole("length", length, 1, 2**26)
+    dataset, shape = (
+        read_dataset(request, Wanted()),
+        RowShape(tokenizer, config, length, "length", section(Data, request.settings)),
     )
-    rows, seed = task_for(text, {"model.layers": 1}).rows(text, shape), check_whole("seed", seed, 0)
+    rows = rows_to_score(detected(dataset.kind, Architecture(layers=1)), dataset, shape)
 
     def batch(step: int) -> dict[str, np.ndarray]:
         return rows.draw(seed, step * batch_size + numbers)
@@ -369,13 +374,6 @@ def _adapter_of(model: Model) -> Adapter:
 
 def _loaded(model: Model | Location, dtype: str | None) -> Model:
     return model if isinstance(model, Model) else load(model, dtype=dtype)
-
-
-def _text(data: DataArgument, overrides: Overrides | None) -> Text:
-    request = make_request(overrides=overrides, files={"data": data})
-    if (text := Dataset(section(Data, request.settings), request.records).text()) is None:
-        raise UserError(f"{argument('data')} takes paths or records.")
-    return text.usable()
 
 
 def _train_in_view(

@@ -20,7 +20,8 @@ import flaxformer_lite as fl
 from flaxformer_lite.recipes.request import make_request
 from flaxformer_lite.runs.plan import plan_training
 from flaxformer_lite.storage.directory import RunDirectory
-from flaxformer_lite.tasks.task import Step
+from flaxformer_lite.tasks.facts import Step
+from flaxformer_lite.tasks.scoring import task_batch
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from tests.helpers import FAMILY_SHAPES, ids, number_pairs, random_params, story
 from tests.servers import write_shards
@@ -111,27 +112,53 @@ def recorded(name, folder):
     files = {key: value for key, value in given.items() if key in ("data", "source", "target")}
     with contextlib.chdir(folder):
         others = {key: value for key, value in given.items() if key not in files}
-        request = make_request(settings, {"parallel.strategy": "single"}, files=files, **others)
+        # The release let equal inputs fall on both sides.
+        overlap = {} if callable(given.get("data")) else {"data.overlap": True}
+        request = make_request(settings, {"parallel.strategy": "single"} | overlap, files=files, **others)
         plan = plan_training(request, RunDirectory("run"))
         batches = {
             f"step {step}": (plan.batch(step, step * plan.batch_size), step, True) for step in range(2)
         }
-        for number, (_, rows) in enumerate(plan.resolved.validation):
+        for number, (_, rows) in enumerate(plan.spec.validation):
             batches[f"validation {number}"] = (
                 next(iter(rows.all_batches(plan.batch_size, plan.local_rows))),
                 0,
                 False,
             )
         hashes = {
-            key: _hashes(plan.for_task(batch, Step(step, 0, is_training)))
+            key: _hashes(
+                _as_released(
+                    task_batch(plan.spec.task, batch, Step(step, 0, is_training)),
+                    plan.spec.data.splits[0][not is_training],
+                )
+            )
             for key, (batch, step, is_training) in batches.items()
         }
-    recipe = plan.resolved.recipe.settings()
+    recipe = plan.spec.recipe.settings()
     recipe |= {key: Path(recipe[key]).name for key in ("init", "teacher") if recipe[key]}
     recipe |= {
         key: recipe[key].partition(":")[2] for key in ("task", "data.function") if ":" in (recipe[key] or "")
     }
     return recipe | hashes
+
+
+def _as_released(batch, dataset):
+    """Labels travelled as a last token, and a contrastive batch knew only which negatives were there."""
+    if "_texts" in batch:
+        del batch["_matches"]
+        batch["_has_negative"] = batch.pop("_texts")[..., 2] > 0
+    if "scores" in batch:  # The token was the score's place among all in its split.
+        known = np.array(list(map(float, dataset.label_counts)), np.float32)
+        batch["labels"] = (batch["scores"][..., None] == known[None, None, None, None]).argmax(axis=-1)
+        is_last = (np.diff(batch["segments"], append=0) != 0) & (batch["segments"] > 0)
+        batch["scores"] = np.where(is_last, batch["scores"], known[0])
+    if "pixels" in batch:
+        batch["targets"] = batch.pop("labels")
+    elif "labels" in batch:
+        is_last = (np.diff(batch["segments"], append=0) != 0) & (batch["segments"] > 0)
+        following = np.roll(batch["tokens"], -1, axis=-1) * (batch["segments"] > 0)
+        batch["targets"] = np.where(is_last, batch.pop("labels"), following)
+    return batch
 
 
 def _hashes(batch):

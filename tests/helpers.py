@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import io
 import json
+import logging
 import random
 import re
 import subprocess
@@ -16,20 +17,19 @@ import numpy as np
 import sentencepiece
 
 import flaxformer_lite as fl
-from flaxformer_lite.data.fields import read_sources
 from flaxformer_lite.data.files import TextFile
-from flaxformer_lite.data.settings import Data
+from flaxformer_lite.data.locations import Listed, Location
+from flaxformer_lite.data.settings import PATH_ARGUMENTS, Data
+from flaxformer_lite.data.survey.context import Wanted
+from flaxformer_lite.data.survey.planning import survey_whole
 from flaxformer_lite.decoding.generate import Draw, Shapes, write_draws
 from flaxformer_lite.decoding.sampling import Sampler
-from flaxformer_lite.hardware.process import Parallel
 from flaxformer_lite.hardware.target import Target, targeting
 from flaxformer_lite.layers.parameters import flatten, unflatten
 from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.recipes.request import make_request
 from flaxformer_lite.recipes.resolving import resolve
-from flaxformer_lite.recipes.schema import section
-from flaxformer_lite.runs.placement import choose_strategy
-from flaxformer_lite.runs.plan import Plan
+from flaxformer_lite.runs.plan import plan_draft
 from flaxformer_lite.tokenizing.sentencepiece import SentencePieceTokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -242,13 +242,18 @@ def serving(folder):
             server.shutdown()
 
 
-def read_text(*sources, **settings):
+def listing_of(*sources):
     """Sources are `TextFile`s, or (name, content)."""
-    files = [
-        s if isinstance(s, TextFile) else TextFile(_bytes(s[1]), settings.get("encoding"), name=s[0])
-        for s in sources
-    ]
-    return read_sources(files, Data(**settings))
+    files = [s if isinstance(s, TextFile) else TextFile(_bytes(s[1]), name=s[0]) for s in sources]
+    listed = [Listed([Location(str(number), file.name, file)]) for number, file in enumerate(files)]
+    return dict.fromkeys(PATH_ARGUMENTS, ()) | {"train": listed}
+
+
+def read_text(*sources, **settings):
+    dataset, plan = survey_whole(Data(**settings), listing_of(*sources), Wanted(), ["train"])
+    for note in plan.notes:
+        logging.getLogger("flaxformer_lite").warning(note.text)
+    return dataset
 
 
 def _bytes(content):
@@ -264,14 +269,7 @@ def spread(strategy, params, config, parts=None):
 
 def plan_for(settings, **options):
     """A plan for blank rows, on the current target."""
-    request = make_request(settings, **options)
-    return Plan(
-        resolve(
-            request,
-            lambda work: choose_strategy(work, section(Parallel, request.settings)).row_shards,
-            read_data=False,
-        )
-    )
+    return plan_draft(resolve(make_request(settings, **options), read_data=False))
 
 
 def pretending(platform, capability=0.0, memory=2**34):

@@ -24,7 +24,7 @@ def test_the_interface_file_shows_the_present_interface():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED)
-def test_a_stored_run_loads_answers_the_same_and_resumes(name, tmp_path, monkeypatch):
+def test_a_stored_run_loads_answers_the_same_and_resumes(name, tmp_path, monkeypatch, caplog):
     expected, run = EXPECTED[name], tmp_path / name
     monkeypatch.chdir(shutil.copytree((FIXTURES / name).parent, run.parent))
     if "vector" in expected:
@@ -41,5 +41,8 @@ def test_a_stored_run_loads_answers_the_same_and_resumes(name, tmp_path, monkeyp
     fl.train(out=run, overrides={"train.steps": steps, "parallel.strategy": "single"}, progress=False)
     rows = metrics(run)
     for row in rows[len(before) :]:
-        row.pop("learning_rate", None)  # The fixtures were made without it.
+        row.pop("learning_rate", None)  # The fixtures were made without these.
+        if name.startswith("format_2"):
+            row.pop("valid_macro_f1", None)
     assert_close(rows, before + expected["resumed"], 2e-3)
+    assert "other tokens" not in caplog.text and (run / "data.json").exists()

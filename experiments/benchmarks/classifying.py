@@ -8,8 +8,11 @@ from typing import Any
 import flaxformer_lite as fl
 from experiments.benchmarks.contest import Work, alone, contest, table, tuned_jax
 from experiments.benchmarks.inputs import Inputs, downloaded
-from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.data import kinds
 from flaxformer_lite.data.settings import Data
+from flaxformer_lite.data.survey.context import Wanted
+from flaxformer_lite.recipes.request import Request, make_request
+from flaxformer_lite.recipes.run_data import new_data, read_dataset
 from flaxformer_lite.storage.directory import RunDirectory
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -41,7 +44,7 @@ def _their_accuracy(train: str, dev: str, ours: Path) -> float:
 
     torch.manual_seed(0)
     settings = RunDirectory(ours).read_config().settings
-    ((learnt, held),) = Dataset(Data(train=train), labels=True).splits()
+    ((learnt, held),) = new_data(Request({}), Data(train=train), Wanted([kinds.LABELS])).splits
     examples, steps = list(learnt), settings["train.steps"]
     tokenizer, model = (
         hf.AutoTokenizer.from_pretrained(MINILM),
@@ -80,7 +83,7 @@ def _their_accuracy(train: str, dev: str, ours: Path) -> float:
         if step % settings["train.checkpoint_every"] == 0 or step == steps:
             model.eval()
             with torch.no_grad():
-                scored = list(Dataset(Data(train=dev), labels=True).text())
+                scored = list(read_dataset(make_request(files={"data": dev}), Wanted([kinds.LABELS])))
                 best = min(best, (float(run(held)[0]), run(scored)[1] / len(scored)))
     return best[1]
 

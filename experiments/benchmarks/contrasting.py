@@ -13,9 +13,11 @@ from experiments.benchmarks.classifying import MINILM
 from experiments.benchmarks.contest import alone, table, tuned_jax
 from experiments.benchmarks.inputs import Inputs, downloaded
 from flaxformer_lite.__main__ import HUGE_PAGES
-from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.files import open_file
 from flaxformer_lite.data.settings import Data
+from flaxformer_lite.data.survey.context import Wanted
+from flaxformer_lite.recipes.request import Request
+from flaxformer_lite.recipes.run_data import new_data
 from flaxformer_lite.storage.directory import RunDirectory
 
 # By Elliott, Frank, Sima'an and Specia (2016), for non-commercial research and education.
@@ -49,7 +51,7 @@ def _theirs(files: list[str], ours: Path) -> tuple[float, float, float]:
 
     settings, model = RunDirectory(ours).read_config().settings, st.SentenceTransformer(MINILM, device="cpu")
     before, start = _found(model.encode, files), time.perf_counter()
-    ((pairs, _),) = Dataset(Data(source=files[0], target=files[1])).splits()
+    ((pairs, _),) = new_data(Request({}), Data(source=files[0], target=files[1]), Wanted()).splits
     data = datasets.Dataset.from_list([dict(anchor=anchor, positive=positive) for anchor, positive in pairs])
     steps = settings["train.steps"]
     arguments = st.SentenceTransformerTrainingArguments(

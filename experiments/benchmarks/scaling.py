@@ -12,10 +12,10 @@ import numpy as np
 import flaxformer_lite as fl
 from experiments.benchmarks.contest import Work, alone, contest, resident_bytes, table, tuned_jax
 from experiments.benchmarks.inputs import Inputs
-from flaxformer_lite.data.fields import read_sources
-from flaxformer_lite.data.files import open_file
-from flaxformer_lite.data.settings import Data
+from flaxformer_lite.data.survey.context import Wanted
 from flaxformer_lite.data.tokens import text_store
+from flaxformer_lite.recipes.request import make_request
+from flaxformer_lite.recipes.run_data import read_dataset
 from flaxformer_lite.tokenizing.sentencepiece import train_sentencepiece
 
 
@@ -101,7 +101,7 @@ def _tokenize(inputs: Inputs, copies: int) -> tuple[float, float, float]:
         file.writelines([text] * copies)
     tokenizer = train_sentencepiece([text], len(text), 1024)
     start = time.perf_counter()
-    text_store(read_sources([open_file(path)], Data()), tokenizer)
+    text_store(read_dataset(make_request(files={"data": path}), Wanted()), tokenizer)
     return path.stat().st_size / 1e6, time.perf_counter() - start, resident_bytes(peak=True) / 1e6
 
 

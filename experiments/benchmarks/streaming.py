@@ -9,11 +9,13 @@ import numpy as np
 
 from experiments.benchmarks.contest import Work, alone, in_slices, resident_bytes, table
 from experiments.benchmarks.inputs import Inputs
-from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.files import open_file
 from flaxformer_lite.data.settings import Data
+from flaxformer_lite.data.survey.context import Wanted
 from flaxformer_lite.data.tokens import marks_between, windows_of
 from flaxformer_lite.pretrained.hub import Repository
+from flaxformer_lite.recipes.request import Request
+from flaxformer_lite.recipes.run_data import new_data
 from flaxformer_lite.recipes.tokenizers import named_tokenizer
 
 GPT2 = "openai-community/gpt2"
@@ -42,7 +44,7 @@ def _ours(folder: Path) -> Work:
     tokenizer, numbers = named_tokenizer(GPT2), np.arange(256)
 
     def run(steps: int | None) -> tuple[int, int]:
-        ((text, _),) = Dataset(Data(train=(str(folder),), stream=True)).splits()
+        ((text, _),) = new_data(Request({}), Data(train=(str(folder),), stream=True), Wanted()).splits
         rows = windows_of(text, tokenizer, 1024, marks_between(tokenizer))
         for step in range(steps := steps or rows.count // 256):
             rows.training_batch(0, step, 256, numbers)

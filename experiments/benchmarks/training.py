@@ -18,7 +18,7 @@ from experiments.benchmarks.inputs import RECIPES, Inputs
 from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.recipes.request import make_request
 from flaxformer_lite.recipes.resolving import resolve
-from flaxformer_lite.runs.plan import Plan
+from flaxformer_lite.runs.plan import plan_draft
 from flaxformer_lite.runs.trainer import Trainer
 from flaxformer_lite.training.costs import flops_per_token
 
@@ -39,7 +39,7 @@ def our_stepper(config: fl.ModelConfig, batch: int, dtype: str) -> Work:
 
 def stepper(settings: dict[str, Any]) -> Work:
     """Steps on one batch of random tokens."""
-    plan = Plan(resolve(make_request(settings), lambda _: 1, read_data=False))
+    plan = plan_draft(resolve(make_request(settings), read_data=False))
     trainer, batch = Trainer(plan, None, Path()), plan.batch(0, 0)
     for name in ("tokens", "targets"):
         batch[name] = np.random.default_rng(len(name)).integers(

@@ -42,11 +42,13 @@ def _blocks(
     return in_blocks(items, "inputs", first_size=1 if model.config.mel_bins else 32)
 
 
-def _pooled(model: "fl.Model", block: Sequence[Any], first: int, *, labels: bool) -> Any:
+def _pooled(
+    model: "fl.Model", block: Sequence[Any], first: int, *, labels: bool, prompt: str | None = None
+) -> Any:
     from flaxformer_lite.inference.encoding import pooled
     from flaxformer_lite.inference.model import decoder_of
 
-    return pooled(decoder_of(model), model.tokenizer, block, labels=labels, first=first + 1)
+    return pooled(decoder_of(model), model.tokenizer, block, labels=labels, first=first + 1, prompt=prompt)
 
 
 def _pair(line: str, number: int) -> list[str]:
@@ -61,6 +63,9 @@ def embed(
     model: ModelName,
     inputs: Inputs = None,
     input_file: InputFile = None,
+    prompt: Annotated[
+        str | None, Option(metavar="NAME", help="One of the model's prompts, such as query or document.")
+    ] = None,
     encoding: Encoding = None,
     checkpoint: Checkpoint = "best",
     dtype: Dtype = None,
@@ -69,7 +74,7 @@ def embed(
     """Print a vector, as a JSON list, for each text or picture."""
     loaded = load(model, checkpoint, dtype, parts)
     for first, block in _blocks(loaded, "embed", inputs, input_file, encoding):
-        for vector in _pooled(loaded, block, first, labels=False):
+        for vector in _pooled(loaded, block, first, labels=False, prompt=prompt):
             show(json.dumps([float(str(value)) for value in vector]))
 
 

@@ -71,7 +71,7 @@ def load(
 
 def input_lines(name: str, encoding: str | None) -> list[str]:
     """A file's lines or, for -, those of standard input."""
-    from flaxformer_lite.data.files import TextFile, open_file
+    from flaxformer_lite.data.files import TextFile, open_file, warn_of_encoding
 
     if name == "-" and sys.stdin.isatty():
         say("Type one input to a line, then press Ctrl-D.")
@@ -80,6 +80,7 @@ def input_lines(name: str, encoding: str | None) -> list[str]:
         if name == "-"
         else open_file(name, encoding)
     )
+    warn_of_encoding(file)
     return list(file.lines())
 
 

@@ -7,19 +7,25 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from flaxformer_lite.data.conversations import holds_messages, read_messages, read_tools, with_system
-from flaxformer_lite.data.files import TextFile, open_file
-from flaxformer_lite.data.readers import PLAIN, TABLE, format_of, json_records
-from flaxformer_lite.data.readers.headings import CONVERSATIONS
+from flaxformer_lite.data.conversations import (
+    MESSAGES,
+    holds_messages,
+    read_messages,
+    read_tools,
+    with_system,
+)
+from flaxformer_lite.data.files import TextFile, open_file, warn_of_encoding
+from flaxformer_lite.data.plan import DataFile
+from flaxformer_lite.data.readers import FORMATS, format_named_by
 from flaxformer_lite.data.readers.record import Record
-from flaxformer_lite.data.readers.tables import TITLE_ROWS, column_headed
 from flaxformer_lite.data.settings import Data
+from flaxformer_lite.data.survey.tables import TITLE_ROWS, column_headed, lay_out
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.views.terminal import say
 
 logger = logging.getLogger(__name__)
 
-_FIELDS = (*CONVERSATIONS, "prompt")
+_FIELDS = (*MESSAGES, "prompt")
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _BARE_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)".*\]\s*$')
 
@@ -61,27 +67,32 @@ def _standard_input(*, is_named: bool) -> bytes:
 
 
 def _records(file: TextFile) -> Iterator[Record] | None:
-    """None for plain text."""
-    form = format_of(file, Data())
-    if file.suffix == ".parquet":
-        return form.read(file, Data())
+    """Read a file's records, or return None if it is plain text."""
+    plan = DataFile(key="", name=file.name, format=format_named_by(file.suffix))
+    if not FORMATS[plan.format].is_text:
+        return FORMATS[plan.format].read(file, plan)
+    warn_of_encoding(file)
     head = list(itertools.islice(filter(str.strip, file.lines()), TITLE_ROWS))
-    if form is TABLE:
+    if plan.format == "table":
         if not (column := column_headed(file, _FIELDS)):
             raise UserError(
                 f"{file.name} has no column headed prompt or messages. Plain lines go in a .txt file."
             )
-        return form.read(file, Data(columns=(column,)))
-    if form is PLAIN:
+        table, notes = lay_out(file, Data(columns=(column,)))
+        for note in notes:
+            logger.warning(note.text)
+        plan = plan.replace(table=table)
+    if plan.format == "text":
         if not _JSON.match("".join(head)):
             return None
         if file.suffix == ".txt":
             logger.warning(f"{file.name} looks like JSON, but is read as text. Name it .jsonl if it is JSON.")
             return None
-    if head and _BARE_MESSAGES.match(head[0]):
+        plan = plan.replace(format="json")
+    if plan.format == "json" and head and _BARE_MESSAGES.match(head[0]):
         lines = (f'{{"messages": {x}}}' if x.lstrip().startswith("[") else x for x in file.lines())
         file = TextFile("\n".join(lines).encode(), "utf-8", name=file.name)
-    return json_records.read(file, Data())
+    return FORMATS[plan.format].read(file, plan)
 
 
 def _from_records(records: list[Record], name: str) -> list[Asked]:

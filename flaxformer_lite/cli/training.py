@@ -61,7 +61,7 @@ def train(
     from flaxformer_lite.api import default_out
     from flaxformer_lite.runs.dry_run import dry_run_in_words
     from flaxformer_lite.storage.directory import RunDirectory
-    from flaxformer_lite.tasks import TASKS, task_for
+    from flaxformer_lite.tasks import TASKS
 
     if as_json and not dry_run:
         raise UserError("--json goes with --dry-run. A run's figures are in its metrics.jsonl.")
@@ -85,10 +85,9 @@ def train(
     if jax.process_index() or out is None:
         return
     stored, best = RunDirectory(out).read_config(), events["finish"].metrics
-    reader = TASKS.get(stored.task) if stored.task else task_for(None, stored.settings)
-    verdict = (reader or task_for(None, {})).verdict(dict(best))
-    show(f"{verdict} at step {best['step']:,}. Curves: {os.path.join(out, 'loss.png')}")
-    if reader is None:
+    reader = TASKS.get(stored.task or "", fl.Task())
+    show(f"{reader.verdict(best)} at step {best['step']:,}. Curves: {os.path.join(out, 'loss.png')}")
+    if not reader.next_command:
         return
     if jax.process_count() == 1 and (sample := reader.closing_sample(model, events["finish"].samples)):
         show(f"\nSample:\n{printable(sample)}")

@@ -97,7 +97,9 @@ def evaluate(
     limit: Annotated[int | None, Option(help="Only this many of each task's examples.")] = None,
     fewshot: Annotated[int | None, Option(help="Solved examples before each of a task's questions.")] = None,
     reward: Reward = None,
-    task: Annotated[str | None, Option(metavar="NAME", help="Score it as this task does.")] = None,
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="Score it as this task does; yours is module:Class.")
+    ] = None,
     confusion: Annotated[
         str | None, Option(metavar="PICTURE", help="Draw a classifier's confusion matrix.")
     ] = None,

@@ -24,8 +24,14 @@ class Rows(abc.ABC):
     """Whether its rows have `segments`."""
     bytes: int | None = None
     """This is the size of the text that those targets spell, where that is known."""
+    examples: int = 0
+    """The number of examples that it was made from, if it has any."""
     left_out: int = 0
-    """Examples that were too long for a row."""
+    """So many of them were too long for a row."""
+    cut: int = 0
+    """So many were truncated to fit."""
+    notes: tuple[str, ...] = ()
+    """What the user should be told about them."""
     batch_size: int | None = None
     """Set if the rows come in batches of their own."""
     is_finite = True
@@ -136,14 +142,16 @@ class Blank(Rows):
 
     is_finite = False
 
-    def __init__(self, length: int, sizes: dict[str, int]) -> None:
-        """`sizes` has the size of a row of each of the batch's arrays."""
+    def __init__(self, length: int, sizes: dict[str, Any]) -> None:
+        """`sizes` has the size or the shape of a row of each of the batch's arrays."""
         self.count, self.length, self.tokens, self.sizes = 2**26, length, 2**26 * length, sizes
         self.packed = "segments" in sizes
 
     def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
-        dtypes = {name: np.float32 if name in ("weights", "pixels") else np.int32 for name in self.sizes}
+        dtypes = {
+            name: np.float32 if name in ("weights", "pixels", "scores") else np.int32 for name in self.sizes
+        }
         return {
-            name: np.full((len(indices), size), name == "weights", dtypes[name])
+            name: np.full((len(indices), *np.atleast_1d(size)), name == "weights", dtypes[name])
             for name, size in self.sizes.items()
         }

@@ -1,18 +1,15 @@
-"""Conversations, and preferences between two replies."""
+"""Reading conversations, preferences between two replies, and prompts from records."""
 
 import ast
 import contextlib
 import json
 import os
 import re
-from typing import Any, Self
+from collections.abc import Collection
+from typing import Any
 
-from flaxformer_lite.data.readers.record import Record
-from flaxformer_lite.data.text import Examples
+from flaxformer_lite.data.readers.record import Record, normalized
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.cache import Notices
-
-logger = Notices(__name__)
 
 Messages = list[dict[str, Any]]
 
@@ -20,6 +17,9 @@ _ROLES = {
     "system": "system", "developer": "developer", "user": "user", "human": "user", "assistant": "assistant",
     "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "tool": "tool", "ipython": "ipython",
 }  # fmt: skip
+MESSAGES = ("messages", "conversations")
+QUESTIONS = ("question", "problem", "instruction", "query")
+"""What these fields hold is asked of a model. Other prompts are continued."""
 SYSTEMS, CONTEXTS = ("system", "system_prompt"), ("input", "context")
 _ROLE_IN_TEXT = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
@@ -27,38 +27,10 @@ _WEIGHTS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 _REPLY = "\n\nAssistant:"
 
 
-class Conversations(Examples):
-    """Each example has `messages` and `tools`."""
-
-    unit = "conversation"
-
-    def texts(self, example: dict[str, Any]) -> list[str]:
-        return [message["content"] for message in example["messages"]]
-
-    def usable(self) -> Self:
-        def report() -> None:
-            if empty := [number for number, example in enumerate(self, 1) if not _teaches(example)]:
-                logger.warning(
-                    f"{self.name}: left out {len(empty):,} whose replies are all empty or have weight 0 "
-                    f"(the first is conversation {empty[0]})."
-                )
-
-        self.remember("empty", report)
-        return self.where("filled", lambda _, example: _teaches(example))
-
-
-def _teaches(example: dict[str, Any]) -> bool:
+def teaches_nothing(example: dict[str, Any]) -> bool:
+    """Say whether all of a conversation's replies are empty or have weight 0."""
     replies = (m for m in example["messages"][1:] if m["role"] == "assistant" and m.get("weight", 1))
-    return any(reply["content"].strip() or reply.keys() - {"role", "content", "weight"} for reply in replies)
-
-
-class Preferences(Examples):
-    """Each example has a `prompt`, and `chosen` and `rejected` replies. All three are lists of messages."""
-
-    unit = "comparison"
-
-    def texts(self, example: dict[str, Any]) -> list[str]:
-        return [message["content"] for name in ("prompt", "chosen", "rejected") for message in example[name]]
+    return not any(m["content"].strip() or m.keys() - {"role", "content", "weight"} for m in replies)
 
 
 def conversation(record: Record, field: str) -> dict[str, Any]:
@@ -95,6 +67,32 @@ def preference(record: Record) -> dict[str, Any]:
         raise UserError(f"{record.place}: chosen and rejected must each end with the assistant's reply.")
     prompt = with_system(record, [*_history(record), *chosen[:-1]])
     return {"prompt": prompt, "chosen": chosen[-1:], "rejected": rejected[-1:], "tools": read_tools(record)}
+
+
+def prompt(record: Record, field: str, extra_fields: Collection[str] | None) -> dict[str, Any]:
+    """Read the `prompt` as it was given, whether it `asks`, and the extra fields as `columns`.
+
+    A prompt that must go through a chat template also has `messages`, with any system prompt, and `tools`.
+    """
+    given: Any = record.get(field)
+    messages = tools = None
+    if field in MESSAGES or holds_messages(given):
+        given = read_messages(record, given, field)
+        if len(given) > 1 and given[-1]["role"] == "assistant":  # As a field, it is reported as unused.
+            record.fields[f"the last reply in {field}"] = given.pop()
+    elif not (given := instruction(record, field) if field == "instruction" else record.text(field)).strip():
+        raise UserError(f"{record.place}: the prompt, {field!r}, is empty.")
+    if not isinstance(given, str) or any(map(record.has, SYSTEMS)):
+        messages = with_system(record, [_message("user", given)] if isinstance(given, str) else given)
+        tools = read_tools(record)
+    columns = {
+        str(name): value
+        for name, value in (record.given or record.fields).items()
+        if extra_fields is None or normalized(name) in extra_fields
+    }
+    taken = set(map(normalized, columns))
+    record.used |= {name for name in record.fields if name in taken or name.partition(".")[0] in taken}
+    return dict(prompt=given, messages=messages, tools=tools, asks=field in QUESTIONS, columns=columns)
 
 
 def _with_prompt(record: Record, side: Messages) -> Messages:

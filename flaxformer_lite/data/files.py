@@ -7,8 +7,8 @@ import functools
 import gzip
 import hashlib
 import io
+import logging
 import lzma
-import math
 import os
 import re
 import sys
@@ -17,17 +17,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import charset_normalizer
+import chardet
 
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.cache import Notices, remembered
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
-
-logger = Notices(__name__)
 
 CHUNK = 2**18
 MAX_LINE = 2**26
@@ -50,8 +47,12 @@ _SIGNATURES = {
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "a picture",
     rb".{257}ustar[ \0]": "a tar archive that must be unpacked first",
 }
-_NARROW = ["utf_8", "cp1252", "utf_16", "utf_32"]
-_WIDE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_ENCODINGS = (
+    "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be",
+    *(f"cp{number}" for number in (874, 932, 949, *range(1250, 1258))),
+    "mac-roman", "iso-8859-2", "koi8-r", "gb18030", "big5", "euc-jp",
+)  # fmt: skip
+"""These are detected. Rarer encodings would win on short texts by chance, so they must be named."""
 _ENCODING_HINT = "Name its encoding with the option encoding (data.encoding in a recipe), for example cp1251."
 
 
@@ -72,11 +73,6 @@ class TextFile:
     @property
     def suffix(self) -> str:
         return suffix_of(self.name)
-
-    @property
-    def identity(self) -> Path | bytes:
-        """Every path that leads to one file has this identity."""
-        return self.content.resolve() if isinstance(self.content, Path) else self.content
 
     @functools.cached_property
     def digest(self) -> str:
@@ -109,54 +105,39 @@ class TextFile:
 
     @functools.cached_property
     def encoding(self) -> str:
+        return self.find_encoding(self._given_encoding)
+
+    def find_encoding(self, given: str | None) -> str:
+        """Detect the encoding, unless it is given. A byte-order mark wins even then."""
         head = next(self._blocks(), b"")
         for signature, kind in _SIGNATURES.items():
             if re.match(signature, head, re.DOTALL):
                 raise NotTextError(f"{self.name} is {kind}, not plain text. Save it as text (UTF-8 is best).")
-        if len(head) < CHUNK:
-            return self._encoding()
-        return remembered(f"encoding {self.name} {self.digest} {self._given_encoding}", self._encoding)
-
-    def _encoding(self) -> str:
-        sample = self._sample()
-        # Only UTF-16 and UTF-32 text holds zero bytes. Left to itself, the library sees them in short UTF-8.
-        found = charset_normalizer.from_bytes(
-            sample,
-            cp_isolation=_WIDE if b"\0" in sample else _NARROW,
-            threshold=math.inf,
-            preemptive_behaviour=False,
-        )
-        best = min(
-            found, key=lambda match: (not match.bom, match.encoding != "utf_8", match.chaos), default=None
-        )
-        if self._given_encoding and not (best and best.bom):
-            return _checked_encoding(self._given_encoding, self.name)
-        if best is None or (best.chaos > 0.2 and not best.bom and best.encoding != "utf_8"):
-            if b"\0" in sample:
-                raise NotTextError(
-                    f"{self.name} holds zero bytes, so it is binary. If it is text: {_ENCODING_HINT}"
-                )
-            raise UserError(f"{self.name} is neither UTF-8, UTF-16 nor Windows-1252. {_ENCODING_HINT}")
-        if best.encoding == "cp1252":
-            logger.warning(
-                f"{self.name} is not UTF-8, so it is read as Windows-1252. If that is wrong: {_ENCODING_HINT}"
+        if given and not head.startswith(
+            (codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)
+        ):
+            return _checked_encoding(given, self.name)
+        if not (sample := self._sample()):
+            return "utf-8"
+        found = chardet.detect(
+            sample, max_bytes=len(sample), include_encodings=_ENCODINGS, no_match_encoding=None
+        )["encoding"]
+        if found is None:
+            raise NotTextError(
+                f"{self.name} is binary, or in a rare encoding. If it is text: {_ENCODING_HINT}"
             )
-        return codecs.lookup(best.encoding).name
+        return codecs.lookup(found).name.removesuffix("-sig")
 
     def _sample(self) -> bytes:
-        """The first block that is not plain ASCII, ending between two characters."""
+        """Return the first block that is not plain ASCII, or nothing if there is none."""
         with self._unpacked() as stream:
             while (block := stream.read(-(-CHUNK // 4) * 4)).isascii() and block and b"\0" not in block:
                 pass
-            sample = bytearray(block)
-            while not sample[-1:].isascii() and len(sample) < MAX_LINE and (more := stream.read(4)):
-                sample += more
-            return bytes(sample)
+            return block + stream.read(1024)  # A character at its very end needs what follows it.
 
-    @property
-    def is_text(self) -> bool:
+    def is_text(self, given: str | None) -> bool:
         try:
-            return "\0" not in next(self._blocks(), b"").decode(self.encoding, "ignore")
+            return "\0" not in next(self._blocks(), b"").decode(self.find_encoding(given), "ignore")
         except NotTextError:
             return False
 
@@ -221,6 +202,18 @@ class TextFile:
             raise UserError(
                 f"Line {line} of {self.name} is not valid {self.encoding}. {_ENCODING_HINT}"
             ) from error
+
+
+def encoding_notice(name: str, encoding: str, given: str | None) -> str | None:
+    """Word a notice about an encoding that had to be guessed."""
+    if given or encoding.startswith("utf"):
+        return None
+    return f"{name} is not UTF-8, so it is read as {encoding}. If that is wrong: {_ENCODING_HINT}"
+
+
+def warn_of_encoding(file: TextFile) -> None:
+    if notice := encoding_notice(file.name, file.encoding, file._given_encoding):
+        logging.getLogger(__name__).warning(notice)
 
 
 def suffix_of(name: str) -> str:

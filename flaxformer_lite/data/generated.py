@@ -1,11 +1,14 @@
 """Batches that come from the user's own function of the step."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from flaxformer_lite.data.batches import Arrays, Indices, Rows, shaped
+from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.data.kinds import BATCHES
 from flaxformer_lite.errors import UserError
 
 BatchFunction = Callable[[int], Any]
@@ -16,6 +19,27 @@ UNSEEN_STEP = 2**30
 
 _NAMES = ("tokens", "targets", "weights", "segments", "source", "source_segments")
 _FORM = "an array of ids, [rows, length + 1], or a dict with tokens and targets, each [rows, length]"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Batches(Dataset):
+    """Stands where a dataset would."""
+
+    function: BatchFunction
+    first_step: int = 0
+
+    @classmethod
+    def of(cls, name: str, function: BatchFunction, first_step: int = 0) -> "Batches":
+        return cls(name, BATCHES, "", lambda: iter(()), function=function, first_step=first_step)
+
+    @property
+    def statistics(self) -> dict[str, Any]:  # type: ignore[override]
+        return dict(size=1_000_000, fingerprint="function")
+
+    def pieces(self) -> Iterator[str]:
+        raise UserError(
+            "A tokenizer cannot be learnt from a function's batches. Set tokenizer.path or tokenizer.kind."
+        )
 
 
 class Generated(Rows):

@@ -59,14 +59,15 @@ class Mixture(Rows):
         out: Arrays = {}
         for name in {name for blank in self._blanks for name in blank}:
             like = "tokens" if name == "segments" else name  # Running text has tokens, and no segments.
-            widest = max((blank[like] for blank in self._blanks if like in blank), key=np.size)
-            out[name] = np.zeros((len(places), widest.size), widest.dtype)
+            each = [blank[like] for blank in self._blanks if like in blank]
+            out[name] = np.zeros((len(places), *np.max([x.shape for x in each], axis=0)[1:]), each[0].dtype)
         for rows, mine, own in self._shared_out(places):
             arrays = rows.draw(seed, own)
             if self.packed and not rows.packed:
                 arrays["segments"] = np.ones_like(arrays["tokens"])
             for name, array in arrays.items():
-                out[name][mine, : array.shape[1]] = array
+                corner: Any = (mine, *map(slice, array.shape[1:]))
+                out[name][corner] = array
         return out
 
     def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:

@@ -1,4 +1,4 @@
-"""Batches of examples. Several share a row, kept apart by segment ids, so one shape serves them all."""
+"""Tokenized examples as rows: one to a row, or several that segment ids keep apart."""
 
 import hashlib
 
@@ -6,123 +6,122 @@ import numpy as np
 from jaxtyping import Int
 
 from flaxformer_lite.data.batches import Arrays, Indices, Rows
-from flaxformer_lite.data.tokens import COUNTED, ID, LAST, Store
+from flaxformer_lite.data.examples import BYTES, CUT, Tokenized
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.cache import Notices, cached_array
-
-logger = Notices(__name__)
+from flaxformer_lite.storage.cache import cached_array
 
 Lengths = Int[np.ndarray, "examples 2"]
 
-GROUP_END = [0], [False]
-"""A sequence of one token, which predicts nothing and so can be no example's own."""
+
+class NothingFitsError(UserError):
+    """Every example is too long for a row."""
 
 
-class Sequences:
-    """A store of examples that have `sides` sequences each, less the examples that do not fit a row."""
-
-    def __init__(
-        self,
-        store: Store,
-        sides: int,
-        *,
-        name: str,
-        unit: str,
-        context: int,
-        setting: str,
-        source: bool = False,
-        grouped: bool = False,
-    ) -> None:
-        """With `source`, the first sequence is only read.
-
-        The others also predict, so they take one place less. If `grouped`, an example has any number of
-        sequences and then `GROUP_END`. `kept` then numbers sequences, and `left_out` still numbers examples.
-        """
-        self.store, ends, counted, total = np.asarray(store), [], [], 0
-        for start in range(0, len(store), 2**24):
-            piece = self.store[start : start + 2**24]
-            last, running = np.flatnonzero(piece >= LAST), np.cumsum((piece & COUNTED) > 0, dtype=np.int32)
-            ends.append(last + start + 1)
-            counted.append(total + running[last].astype(np.int64))
-            total += int(running[-1])
-        self.lengths = np.diff(np.concatenate([[0], *ends])).reshape(-1, sides)
-        self.starts = np.concatenate(ends).reshape(-1, sides) - self.lengths
-        self.sizes = self.lengths - (np.arange(sides) >= source)
-
-        longest, too_long = self.sizes.max(axis=1), f"longer than {context} tokens ({setting})"
-        closes = longest == 0 if grouped else np.ones(len(longest), bool)
-        example = np.cumsum(closes) - closes
-        self.left_out = np.unique(example[longest > context])
-        if len(self.left_out) == closes.sum():
-            raise UserError(f"Every {unit} in {name} is {too_long}.")
-        if len(self.left_out):
-            logger.warning(
-                f"{name}: left out {len(self.left_out):,} {too_long}; the first is {unit} "
-                f"{self.left_out[0] + 1}, and the longest has {self.sizes.max():,}."
-            )
-        fits = ~np.isin(example, self.left_out) & ~(closes & grouped)
-        self.kept = np.flatnonzero(fits)
-        self.counted = int(np.diff(np.concatenate([[0], *counted])).reshape(-1, sides)[fits].sum())
-
-    def counted_gaps(self) -> Int[np.ndarray, " counted"]:
-        """How far each counted token lies behind the one before, or behind its sequence's first."""
-        marked = np.union1d(np.flatnonzero(self.store & COUNTED), self.starts)
-        return np.diff(marked)[(self.store[marked[1:]] & COUNTED) > 0]
-
-    def read(self, example: int, side: int) -> tuple[Int[np.ndarray, " tokens"], np.ndarray]:
-        """The ids, and whether each is counted."""
-        start = self.starts[example, side]
-        marked = self.store[start : start + self.lengths[example, side]]
-        return marked & ID, (marked & COUNTED) > 0
-
-
-class Packed(Rows):
-    """Rows for a decoder or, if the examples have two sequences, for an encoder and a decoder."""
+class _ExampleRows(Rows):
+    """Rows of the examples that fit. One with any sequence of more than `limit` tokens is left out."""
 
     packed = True
 
-    def __init__(self, sequences: Sequences, context: int) -> None:
-        self.sequences, self.has_source = sequences, sequences.sizes.shape[1] == 2
-        sizes = sequences.sizes[sequences.kept][:, [0, -1]]
-        capacity = self.source_length, self.length = row_lengths(sizes, context)
+    def __init__(self, store: Tokenized, limit: int, setting: str) -> None:
+        self.store, longest = store, store.longest
+        left_out = np.unique(store.example[longest > limit])
+        self.kept = np.flatnonzero(~np.isin(store.example, left_out))
+        too_long = f"longer than {limit:,} tokens ({setting})"
+        if not len(self.kept):
+            raise NothingFitsError(f"Every {store.unit} in {store.name} is {too_long}.")
+        self.examples, self.left_out = int(store.example[-1]) + 1, len(left_out)
+        self.tokens, self.bytes = store.targets(self.kept), store.total(BYTES, self.kept)
+        self.cut = store.total(CUT, self.kept) or 0
+        if self.left_out:
+            self.notes += (
+                f"{store.name}: left out {self.left_out:,} {too_long}; the first is {store.unit} "
+                f"{left_out[0] + 1}, and the longest has {longest.max():,}.",
+            )
+        if self.cut:
+            self.notes += (f"{store.name}: {self.cut:,} {store.unit}(s) are cut to fit {setting}.",)
+
+
+class Padded(_ExampleRows):
+    """One sequence to a row. Lists are padded with zeros, and `segments` mark the real tokens."""
+
+    def __init__(self, store: Tokenized, limit: int, setting: str) -> None:
+        super().__init__(store, limit, setting)
+        self.count, self.length = len(self.kept), min(limit, -(-int(store.longest[self.kept].max()) // 8) * 8)
+
+    def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
+        store = self.store
+        marks = {
+            _segments_of(name): name for name in store.dtypes if name.endswith("tokens") or name == "source"
+        }
+        out = {name: np.zeros((len(indices), self.length), np.int32) for name in marks}
+        for name, dtype in store.dtypes.items():
+            out[name] = np.zeros((len(indices), self.length)[: 1 + store.is_list[name]], dtype)
+        for row, sequence in enumerate(self.kept[indices]):
+            columns = store.read(sequence)
+            ones = {mark: np.ones(np.size(columns[name])) for mark, name in marks.items()}
+            for name, values in (ones | columns).items():
+                out[name][(row, slice(len(values))) if values.ndim else row] = values
+        return out | {"weights": out["weights"].reshape(len(indices), -1)}
+
+
+class Packed(_ExampleRows):
+    """Several sequences to a row, numbered from 1 in `segments`. A `source` has `source_segments`.
+
+    A number is repeated at each of its sequence's tokens, but one weight stands at the last alone.
+    """
+
+    def __init__(self, store: Tokenized, limit: int, setting: str) -> None:
+        super().__init__(store, limit, setting)
+        self._sides = {name: "source" if name.startswith("source") else "tokens" for name in store.dtypes}
+        for name, side in self._sides.items():
+            if not store.is_list.get(side) or (
+                store.is_list[name] and (store.lengths(name) != store.lengths(side)).any()
+            ):
+                raise UserError(
+                    f"To be packed, an example needs a list of {side}, and {name} must be as long or a "
+                    "number."
+                )
+        sizes = np.stack([store.lengths(side) for side in (min(self._sides.values()), "tokens")], axis=1)[
+            self.kept
+        ]
+        capacity = self.source_length, self.length = row_lengths(sizes, limit)
         key = f"packing {capacity} {hashlib.sha256(sizes.tobytes()).hexdigest()}"
         self._order = np.asarray(
             cached_array(key, np.int64, lambda: ([*row, -1] for row in pack(sizes, capacity)))
         )
         self._ends = np.concatenate([[-1], np.flatnonzero(self._order < 0)])
-        self.most_in_a_row = int(np.diff(self._ends).max()) - 1
-        self.count, self.tokens, self.left_out = (
-            len(self._ends) - 1,
-            sequences.counted,
-            len(sequences.left_out),
-        )
+        self.count, self.most_in_a_row = len(self._ends) - 1, int(np.diff(self._ends).max()) - 1
 
     def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
-        shape = (len(indices), self.length)
-        out: Arrays = {name: np.zeros(shape, np.int32) for name in ("tokens", "targets", "segments")}
-        out["weights"] = np.zeros(shape, np.float32)
-        if self.has_source:
-            out |= {
-                name: np.zeros((len(indices), self.source_length), np.int32)
-                for name in ("source", "source_segments")
-            }
+        store, widths = self.store, {"source": self.source_length, "tokens": self.length}
+        sides = {_segments_of(side): side for side in self._sides.values()} | self._sides
+        out = {
+            name: np.zeros((len(indices), widths[side]), store.dtypes.get(name, np.int32))
+            for name, side in sides.items()
+        }
         for row, index in enumerate(indices):
-            read = written = 0
-            members = self._order[self._ends[index] + 1 : self._ends[index + 1]]
-            for segment, example in enumerate(self.sequences.kept[members], 1):
-                if self.has_source:
-                    source, _ = self.sequences.read(example, 0)
-                    span = row, slice(read, read := read + len(source))
-                    out["source"][span], out["source_segments"][span] = source, segment
-                ids, counted = self.sequences.read(example, -1)
-                span = row, slice(written, written := written + len(ids) - 1)
-                out["tokens"][span], out["targets"][span], out["segments"][span] = ids[:-1], ids[1:], segment
-                out["weights"][span] = counted[1:]
+            ends = dict.fromkeys(self._sides.values(), 0)
+            for segment, member in enumerate(self._order[self._ends[index] + 1 : self._ends[index + 1]], 1):
+                columns = store.read(self.kept[member])
+                spans = {side: slice(end, end + len(columns[side])) for side, end in ends.items()}
+                ends = {side: span.stop for side, span in spans.items()}
+                for name, side in sides.items():
+                    is_one_weight = name == "weights" and not store.is_list[name]
+                    span = (
+                        slice(max(ends[side] - 1, spans[side].start), ends[side])
+                        if is_one_weight
+                        else spans[side]
+                    )
+                    out[name][row, span] = segment if name.endswith("segments") else columns[name]
         return out
 
 
+def _segments_of(name: str) -> str:
+    return "source_segments" if name == "source" else name.removesuffix("tokens") + "segments"
+
+
 def row_lengths(sizes: Lengths, context: int) -> tuple[int, int]:
-    """Rows that hold the longest example and about three usual ones, in the proportion of the two sides."""
+    """Size rows to hold the longest example and about three usual ones, in proportion on both sides."""
     usual = sizes.mean(axis=0)
     lengths = usual * max(3, (sizes.max(axis=0) / usual).max())
     source, target = (min(context, -(-int(length + 0.5) // 8) * 8) for length in lengths)

@@ -1,12 +1,20 @@
 """The `data` section of a recipe."""
 
 from pathlib import PurePath
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import pydantic
 from pydantic import Field
 
 from flaxformer_lite.addresses import shown
+
+PATH_ARGUMENTS = {
+    "train": "data", "source": "source", "target": "target",
+    "valid": "valid_data", "valid_source": "valid_source", "valid_target": "valid_target",
+}  # fmt: skip
+"""The keys that hold paths, each with the argument of `train` that sets it."""
+
+OVERLAP_HINT = "To let training and validation overlap, set data.overlap=true."
 
 Paths = Annotated[
     tuple[str, ...], pydantic.BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -18,6 +26,10 @@ Columns = Annotated[
 ]
 Weights = Annotated[
     tuple[Annotated[float, Field(gt=0, le=1e12)], ...],
+    pydantic.BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
+]
+LabelNames = Annotated[
+    tuple[Annotated[str, Field(pattern=".=")], ...],
     pydantic.BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
 ]
 Character = Annotated[
@@ -46,23 +58,32 @@ class Data(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
     quoted: bool | None = None
     tokenized: bool = False
     stream: bool | None = None
+    prefix: str | None = None
+    overlap: bool = False
+    verbatim: bool = False
+    labels: LabelNames = ()
+    max_left_out: Annotated[float, Field(ge=0, le=1)] = 0.05
 
-    wider_headers: ClassVar[bool] = True
-    """Whether headers such as `review,sentiment` are known. They are not for the runs of `earlier.py`."""
+    @property
+    def label_names(self) -> dict[str, str]:
+        return {old.strip(): new.strip() for old, _, new in (each.rpartition("=") for each in self.labels)}
+
+    def paths_of(self, key: str) -> tuple[str, ...]:
+        value = getattr(self, key)
+        return (value,) if isinstance(value, str) else value or ()
 
     @property
     def paths(self) -> list[str]:
-        every = (*self.train, self.source, self.target, *self.valid, self.valid_source, self.valid_target)
-        return [path for path in every if path]
+        return [path for key in PATH_ARGUMENTS for path in self.paths_of(key)]
 
     @property
     def source_names(self) -> list[str]:
-        """Each training file's name, with its number if names alone would not tell them apart."""
+        """Name each source after its file, with its number if names alone would not tell them apart."""
         names = [PurePath(shown(path).partition("#")[0]).name.partition(".")[0] for path in self.train]
         return [name if name and names.count(name) == 1 else f"{name}{i}" for i, name in enumerate(names, 1)]
 
     @property
     def reading(self) -> str:
-        """The settings that decide what is read from a file, for a key in the cache."""
-        table = (self.header, self.delimiter, self.quote, self.escape, self.quoted, self.wider_headers)
+        """Spell out the settings that decide what is read from a file."""
+        table = (self.header, self.delimiter, self.quote, self.escape, self.quoted)
         return repr((self.columns, self.encoding, *table))

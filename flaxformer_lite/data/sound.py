@@ -2,6 +2,7 @@
 
 import functools
 import io
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,9 +14,8 @@ from jaxtyping import Float
 
 from flaxformer_lite.data.files import open_file
 from flaxformer_lite.errors import UserError, import_extra
-from flaxformer_lite.storage.cache import Notices
 
-logger = Notices(__name__)
+logger = logging.getLogger(__name__)
 
 RATE, FRAME, HOP = 16_000, 400, 160
 """Samples in a second, in a frame of 25 ms, and from one frame to the next."""

@@ -17,8 +17,8 @@ from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference.abilities import require
 from flaxformer_lite.inference.generation import Options, make_options, stream_one
 from flaxformer_lite.tokenizing.chat import Message, Template, check_variables, render, turn_ends
+from flaxformer_lite.tokenizing.dropped import dropped_from_prompt
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, warn_of_loss
-from flaxformer_lite.tokenizing.unwritten import unwritten_in_prompt
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class Chat:
         if dropped := len(starts) - turns:
             logger.warning(f"The context is full, so the model no longer sees the first {dropped} turn(s).")
         if new := [
-            name for name in unwritten_in_prompt(template, newest(turns), tools) if name not in self._said
+            name for name in dropped_from_prompt(template, newest(turns), tools) if name not in self._said
         ]:
             self._said.update(new)
             logger.warning(

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from flaxformer_lite.data.packing import pack
 from flaxformer_lite.data.pictures import SUFFIXES, normalized, read_picture
 from flaxformer_lite.decoding.decoder import Decoder, bucket, pad_rows
-from flaxformer_lite.errors import UserError, check_whole
+from flaxformer_lite.errors import UserError, argument, check_whole
 from flaxformer_lite.hardware.layout import tracing_on
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.heads import label_logits, pool, to_logits
@@ -54,11 +54,25 @@ def length_limit(tokenizer: Tokenizer, length: int) -> int:
     return min(length, tokenizer.max_length or length)
 
 
-def as_embedded(tokenizer: Tokenizer, text: str) -> str:
-    """Apply the default prompt and the lower-casing that sentence-transformers' files ask for."""
+def as_embedded(tokenizer: Tokenizer, text: str, prompt: str | None = None) -> str:
+    """Apply the named prompt, or else the default, and the lower-casing of sentence-transformers' files."""
     settings = tokenizer.origin.get("embedding", {})
-    text = (settings.get("prompts", {}).get(settings.get("default_prompt_name"), "") + text).strip()
+    prompts = settings.get("prompts", {})
+    if prompt is not None and prompt not in prompts:
+        known = f"It has {', '.join(prompts)}." if prompts else "It has none."
+        raise UserError(f"{argument('prompt')} must name one of the model's prompts, not {prompt!r}. {known}")
+    text = (prompts.get(prompt or settings.get("default_prompt_name"), "") + text).strip()
     return text.lower() if "do_lower_case" in settings else text
+
+
+def retrieval_prompts(tokenizer: Tokenizer) -> tuple[str | None, str | None]:
+    """Name the model's prompts for a query and for a document, where it has them."""
+    prompts = tokenizer.origin.get("embedding", {}).get("prompts", {})
+    query, document = (
+        next((name for name in names if prompts.get(name)), None)
+        for names in (("query",), ("document", "passage", "corpus"))
+    )
+    return query, document
 
 
 def encoded_texts(
@@ -105,7 +119,13 @@ def picture_array(
 
 
 def pooled(
-    decoder: Decoder, tokenizer: Tokenizer, inputs: Sequence[Any], *, labels: bool = False, first: int = 1
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    inputs: Sequence[Any],
+    *,
+    labels: bool = False,
+    first: int = 1,
+    prompt: str | None = None,
 ) -> Float[np.ndarray, "inputs size"]:
     """Each input's embedding or, with `labels`, its labels' probabilities or its score."""
     config = decoder.config
@@ -118,7 +138,7 @@ def pooled(
             out[start : start + size] = np.asarray(_pooled(decoder, padded, None, labels))[: len(pictures), 0]
         return out
 
-    prepared = str.strip if labels else functools.partial(as_embedded, tokenizer)
+    prepared = str.strip if labels else functools.partial(as_embedded, tokenizer, prompt=prompt)
     encoded = encoded_texts(config, tokenizer, inputs, first, prepared)
     ids, has_types = [each.ids for each in encoded], config.token_types > 1
     by_length = collections.defaultdict(list)

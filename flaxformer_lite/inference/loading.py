@@ -36,7 +36,6 @@ from flaxformer_lite.pretrained.reading import Track
 from flaxformer_lite.storage.checkpoints import read_checkpoint
 from flaxformer_lite.storage.directory import RunConfig, RunDirectory
 from flaxformer_lite.storage.functions import code_fingerprint, names_of
-from flaxformer_lite.storage.migrations import specs_as_begun
 from flaxformer_lite.storage.snapshot import (
     DamagedError,
     params_digest,
@@ -104,7 +103,7 @@ def _open_run(run: RunDirectory, checkpoint: str | int, parts: Parts) -> StoredM
     recipe = StoredRecipe.of(run, stored)
     _compare_parts(run.name, recipe.parts, stored.code, parts)
     parts = {name: parts[name] for name in recipe.parts}
-    specs = specs_as_begun(model_specs(recipe.model, parts), stored.began_in_format)
+    specs = stored.as_begun(model_specs(recipe.model, parts))
     tokenizer = functools.cache(lambda: run.read_tokenizer(stored))
 
     own = {
@@ -144,7 +143,9 @@ def _open_run(run: RunDirectory, checkpoint: str | int, parts: Parts) -> StoredM
     def step() -> int | None:
         return read_checkpoint(run, checkpoint, lambda folder: int(folder.name)) if stored.text else None
 
-    provenance = Provenance(task=stored.task, reward=recipe.reward, train=recipe.train)
+    provenance = Provenance(
+        task=stored.task, reward=recipe.reward, train=recipe.train, task_defaults=stored.task_defaults
+    )
     return StoredModel(
         recipe.model, tokenizer, read, fingerprint, parts, recipe.lora.base_dtype, provenance, step
     )

@@ -260,10 +260,13 @@ class Model:
         pairs = zip(map(tokenizer.source_ids, sources), ([*lead, *row] for row in ids), strict=True)
         return [pair_log_probs(self._decoder, *pair, tokenizer.start_id)[len(lead) :] for pair in pairs]
 
-    def embed(self, inputs: Sequence[str | os.PathLike]) -> np.ndarray:
-        """A vector for each text or picture file, as an array of [inputs, width]."""
+    def embed(self, inputs: Sequence[str | os.PathLike], *, prompt: str | None = None) -> np.ndarray:
+        """Return a vector for each text or picture file, as an array of [inputs, width].
+
+        `prompt` names one of the model's own prompts, such as "query" or "document".
+        """
         require(self.config, "embed")
-        return encoding.pooled(self._decoder, self.tokenizer, _listed(inputs, "embed"))
+        return encoding.pooled(self._decoder, self.tokenizer, _listed(inputs, "embed"), prompt=prompt)
 
     def classify(self, inputs: Sequence[str | tuple[str, str] | os.PathLike]) -> list[dict[str, float]]:
         """Every label's probability, likeliest first, for each text, pair of texts or picture file.

@@ -23,6 +23,8 @@ class Provenance:
     reward: str | None = None
     train: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The `train` section of the run that made it."""
+    task_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The settings that the user's task had before that section changed them."""
     new: tuple[str, ...] = ()
     """The paths of parameters that an edit brought, and that have not trained."""
     edits: tuple[str, ...] = ()

@@ -83,9 +83,9 @@ class Translator:
     def written(self, numbered: list[tuple[int, str]]) -> list[list[tuple[np.ndarray, float]]]:
         """For each text, which comes with its line's number, the best hypotheses' tokens and scores."""
         context, tokenizer, sources = self.decoder.config.context, self.tokenizer, []
-        gap = " " if self.prefix and not self.prefix[-1].isspace() else ""
+        prefix = self.prefix or tokenizer.generation.get("prefix", "")
         for number, text in numbered:
-            if len(ids := tokenizer.source_ids(self.prefix + gap + text)) > context:
+            if len(ids := tokenizer.source_ids(with_prefix(prefix, text))) > context:
                 self._warn(f"Line {number} has {len(ids)} tokens; only the first {context} are translated.")
                 ids = ids[: context - 1] + ids[-1:]
             sources.append(ids)
@@ -149,6 +149,10 @@ class Translator:
     def _warn(self, message: str) -> None:
         if not self.quiet:
             logger.warning(message)
+
+
+def with_prefix(prefix: str, text: str) -> str:
+    return prefix + text if not prefix or prefix[-1].isspace() else f"{prefix} {text}"
 
 
 def sentences(line: str) -> list[str]:

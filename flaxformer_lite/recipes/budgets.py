@@ -3,7 +3,7 @@
 import logging
 import math
 
-from flaxformer_lite.tasks.data_task import Settings
+from flaxformer_lite.tasks.facts import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +27,12 @@ def sized_for(given: Settings, vocab_size: int, text_bytes: int) -> Settings:
         tokens, parameters = tokens_and_parameters(width)
         return abs(math.log(tokens / parameters / TOKENS_PER_PARAMETER))
 
-    width = given.get("model.width") or min(WIDTHS, key=misfit)
+    # Rotary positions need an even size for each head.
+    unit = 1 if given.get("model.head_dim") else 2 * given.get("model.heads", 1)
+    widths = [max(1, round(width / unit)) * unit for width in WIDTHS]
+    width = given.get("model.width") or min(widths, key=misfit)
     tokens, parameters = tokens_and_parameters(width)
-    if "model.width" not in given and width == WIDTHS[-1] and tokens > 2 * TOKENS_PER_PARAMETER * parameters:
+    if "model.width" not in given and width == widths[-1] and tokens > 2 * TOKENS_PER_PARAMETER * parameters:
         logger.warning("train.flops picks at most a billion parameters. For a larger model, set model.width.")
     # The second law is nanochat's. Alone, it would leave a small run only a few dozen steps.
     batch = 2 ** round(

@@ -2,17 +2,22 @@
 
 import logging
 import math
+from collections.abc import Sequence
 
 from flaxformer_lite.data.batches import Rows
+from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.target import current_target
-from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.inference.stored import StoredModel
 from flaxformer_lite.model.parts import Parts, any_asks
 from flaxformer_lite.model.presets import preset
+from flaxformer_lite.recipes import teachers
 from flaxformer_lite.recipes.budgets import sized_for
-from flaxformer_lite.recipes.schema import Train, model_settings, section
+from flaxformer_lite.recipes.request import Request
+from flaxformer_lite.recipes.schema import Recipe, Train, model_settings
 from flaxformer_lite.recipes.tokenizers import named_tokenizer
-from flaxformer_lite.tasks.data_task import DataTask, Settings
+from flaxformer_lite.tasks.facts import Epoch, Facts, Settings, of_model
+from flaxformer_lite.tasks.task import Task
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from flaxformer_lite.training.optimizers import OptimizerConfig
 
@@ -28,6 +33,8 @@ _SIZES = (
 )
 
 UNROLLED = 12
+ASSUMED_BYTES = 1_000_000
+"""The size of data that has not been read."""
 
 _ORIGINAL_SCHEDULE = {
     "optimizer.kind": "adamw",
@@ -44,8 +51,27 @@ _ORIGINAL_SCHEDULE = {
 }
 
 
-def fitted_defaults(given: Settings, task: DataTask, size: int, of_format: int) -> Settings:
-    """For a model trained from scratch on `size` bytes."""
+def default_settings(
+    request: Request, given: Settings, task: Task, data: Sequence[Dataset], start: StoredModel | None,
+    teacher: StoredModel | None,
+) -> Settings:  # fmt: skip
+    """Merge the general defaults with the task's suggestions.
+
+    What is `given` is left for the caller to add.
+    """
+    size = sum(dataset.size for dataset in data) or ASSUMED_BYTES
+    settings = _for_tuning(given, start) if start else _for_a_new_model(given, task, size)
+    sizes = (settings[f"model.{name}"] for name in ("width", "layers", "context"))
+    settings |= task.suggest(Facts(data, size, given, start.config if start else None, *sizes))
+    is_muon = given.get("optimizer.kind") != "adamw" and not given.get("optimizer.function")
+    if not (start or is_muon or given.get("preset") == "original"):
+        settings["optimizer.learning_rate"] = 0.4 / (settings | given)["model.width"]
+    if teacher:
+        settings = teachers.within_context(settings, given, teacher.config, is_new=not start)
+    return settings | _for_execution(settings | given, request.parts)
+
+
+def _for_a_new_model(given: Settings, task: Task, size: int) -> Settings:
     _, width, heads, layers, context, batch_tokens = next(row for row in _SIZES if size <= row[0])
     # About a piece for every 800 bytes: a piece that is rarely seen is never learnt.
     vocab_size = min(max(2 ** round(math.log2(max(size, 1) / 800)), 512), 64 * width)
@@ -59,22 +85,12 @@ def fitted_defaults(given: Settings, task: DataTask, size: int, of_format: int) 
         "optimizer.weight_decay": 0.1 if size <= 5e6 else 0.01,
     }
     if name := given.get("preset"):
-        settings |= model_settings(preset(name)) | (_ORIGINAL_SCHEDULE if name == "original" else {})
-        own = task.fitted_defaults({"model.context": settings["model.context"]} | given, settings)
-        settings |= {key: own[key] for key in task.keeps_beside_preset}
-    else:
-        shape = dict(width=width, heads=heads, layers=layers, context=context, init="zero_output")
-        shape |= dict(dropout=0.1 if size <= 1e8 else 0.0)
-        settings |= {f"model.{field}": value for field, value in shape.items()}
-        if given.get("train.flops"):
-            settings |= sized_for(given, _vocabulary(settings | given), size)
-        settings |= task.fitted_defaults(given, settings)
-    is_muon = given.get("optimizer.kind") != "adamw" and not given.get("optimizer.function")
-    if is_muon and not name and size <= 2e6 and of_format > 1 and not given.get("train.flops"):
-        settings["optimizer.weight_decay"] = task.decay_for_little_data
-    if not is_muon and name != "original":
-        settings["optimizer.learning_rate"] = 0.4 / (settings | given)["model.width"]
-    return settings
+        return settings | model_settings(preset(name)) | (_ORIGINAL_SCHEDULE if name == "original" else {})
+    settings |= of_model(width=width, heads=heads, layers=layers, context=context, init="zero_output")
+    settings |= of_model(dropout=0.1 if size <= 1e8 else 0.0)
+    return settings | (
+        sized_for(given, _vocabulary(settings | given), size) if given.get("train.flops") else {}
+    )
 
 
 def _vocabulary(settings: Settings) -> int:
@@ -84,14 +100,17 @@ def _vocabulary(settings: Settings) -> int:
     return kinds.get(settings.get("tokenizer.kind", "")) or settings["tokenizer.vocab_size"]
 
 
-def tuning_defaults(given: Settings, task: DataTask, config: ModelConfig) -> Settings:
-    """Small steps, so that what the model knows is not trained away. Adapters start at zero and can run."""
+def _for_tuning(given: Settings, start: StoredModel) -> Settings:
+    """Take small steps, so that what the model knows is not trained away.
+
+    Adapters start at zero and can run.
+    """
     rate = 2e-3 if given.get("lora.rank") else 1e-4
     usual = {"optimizer.kind": "adamw", "optimizer.learning_rate": rate, "train.batch_tokens": 1024}
-    return model_settings(config) | usual | task.tuning_defaults(given, config)
+    return model_settings(start.config) | usual
 
 
-def execution_defaults(settings: Settings, parts: Parts) -> Settings:
+def _for_execution(settings: Settings, parts: Parts) -> Settings:
     """An accelerator's compiler takes seconds for each layer, unless they are scanned.
 
     A scan stacks a copy of the blocks' weights and gradients, which must fit in what a plan leaves spare.
@@ -128,7 +147,7 @@ def fitted_batch(train: Train, rows: Rows, *, row_shards: int, is_default: bool)
 
 def fitted_length(
     train: Train,
-    task: DataTask,
+    task: Task,
     rows: Rows,
     valid_rows: int,
     *,
@@ -137,7 +156,7 @@ def fitted_length(
     is_tuning: bool = False,
     is_demo: bool = False,
 ) -> Train:
-    """How long to train, and how often to validate, once the batch size is known."""
+    """Decide how long to train, and how often to validate, once the batch size is known."""
     assert train.batch_size
     per_epoch = rows.count / train.batch_size
     if train.epochs and not train.steps and rows.batch_size:
@@ -157,30 +176,27 @@ def fitted_length(
                 f"train.flops takes {steps / per_epoch:,.0f} passes over the data, and a model so large will "
                 "learn it by heart. Use more data, or a smaller budget."
             )
-    elif is_tuning:
-        steps = task.tuning_steps(per_epoch)
-    elif is_demo:
+    elif is_demo and not is_tuning:
         steps = math.ceil(4 * per_epoch)  # The demo stays under two minutes on two slow cores.
     else:
-        steps = task.default_steps(per_epoch, rows.tokens, parameters)
+        steps = task.default_steps(Epoch(per_epoch, max(rows.tokens, 1), parameters, is_tuning))
+        if rows.is_finite or not (is_tuning or rows.batch_size):
+            steps = max(steps, math.ceil(per_epoch))
     if steps >= 2**31:
         cause = f"train.epochs={train.epochs:g}" if train.epochs else "This"
         raise UserError(f"{cause} would take {steps:,} steps, and a run has fewer than 2**31.")
-    if not (train.steps or train.epochs or train.flops) and steps < per_epoch and rows.is_finite:
-        logger.warning(
-            f"The default {steps} steps see only {steps / per_epoch:.0%} of the training data. "
-            "To see it all, set train.epochs=1."
-        )
     # Validating a batch costs a third of a step, so 8 steps for each keep validation to a twenty-fifth.
     apart = max(steps / 8, min(8 * valid_rows / train.batch_size, steps / 2))
     every = train.checkpoint_every or min(max(10 * math.ceil(apart / 10), 20), 1000)
     return train.model_copy(update={"steps": steps, "checkpoint_every": every})
 
 
-def fitted_optimizer(settings: Settings, config: ModelConfig, train: Train) -> OptimizerConfig:
-    fitted: Settings = {}
-    if settings.get("optimizer.function"):
-        fitted["optimizer.clip"] = 0.0  # The user's optimizer gets the gradient as it is.
-    if settings.get("optimizer.kind") == "adamw" or config.norm_position == "post":
-        fitted["optimizer.warmup_steps"] = min((train.steps or 0) // 10, 1000)
-    return section(OptimizerConfig, fitted | settings)
+def fitted_optimizer(recipe: Recipe, train: Train) -> OptimizerConfig:
+    config, fitted = recipe.optimizer, dict[str, float]()
+    if config.function:
+        fitted["clip"] = 0.0  # The user's optimizer gets the gradient as it is.
+    if config.kind == "adamw" or recipe.model.norm_position == "post":
+        fitted["warmup_steps"] = min((train.steps or 0) // 10, 1000)
+    return config.model_copy(
+        update={key: x for key, x in fitted.items() if key not in config.model_fields_set}
+    )

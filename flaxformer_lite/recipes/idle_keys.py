@@ -4,13 +4,16 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 
+from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.parameters import flatten, role_of
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.recipes.schema import KEY_TYPES, make_recipe
-from flaxformer_lite.recipes.stages import Origin, Resolved
-from flaxformer_lite.tasks import TaskSettings
-from flaxformer_lite.tasks.data_task import DataTask, Settings
+from flaxformer_lite.recipes.spec import RunSpec
+from flaxformer_lite.tasks import SETTING_TYPES
+from flaxformer_lite.tasks.combined import all_settings
+from flaxformer_lite.tasks.facts import Settings
+from flaxformer_lite.tasks.settings import LOSS_KEYS, loss_keys_of
 from flaxformer_lite.training.optimizers import follows_schedule
 
 logger = logging.getLogger(__name__)
@@ -32,14 +35,14 @@ class _Idle:
         return any(key.startswith(start) if start.endswith("_") else key == start for start in starts)
 
 
-def check_keys_take_effect(resolved: Resolved, origin: Origin) -> None:
+def check_keys_take_effect(spec: RunSpec) -> None:
     """Refuse them. It is only a warning where the key has a use elsewhere, or cannot be taken back."""
-    request, given = origin.request, origin.request.settings
-    stored = make_recipe(origin.stored.settings).settings() if origin.stored else {}
+    request, given = spec.request, spec.request.settings
+    stored = make_recipe(spec.stored.settings).settings() if spec.stored else {}
     # A stored recipe, given again, spells out every default.
     is_whole = all(key in given for key in KEY_TYPES if key.startswith("optimizer."))
     told = set()
-    for idle in _rules(resolved):
+    for idle in _rules(spec):
         for key in [key for key in given if idle.holds(key) and key not in told and not is_whole]:
             if given[key] in (None, []):
                 continue
@@ -57,19 +60,19 @@ def check_model_keys(given: Settings, config: ModelConfig) -> None:
             raise UserError(f"{key} has no effect {idle.reason}.")
 
 
-def _rules(resolved: Resolved) -> Iterator[_Idle]:
-    yield from _of_training(resolved)
-    yield from _of_optimizer(resolved)
-    if not (resolved.request.parts or resolved.request.task):  # The user's code may read any field.
-        yield from _of_model(resolved.recipe.model)
+def _rules(spec: RunSpec) -> Iterator[_Idle]:
+    yield from _of_training(spec)
+    yield from _of_optimizer(spec)
+    if not (spec.request.parts or spec.request.task):  # The user's code may read any field.
+        yield from _of_model(spec.recipe.model)
 
 
-def _of_training(resolved: Resolved) -> Iterator[_Idle]:
-    recipe, given = resolved.recipe, resolved.request.settings
+def _of_training(spec: RunSpec) -> Iterator[_Idle]:
+    recipe, given = spec.recipe, spec.request.settings
     if not recipe.lora.rank:
         yield _Idle("lora", "alpha targets", "lora.rank", "without lora.rank, so every weight would train")
     with_teacher = " with a teacher" if recipe.teacher else ""
-    unheeded = {*DataTask.loss_keys, *TaskSettings.model_fields} - DataTask.keys_of(resolved.task)
+    unheeded = {*LOSS_KEYS, *SETTING_TYPES} - {*loss_keys_of(spec.task), *all_settings(spec.task)}
     yield _Idle("train", " ".join(unheeded), "task", f"on the task {recipe.task}{with_teacher}")
     if recipe.train.loss:
         yield _Idle("train", "label_smoothing", "train.loss", "beside a loss of your own")
@@ -86,19 +89,21 @@ def _of_training(resolved: Resolved) -> Iterator[_Idle]:
     if given.get("train.batch_size"):
         yield _Idle("train", "batch_tokens", "train.batch_size", "beside train.batch_size, which wins", True)
     if recipe.data.function:
-        reading = "weights columns encoding header delimiter quote escape quoted tokenized stream"
+        reading = " ".join(Data.model_fields.keys() - {"function", "valid_function"})
         yield _Idle("data", reading, "data.function", "on a function's batches")
         yield _Idle("train", "batch_tokens", "data.function", "on a function's batches", True)
+    if not (recipe.model.encoder_layers and recipe.model.layers):
+        yield _Idle("data", "prefix", "task", "without an encoder and a decoder")
     if not recipe.tokenizer.is_learnt or recipe.teacher:
         yield _Idle("tokenizer", "vocab_size", "", "where no tokenizer is learnt", True)
     if not recipe.parallel.coordinator:
         yield _Idle("parallel", "processes process_id", "", "without parallel.coordinator")
 
 
-def _of_optimizer(resolved: Resolved) -> Iterator[_Idle]:
-    config, own = resolved.recipe.optimizer, resolved.request.functions.get("optimizer.function")
+def _of_optimizer(spec: RunSpec) -> Iterator[_Idle]:
+    config, own = spec.recipe.optimizer, spec.request.functions.get("optimizer.function")
     adam, muon = "beta1 beta2 epsilon", "adam_learning_rate momentum"
-    roles = {role_of(spec) for spec in flatten(resolved.workload.trained).values()}
+    roles = {role_of(param) for param in flatten(spec.workload.trained).values()}
     if own is not None:
         reason = "beside an optimizer of your own"
         yield _Idle("optimizer", f"kind weight_decay {adam} {muon}", "optimizer.function", reason)

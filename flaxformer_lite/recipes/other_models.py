@@ -7,24 +7,24 @@ from flaxformer_lite.addresses import is_remote
 from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.inference.loading import open_model
 from flaxformer_lite.model.parts import Parts
-from flaxformer_lite.recipes.stages import Resolved
+from flaxformer_lite.recipes.spec import RunSpec
 from flaxformer_lite.storage.checkpoints import folders
 from flaxformer_lite.storage.directory import RunDirectory, Start
 from flaxformer_lite.tasks.distillation import TEACHER
 
 
-def checked_fingerprints(resolved: Resolved, run: RunDirectory) -> dict[str, str]:
+def checked_fingerprints(spec: RunSpec, run: RunDirectory) -> dict[str, str]:
     """Return the fingerprints for the run to store, and refuse a model that has changed since it began."""
-    found = {f"frozen.{name}": model.fingerprint() for name, model in resolved.frozen.items() if model}
-    if resolved.stored is None:
-        return found | ({"init": resolved.start_from.fingerprint()} if resolved.start_from else {})
-    start = resolved.stored.start
+    found = {f"frozen.{name}": model.fingerprint() for name, model in spec.frozen.items() if model}
+    if spec.stored is None:
+        return found | ({"init": spec.start_from.fingerprint()} if spec.start_from else {})
+    start = spec.stored.start
     # Runs without fingerprints have only the teacher's step to go by.
-    if start.teacher_step not in (None, resolved.start.teacher_step):
+    if start.teacher_step not in (None, spec.start.teacher_step):
         raise _changed(run, f"frozen.{TEACHER}")
     # A run that has a checkpoint does not need its starting model, so that is compared only if it is given.
-    request = resolved.request
-    init = request.settings.get("init") if folders(run) else resolved.recipe.init
+    request = spec.request
+    init = request.settings.get("init") if folders(run) else spec.recipe.init
     check_unchanged(run, start, found | fingerprints_by_name(init, None, request.parts))
     return start.fingerprints | found
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from flaxformer_lite.addresses import is_remote
-from flaxformer_lite.data.dataset import RECORDS
 from flaxformer_lite.data.files import open_file
+from flaxformer_lite.data.locations import RECORDS
 from flaxformer_lite.data.readers.in_memory import InMemory
 from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.inference.loading import name_in_memory
@@ -24,10 +24,10 @@ from flaxformer_lite.inference.model import Model
 from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.parts import Parts, checked_parts
 from flaxformer_lite.model.presets import PRESETS
-from flaxformer_lite.recipes.schema import FUNCTION_KEYS, checked_settings
-from flaxformer_lite.storage.directory import FORMAT
+from flaxformer_lite.recipes.schema import FUNCTION_KEYS, checked_settings, is_task_key
 from flaxformer_lite.storage.functions import names_of
-from flaxformer_lite.tasks.data_task import Settings
+from flaxformer_lite.tasks.facts import Settings
+from flaxformer_lite.tasks.settings import setting_types, settings_of
 from flaxformer_lite.tasks.task import Task
 
 Location = str | os.PathLike
@@ -54,8 +54,8 @@ class Request:
     records: Mapping[str, InMemory] = dataclasses.field(default_factory=dict)
     model: Model | None = None
     """The model to start from, if it has no folder."""
-    defaults_of_format: int = FORMAT
-    """A sweep keeps the defaults that it began with, so that its trials can be compared."""
+    kept_defaults: Settings = dataclasses.field(default_factory=dict)
+    """Defaults of an earlier release, which a sweep keeps so that its trials can be compared."""
     overriding: frozenset[str] = frozenset()
     """The keys that were given beside the recipe, and not in it."""
     is_trial: bool = False
@@ -72,11 +72,22 @@ class Request:
 
     @property
     def task(self) -> Task | None:
-        """The user's own."""
+        """Return the user's own task, if there is one."""
         return self.functions.get("task")
 
+    @property
+    def own_settings(self) -> Settings:
+        """Return the settings that the user's task has by itself."""
+        own = {f"train.{name}": x for name, x in settings_of(self.task).items()} if self.task else {}
+        return plain({key: value for key, value in own.items() if is_task_key(key)})
+
+    @property
+    def task_defaults(self) -> Settings:
+        defaults = parse_overrides(self.task.defaults) if self.task else {}
+        return self.own_settings | checked_settings(defaults, _own_types(self.task))
+
     def rewards(self, names: str | None) -> tuple[Any, ...]:
-        """The user's functions, and the names of built-in ones."""
+        """Return the user's reward functions, and the names of built-in ones."""
         return self.functions.get("reward") or tuple(filter(None, (names or "").split(",")))
 
 
@@ -132,7 +143,15 @@ def make_request(
             raise UserError(f"{key} must be a function, and {settings[key]} is not.")
     if "task" in objects:
         objects["task"] = _checked_task(objects["task"], settings["task"])
+    settings |= checked_settings(
+        {k: x for k, x in settings.items() if is_task_key(k)}, _own_types(objects.get("task"))
+    )
     return Request(settings, objects, records, model, overriding=frozenset(changes), teacher=in_memory)
+
+
+def _own_types(task: Task | None) -> dict[str, Any]:
+    types = {f"train.{name}": kind for name, kind in setting_types(task).items()} if task else {}
+    return {key: kind for key, kind in types.items() if is_task_key(key)}
 
 
 def own_code(key: str, name: str | None) -> str | None:

@@ -14,8 +14,8 @@ from flaxformer_lite.hardware.process import Parallel
 from flaxformer_lite.layers.parameters import flatten, unflatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import PART_NAMES
-from flaxformer_lite.tasks import TaskSettings
-from flaxformer_lite.tasks.data_task import Settings
+from flaxformer_lite.tasks import SETTING_DEFAULTS, SETTING_TYPES
+from flaxformer_lite.tasks.facts import Settings
 from flaxformer_lite.training.lora import Lora
 from flaxformer_lite.training.optimizers import OptimizerConfig
 
@@ -41,8 +41,8 @@ class TokenizerSettings(Section, frozen=True):
         return self.kind in ("sentencepiece", "words") and not self.path
 
 
-class Train(Section, TaskSettings, frozen=True):
-    """What is None here is fitted to the data before a run starts."""
+class Train(Section, frozen=True, extra="allow"):
+    """What is None here is fitted to the data before a run starts. Other keys are the settings of tasks."""
 
     steps: Count | None = None
     epochs: Annotated[float, Field(gt=0, le=2**31)] | None = None
@@ -65,6 +65,15 @@ class Train(Section, TaskSettings, frozen=True):
     wandb: str | None = None
     profile: Count | None = None
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_task_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: list(x) if isinstance(x, tuple) else x for name, x in SETTING_DEFAULTS.items()} | values
+
+    @property
+    def task_settings(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
 
 class Recipe(Section, frozen=True):
     preset: str | None = None
@@ -76,7 +85,7 @@ class Recipe(Section, frozen=True):
     tokenizer: TokenizerSettings = TokenizerSettings()
     model: ModelConfig
     parts: dict[str, str] = {}
-    train: Train = Train()
+    train: Train = Train.model_validate({})
     optimizer: OptimizerConfig = OptimizerConfig()
     lora: Lora = Lora()
     parallel: Parallel = Parallel()
@@ -122,20 +131,32 @@ KEY_TYPES: dict[str, Any] = {
         for section, kind in SECTIONS.items()
         for name, field in kind.model_fields.items()
     },
+    **{f"train.{name}": kind for name, kind in SETTING_TYPES.items()},
 }
 
 
-def checked_settings(settings: Mapping[str, Any]) -> Settings:
-    """Convert each value to its key's type, so that `"3e-4"` is a number and `"True"` a truth value."""
-    return {key: _checked(key, value) for key, value in settings.items()}
+def checked_settings(settings: Mapping[str, Any], own_types: Mapping[str, Any] | None = None) -> Settings:
+    """Convert each value to its key's type, so that `"3e-4"` is a number and `"True"` a truth value.
+
+    `own_types` has the keys of the user's task. Until that is known, keys that a task may have are let pass.
+    """
+    types = KEY_TYPES | dict(own_types or {})
+    return {
+        key: value if own_types is None and is_task_key(key) else _checked(key, value, types)
+        for key, value in settings.items()
+    }
 
 
-def _checked(key: str, value: Any) -> Any:
-    if key not in KEY_TYPES:
-        elsewhere = [known for known in KEY_TYPES if known.rpartition(".")[2] == key.rpartition(".")[2]]
-        hint = f"Did you mean {' or '.join(elsewhere)}?" if elsewhere else suggestion(key, KEY_TYPES)
+def is_task_key(key: str) -> bool:
+    return key.startswith("train.") and key.removeprefix("train.") not in Train.model_fields
+
+
+def _checked(key: str, value: Any, types: Mapping[str, Any]) -> Any:
+    if key not in types:
+        elsewhere = [known for known in types if known.rpartition(".")[2] == key.rpartition(".")[2]]
+        hint = f"Did you mean {' or '.join(elsewhere)}?" if elsewhere else suggestion(key, types)
         raise UserError(f"There is no setting {key!r}. {hint}")
-    adapter = pydantic.TypeAdapter(KEY_TYPES[key], config=pydantic.ConfigDict(allow_inf_nan=False))
+    adapter = pydantic.TypeAdapter(types[key], config=pydantic.ConfigDict(allow_inf_nan=False))
     readings = [value]
     if isinstance(value, str):
         readings += [value.lower(), *([None] if value.lower() in ("none", "null") else [])]
@@ -171,7 +192,7 @@ def make_recipe(settings: Settings) -> Recipe:
 
 
 def section(kind: type[Kind], settings: Settings) -> Kind:
-    """One section alone, for while the others are still being fitted."""
+    """Validate one section alone, where it is needed before the others are known."""
     name = next((name for name, known in SECTIONS.items() if known is kind), "model")
     return _validated(kind, unflatten(settings).get(name, {}))
 

@@ -9,7 +9,7 @@ from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.recipes.request import TRAINING_FILES, VALIDATION_FILES, override
 from flaxformer_lite.recipes.schema import section
 from flaxformer_lite.storage.directory import RunDirectory
-from flaxformer_lite.tasks.data_task import Settings
+from flaxformer_lite.tasks.facts import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from flaxformer_lite.inference.stored import StoredModel
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.storing import check_parts
 from flaxformer_lite.recipes.request import Request
-from flaxformer_lite.tasks.data_task import Settings
+from flaxformer_lite.tasks.facts import Settings
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 

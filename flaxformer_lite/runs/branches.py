@@ -58,7 +58,7 @@ class Branch:
             raise UserError(
                 f"A branch at step {self.step:,} needs a train.steps beyond that, not {plan.steps:,}."
             )
-        recipes, steps = (make_recipe(stored.settings), plan.resolved.recipe), np.arange(self.step)
+        recipes, steps = (make_recipe(stored.settings), plan.spec.recipe), np.arange(self.step)
         was, would_be = (
             each.optimizer.learning_rate * rate_factor(each.optimizer, each.train.steps or 0, steps, np)
             for each in recipes

@@ -20,15 +20,14 @@ from flaxformer_lite.model.precision import compute_dtype
 from flaxformer_lite.model.presets import PRESETS
 from flaxformer_lite.model.specs import active_size, count_parameters
 from flaxformer_lite.pretrained.writing import nearest_family
+from flaxformer_lite.recipes.completing import complete
 from flaxformer_lite.recipes.request import Location, Overrides, Request, make_request, override
 from flaxformer_lite.recipes.resolving import resolve
 from flaxformer_lite.recipes.schema import FUNCTION_KEYS, make_recipe, section
-from flaxformer_lite.recipes.stages import Resolved
-from flaxformer_lite.runs.placement import choose_strategy
-from flaxformer_lite.runs.plan import Plan
+from flaxformer_lite.recipes.spec import RunSpec
+from flaxformer_lite.runs.plan import Plan, plan_draft
 from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.tasks import TASKS
-from flaxformer_lite.tasks.distillation import OnPolicyDistillation
 from flaxformer_lite.training.costs import cache_bytes, check_tensor, training_kernel
 
 logger = logging.getLogger(__name__)
@@ -55,28 +54,24 @@ def describe(
         data.function or (data.paths and all(os.path.exists(os.path.expanduser(p)) for p in data.paths))
     )
     if on is None:
-        resolved = resolve(
-            request, lambda _: max(1, devices // parallel.tensor), read_data=is_here, tokenize=False
+        spec = complete(
+            resolve(request, read_data=is_here), max(1, devices // parallel.tensor), tokenize=False
         )
-        check_tensor(parallel.tensor, resolved.recipe.model, devices, "parallel.tensor")
+        check_tensor(parallel.tensor, spec.recipe.model, devices, "parallel.tensor")
         layout = Layout.over(
             devices, tensor=parallel.tensor, fsdp=parallel.strategy not in ("single", "pmap")
         )
-        return _counts(
-            resolved, layout, devices, layout.row_shards * (resolved.recipe.train.microbatches or 1)
-        )
+        return _counts(spec, layout, devices, layout.row_shards * (spec.recipe.train.microbatches or 1))
 
     with targeting(target := described_target(on)):
         if devices not in (1, len(target.devices)):
             raise UserError(f"{on} has {len(target.devices)} device(s), so leave out {argument('devices')}.")
         if data.paths and not is_here:
             logger.warning("The recipe's data is not on this machine, so the step is compiled for full rows.")
-        plan = Plan(
-            resolve(request, lambda work: choose_strategy(work, parallel).row_shards, read_data=is_here)
-        )
+        plan = plan_draft(resolve(request, read_data=is_here))
         strategy = plan.strategy
         counts = _counts(
-            plan.resolved, strategy.layout, len(strategy.devices), strategy.row_shards * plan.microbatches
+            plan.spec, strategy.layout, len(strategy.devices), strategy.row_shards * plan.microbatches
         )
         return counts | {"compiled": _compiled(plan, on)}
 
@@ -102,18 +97,21 @@ def _request(name: str, overrides: Overrides | None, parts: Parts | None) -> Req
         own |= {"reward": "answer", "train.reward_weights": []}
     if stored["teacher"] and not os.path.isdir(stored["teacher"]):
         logger.warning(f"The teacher, {stored['teacher']}, is not a folder here, so it is not counted.")
-        own |= {"teacher": None, "task": None if name == OnPolicyDistillation.name else name}
+        own |= {
+            "teacher": None,
+            "task": None if name in TASKS and "teacher" in TASKS[name].needs else own["task"],
+        }
     return dataclasses.replace(request, settings=override(own, request.settings))
 
 
-def _counts(resolved: Resolved, layout: Layout, devices: int, pieces: int) -> dict[str, Any]:
-    recipe, workload, length = resolved.recipe, resolved.workload, resolved.train_rows.length
+def _counts(spec: RunSpec, layout: Layout, devices: int, pieces: int) -> dict[str, Any]:
+    recipe, workload, length = spec.recipe, spec.workload, spec.train_rows.length
     config, rows = recipe.model, -(-(recipe.train.batch_size or 1) // pieces)
-    memory = workload.memory(layout, rows=rows, length=length, packed=resolved.train_rows.packed)
+    memory = workload.memory(layout, rows=rows, length=length, packed=spec.train_rows.packed)
     family, changes = nearest_family(config)
     return {
         "parameters": count_parameters(workload.specs),
-        "active_parameters": sum(active_size(config, spec) for spec in flatten(workload.specs).values()),
+        "active_parameters": sum(active_size(config, param) for param in flatten(workload.specs).values()),
         "flops_per_token": workload.flops_per_token(length),
         "devices": devices,
         "rows_per_device": rows,
@@ -126,7 +124,7 @@ def _counts(resolved: Resolved, layout: Layout, devices: int, pieces: int) -> di
 
 
 def _compiled(plan: Plan, on: str) -> dict[str, Any]:
-    target, config, rows = current_target(), plan.objective.config, plan.resolved.train_rows
+    target, config, rows = current_target(), plan.objective.config, plan.spec.train_rows
     logger.info(
         f"Compiling the training step for {len(plan.strategy.devices)} × {target.kind}. "
         "This can take minutes."
@@ -135,7 +133,7 @@ def _compiled(plan: Plan, on: str) -> dict[str, Any]:
     return {
         "device": on,
         "kernel": "own"
-        if plan.resolved.workload.own_attention
+        if plan.spec.workload.own_attention
         else training_kernel(config, rows.length, packed=rows.packed),
         "dtype": compute_dtype(config).name,
         "strategy": plan.strategy.name,

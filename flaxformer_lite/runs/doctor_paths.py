@@ -14,7 +14,6 @@ import optax
 from jaxtyping import Float
 
 from flaxformer_lite.data.batches import Arrays
-from flaxformer_lite.hardware.process import Parallel
 from flaxformer_lite.hardware.target import Target, current_target, targeting
 from flaxformer_lite.inference.loading import load_model
 from flaxformer_lite.inference.model import decoder_of
@@ -26,8 +25,7 @@ from flaxformer_lite.model.transformer import forward
 from flaxformer_lite.recipes.request import Request, make_request
 from flaxformer_lite.recipes.resolving import resolve
 from flaxformer_lite.runs.loop import run_training
-from flaxformer_lite.runs.placement import choose_strategy
-from flaxformer_lite.runs.plan import Plan, plan_training
+from flaxformer_lite.runs.plan import plan_draft, plan_training
 from flaxformer_lite.runs.trainer import Trainer
 from flaxformer_lite.storage.directory import RunDirectory
 
@@ -202,7 +200,7 @@ def time_gpt2() -> dict[str, Any]:
     target = current_target()
     rows, steps = (1, 2) if target.is_cpu else (16 * len(target.devices), 10)
     request = make_request("gpt2", {"optimizer.kind": "adamw", "train.batch_size": rows, "train.steps": 1000})
-    plan = Plan(resolve(request, lambda work: choose_strategy(work, Parallel()).row_shards, read_data=False))
+    plan = plan_draft(resolve(request, read_data=False))
     trainer = Trainer(plan, None, Path())
     trainer.read(trainer.step(0, 0))
     start = time.perf_counter()

@@ -1,6 +1,7 @@
 """All that comes before a run's first step, with two examples as the model will see them."""
 
 import itertools
+import logging
 import textwrap
 from typing import Any
 
@@ -13,8 +14,10 @@ from flaxformer_lite.runs.branches import Branch
 from flaxformer_lite.runs.plan import plan_training
 from flaxformer_lite.runs.understanding import Json, in_words, understood
 from flaxformer_lite.storage.directory import RunDirectory
-from flaxformer_lite.tasks.task import NoWeightsError
+from flaxformer_lite.tasks.facts import NoWeightsError
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 def dry_run(request: Request, run: RunDirectory, branch: Branch | None = None) -> Json:
@@ -23,20 +26,22 @@ def dry_run(request: Request, run: RunDirectory, branch: Branch | None = None) -
     plan = plan_training(request, origin := branch.origin_of(run) if branch else run)
     if branch and origin is not run:
         branch.check(plan, origin.read_config())
+    for notice in plan.spec.changes.values():
+        logger.warning(notice)
     try:
         batch = plan.first_batch()
     except NoWeightsError:
         batch = plan.batch(0, 0)
-    tokenizer, shape = plan.resolved.tokenizer, batch["rows"].shape
+    tokenizer, shape = plan.spec.tokenizer, batch["rows"].shape
     assert tokenizer is not None
     rows = (
         {name: x[place] for name, x in batch.items() if name != "rows" and name[0] != "_"}
         for place in np.ndindex(shape)
     )
     examples = (
-        _shown(example, tokenizer, plan.resolved.recipe.model)
+        _shown(example, tokenizer, plan.spec.recipe.model)
         for row in rows
-        for example in plan.resolved.reader.examples_in(row)
+        for example in plan.spec.task.examples_in(row)
         if example["weights"].any()
     )
     return understood(plan) | {"examples": list(itertools.islice(examples, 2))}
@@ -57,11 +62,10 @@ def _shown(example: Arrays, tokenizer: Tokenizer, config: ModelConfig) -> Json:
     if "pixels" in example:
         del example["pixels"]
         shown["picture"] = f"{config.picture_size} × {config.picture_size} pixels"
-    if "scores" in example:
+    if "scores" in example and config.labels:
         shown["score"] = f"⟦{example.pop('scores')[-1]:g}⟧"
-        del example["targets"]
-    if config.labels and "targets" in example:
-        shown["label"] = f"⟦{config.labels[example.pop('targets')[example['weights'].argmax()]]}⟧"
+    if config.labels and "labels" in example:
+        shown["label"] = f"⟦{config.labels[example.pop('labels')[-1]]}⟧"
     texts = {"source": _marked(example.pop("source"), None, tokenizer)} if "source" in example else {}
     for side in [name.removesuffix("tokens") for name in example if name.endswith("tokens")]:
         tokens, targets = example.pop(f"{side}tokens"), example.pop(f"{side}targets", None)
@@ -91,9 +95,9 @@ def _marked(tokens: np.ndarray, weights: np.ndarray | None, tokenizer: Tokenizer
     names |= {token: tokenizer.piece(token) for token in (*tokenizer.unused_ids, *tokenizer.end_ids)}
     names |= {} if tokenizer.kind == "ids" else {token: name for name, token in tokenizer.markers.items()}
     text, before = "", list[int]()
-    for counts, stretch in itertools.groupby(zip(ids, counted, strict=True), lambda pair: pair[1]):
+    for counts, span in itertools.groupby(zip(ids, counted, strict=True), lambda pair: pair[1]):
         written = ""
-        for is_named, group in itertools.groupby((token for token, _ in stretch), names.__contains__):
+        for is_named, group in itertools.groupby((token for token, _ in span), names.__contains__):
             if is_named:
                 written, before = written + "".join(names[token] for token in group), []
             else:  # Some tokenizers drop the space from the first token of a text.

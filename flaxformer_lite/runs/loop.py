@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from flaxformer_lite.data.streams.rows import StreamError
+from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.process import wait_for_all
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.parameters import flatten
@@ -18,7 +19,7 @@ from flaxformer_lite.model.specs import count_parameters
 from flaxformer_lite.model.storing import as_dicts
 from flaxformer_lite.recipes.other_models import checked_fingerprints
 from flaxformer_lite.recipes.request import Request
-from flaxformer_lite.recipes.resuming import rescales_validation
+from flaxformer_lite.recipes.resuming import check_has_steps_left, rescales_validation
 from flaxformer_lite.recipes.secrets import remove_stored_secrets
 from flaxformer_lite.runs.branches import Branch
 from flaxformer_lite.runs.events import Callback, Event
@@ -29,12 +30,18 @@ from flaxformer_lite.runs.plan import Plan, plan_training
 from flaxformer_lite.runs.progress import DivergedError, Progress, Speedometer
 from flaxformer_lite.runs.trainer import Trainer
 from flaxformer_lite.runs.understanding import in_words, understood
+from flaxformer_lite.runs.upgrading import gets_other_tokens
 from flaxformer_lite.storage import checkpoints
 from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.storage.functions import arguments_fingerprint, code_fingerprint
 from flaxformer_lite.storage.snapshot import discard, read_progress
+from flaxformer_lite.storage.upgrade import upgraded_progress
+from flaxformer_lite.tasks.combined import reader_names
+from flaxformer_lite.tasks.facts import Examples, Scoring
 from flaxformer_lite.tasks.label_scores import warn_if_no_better
 from flaxformer_lite.tasks.rewards import RewardError
+from flaxformer_lite.tasks.scoring import examples_of
+from flaxformer_lite.tasks.task import overrides
 from flaxformer_lite.training.network import TASK
 from flaxformer_lite.training.objective import Sums
 from flaxformer_lite.training.optimizers import follows_schedule, rate_factor
@@ -59,7 +66,7 @@ def run_training(
     with run.training(), explaining_memory():
         origin = branch.origin_of(run) if branch else run
         plan = plan_training(request, origin)
-        fingerprints = checked_fingerprints(plan.resolved, origin)
+        fingerprints = checked_fingerprints(plan.spec, origin)
         wait_for_all("planned")
         if leads:
             _prepare(run, plan, None if origin is run else branch)
@@ -72,7 +79,7 @@ def run_training(
 
 
 def _prepare(run: RunDirectory, plan: Plan, branch: Branch | None) -> None:
-    stored = plan.resolved.stored
+    stored = plan.spec.stored
     if branch and stored:
         branch.check(plan, stored)
     run.store.claim()
@@ -94,38 +101,45 @@ class _Loop:
     ) -> None:
         self.fingerprints = fingerprints
         self.plan, self.directory, self.callbacks, self.views = plan, run, callbacks, views
-        self.resolved, self.settings, self.leads = (
-            plan.resolved,
-            plan.resolved.recipe.train,
+        self.spec, self.settings, self.leads = (
+            plan.spec,
+            plan.spec.recipe.train,
             jax.process_index() == 0,
         )
         self.newest = next(iter(checkpoints.folders(run)), None)
-        self.progress = Progress(**read_progress(self.newest)) if self.newest else Progress()
-        if self.newest and not self.progress.rows:  # Format 1 did not count them.
-            self.progress.rows = self.progress.step * run.read_config().settings["train.batch_size"]
-        resolved, peak = self.resolved, current_target().peak_flops
-        self.flops = (
-            resolved.workload.flops_per_token(resolved.train_rows.length) // resolved.reader.sequences
-        )
+        spec, peak, self.progress = self.spec, current_target().peak_flops, Progress()
+        if self.newest and spec.stored:
+            size = spec.stored.settings["train.batch_size"]
+            self.progress = Progress(**upgraded_progress(read_progress(self.newest), size))
+        self.flops = spec.workload.flops_per_token(spec.train_rows.length) // spec.task.sequences
         self.speed = Speedometer(peak and peak * len(plan.strategy.devices) / self.flops)
-        self.feed = Feed(resolved.train_rows, self.progress.streams, self.progress.rows)
+        self.restarted_at = spec.stored.data_restarted_at if spec.stored else None
+        if spec.stored and spec.data.fingerprints["training"] != spec.stored.text["training"]:
+            self.restarted_at = self.progress.step
+        positions = None if self.restarted_at == self.progress.step else self.progress.streams
+        self.feed = Feed(spec.train_rows, positions, self.progress.rows)
         self.saved = self.progress.step
         self.running: Sums | None = None
         self.stops, self.asked_to_log = StopRequests(), dict[str, float]()
-        valid_text, valid_rows = resolved.validation[0]
-        self.validator = resolved.reader.validator(valid_text, valid_rows, resolved.recipe.data)
-        self.prompts = resolved.reader.held_out_prompts(valid_text)
+        self.examples: Examples | None = None
+        valid = spec.validation[0][0]
+        self.prompts = []
+        if overrides(spec.task, "closing_prompts"):
+            self.prompts = valid.remember(
+                f"closing {spec.task.name}", lambda: spec.task.closing_prompts(valid)
+            )
 
     @property
     def _owes_validation(self) -> bool:
         """Whether a reward failed while the newest checkpoint was being validated."""
         step, every = self.progress.step, self.settings.checkpoint_every or self.plan.steps
         is_due = self.newest is not None and (step == self.plan.steps or step % every == 0)
-        return is_due and self.progress.valid_loss is None and bool(self.resolved.recipe.reward)
+        return is_due and self.progress.valid_loss is None and bool(self.spec.recipe.reward)
 
     def run(self) -> None:
         run, step = self.directory, self.progress.step
         if step >= self.plan.steps and not self._owes_validation:
+            check_has_steps_left(self.spec.changes, run, step, self.plan.steps)
             logger.warning(f"{run.name} has already trained for {step} steps. Raise train.steps to go on.")
         else:
             with checkpoints.Saver(run) as saver:
@@ -145,59 +159,97 @@ class _Loop:
             self._tell("finish", metrics, samples=self.prompts)
 
     def _start(self, saver: checkpoints.Saver) -> Trainer:
-        run, resolved, strategy = self.directory, self.resolved, self.plan.strategy
+        run, spec, strategy = self.directory, self.spec, self.plan.strategy
         base = run.path / "base"
+        is_rescaled = self._announce_changes()
+        if overrides(spec.task, "metrics"):  # Now, so that the user's files are not needed again.
+            options = Scoring(tokenized=spec.recipe.data.tokenized, seed=self.settings.seed)
+            self.examples = examples_of(
+                *spec.validation[0], options, spec.task.validated_examples, is_validation=True
+            )
         if self.leads:
-            self._write_config()
+            self._write_config(is_rescaled)
             run.rewind_metrics(self.progress.step if self.newest else -1)
-            if not resolved.stored:
+            if not spec.stored:
                 discard(base)  # From an attempt that never reached a checkpoint.
             for line in in_words(understood(self.plan)):
                 logger.info(line)
             if self.newest:
                 logger.info(f"Resuming {run.name} from step {self.progress.step}.")
-            self._tell("start", {"parameters": count_parameters(resolved.workload.specs)})
+            self._tell("start", {"parameters": count_parameters(spec.workload.specs)})
         wait_for_all("configured")
         newest = self.newest and run.store.fetched(self.newest)
         trainer = Trainer(self.plan, newest, run.store.fetched(base), self.progress.loss_scale)
         trainer.check_rows_are_apart(self.progress.rows)
-        if resolved.workload.keeps_base and not resolved.stored:
+        if spec.workload.keeps_base and not spec.stored:
             saver.save(base, {"params": as_dicts(strategy.gather(trainer.base))}, {})
-        if resolved.recipe.init and not self.newest:
+        if spec.recipe.init and not self.newest:
             self._validate(trainer)  # What fine-tuning has to beat.
         if self.newest and self._owes_validation:
             self._validate(trainer)
             saver.amend(self.newest, dataclasses.asdict(self.progress))
         return trainer
 
-    def _write_config(self) -> None:
-        resolved, functions, step = self.resolved, self.resolved.request.functions, self.progress.step
-        assert resolved.tokenizer is not None
-        changes = [old for old in resolved.stored.rescaled_after if old <= step] if resolved.stored else []
-        if resolved.stored and rescales_validation(
-            resolved.recipe, resolved.task, resolved.request, resolved.stored
-        ):
-            changes.append(step)
-            logger.warning(
-                "The validation loss now measures something else, so the best checkpoint is chosen among "
-                f"those after step {step:,}."
+    def _announce_changes(self) -> bool:
+        """Say what differs from the stored run, and return whether validation now measures something else."""
+        spec, run, step = self.spec, self.directory, self.progress.step
+        if spec.stored is None:
+            return False
+        notices, afresh = (
+            list(spec.changes.values()),
+            f"the best checkpoint is chosen among those after step {step:,}.",
+        )
+        is_rescaled = rescales_validation(spec.recipe, spec.task, spec.request, spec.stored)
+        is_unchecked = (
+            self.progress.is_upgraded and not is_rescaled and step not in spec.stored.rescaled_after
+        )
+        if spec.data.has_changed or (is_unchecked and gets_other_tokens(self.plan, run, self.progress)):
+            is_rescaled = True
+            notices.append(
+                f"{run.name} began under an earlier release, and its data now gives other tokens. It goes on "
+                f"from its weights, and {afresh}"
             )
-        branch = self.directory.read_config().start.branch if resolved.stored else None
-        own = flatten(resolved.workload.trained.get(TASK, {}))
-        self.directory.write_config(
-            resolved.recipe.settings(),
-            resolved.tokenizer,
-            text=resolved.data.fingerprints,
-            task=resolved.reader.name,
-            task_shapes={path: spec.shape for path, spec in own.items()},
+            if spec.data.fingerprints["validation"] != spec.stored.text["validation"]:
+                notices.append("Its validation examples differ too, so it may have trained on some of them.")
+        elif is_rescaled:
+            notices.append(f"The validation loss now measures something else, so {afresh}")
+        for notice in notices if self.leads else ():
+            logger.warning(notice)
+        return is_rescaled
+
+    def _write_config(self, is_rescaled: bool) -> None:
+        spec, functions, step, run = (
+            self.spec,
+            self.spec.request.functions,
+            self.progress.step,
+            self.directory,
+        )
+        assert spec.tokenizer is not None
+        changes = [old for old in spec.stored.rescaled_after if old <= step] if spec.stored else []
+        branch = run.read_config().start.branch if spec.stored else None
+        own, readers = (
+            flatten(spec.workload.trained.get(TASK, {})),
+            reader_names(spec.task, len(spec.validation)),
+        )
+        kept = {"began_in_format", "roles_by_rank", "held_out_at_even_steps"}
+        run.write_config(
+            spec.recipe.settings(),
+            spec.tokenizer,
+            **spec.stored.model_dump(include=kept) if spec.stored else {},
+            text=spec.data.fingerprints,
+            task=readers[0],
+            readers=readers,
+            task_defaults={key.removeprefix("train."): x for key, x in spec.request.own_settings.items()},
+            task_shapes={path: param.shape for path, param in own.items()},
             code={key: code_fingerprint(function) for key, function in functions.items()},
             arguments={key: arguments_fingerprint(function) for key, function in functions.items()},
-            start=resolved.start.model_copy(update=dict(branch=branch, fingerprints=self.fingerprints)),
-            rescaled_after=changes,
-            began_in_format=resolved.began_in_format,
+            start=spec.start.model_copy(update=dict(branch=branch, fingerprints=self.fingerprints)),
+            rescaled_after=[*changes, step] if is_rescaled else changes,
+            data_restarted_at=self.restarted_at,
             flops_per_token=self.flops,
-            parameters=count_parameters(resolved.workload.specs),
+            parameters=count_parameters(spec.workload.specs),
         )
+        run.write_data_plan(spec.data.plan.model_dump(exclude_defaults=True) if spec.data.plan else None)
 
     def _steps(self, trainer: Trainer, saver: checkpoints.Saver) -> None:
         rows_seen, steps = self.progress.rows, self.plan.steps
@@ -230,7 +282,7 @@ class _Loop:
 
     def _save(self, trainer: Trainer, saver: checkpoints.Saver) -> None:
         self.saved = step = self.progress.step
-        self.progress.is_kept = self._keeps(step)
+        self.progress.is_kept, self.progress.is_upgraded = self._keeps(step), False
         self.progress.streams = self.feed.positions(self.progress.rows)
         self.progress.loss_scale = trainer.scaling.scale if trainer.scaling else None
         saver.save(
@@ -271,13 +323,13 @@ class _Loop:
 
     def _rate(self) -> dict[str, float]:
         """Return the learning rate of the last update, if the schedule is ours."""
-        config = self.resolved.recipe.optimizer
+        config = self.spec.recipe.optimizer
         factor = float(rate_factor(config, self.plan.steps, self.progress.step - 1, np))
-        is_ours = follows_schedule(self.resolved.request.functions.get("optimizer.function"))
+        is_ours = follows_schedule(self.spec.request.functions.get("optimizer.function"))
         return {"learning_rate": config.learning_rate * factor} if is_ours else {}
 
     def _validate(self, trainer: Trainer) -> None:
-        sources, data = self.resolved.validation, self.resolved.recipe.data
+        sources, data = self.spec.validation, self.spec.recipe.data
         each = [trainer.validate(rows) for _, rows in sources]
         weights = data.weights if len(sources) > 1 else None
         row = {
@@ -293,18 +345,22 @@ class _Loop:
             raise DivergedError(self.progress.step)
         self.progress.valid_loss = row["valid_loss"]
         self.progress.bits_per_byte = self._bits_per_byte([means["loss"] for means in each])
-        model = trainer.model()
-        samples: Sequence[tuple[str, str]] = ()
-        whole = self.plan.strategy.name == "pmap" or jax.process_count() == 1
-        if self.validator and self.leads and whole:
-            more, samples, self.progress.confusion = self.validator(model)
-            # A classifier of format 2 keeps the columns that it began with.
-            row |= {} if self.progress.confusion and self.resolved.began_in_format < 3 else more
+        model, samples, task = trainer.model(), trainer.samples, self.spec.task
+        has_whole_model = self.plan.strategy.name == "pmap" or jax.process_count() == 1
+        if self.examples is not None and self.leads and has_whole_model:
+            found = task.metrics(model, self.examples)
+            if not isinstance(found, Mapping):
+                raise UserError(f"A task's metrics() must return a dict of numbers, not {found!r}.")
+            samples, self.progress.confusion = found.get("samples", samples), found.get("confusion")
+            more: dict[str, Any] = {
+                f"valid_{name}": found.get(name) for name in task.validated_metrics or found
+            }
+            row |= {n: float(x) for n, x in more.items() if n not in row and hasattr(x, "__float__")}
         self._tell("validation", {"step": self.progress.step, **row}, model=model, samples=samples)
 
     def _bits_per_byte(self, losses: Sequence[float]) -> float | None:
         """Over all the validation text, if its targets spell text."""
-        rows = [rows for _, rows in self.resolved.validation]
+        rows = [rows for _, rows in self.spec.validation]
         if len(rows) != len(losses) or not all(each.bytes for each in rows):
             return None
         nats = sum(loss * each.tokens for loss, each in zip(losses, rows, strict=True))

@@ -40,6 +40,8 @@ class Progress:
     """Whether its checkpoint is never pruned."""
     streams: list[dict[str, Any]] | None = None
     loss_scale: float | None = None
+    is_upgraded: bool = False
+    """Whether it was read from an earlier release's checkpoint."""
 
     def add(self, sums: dict[str, float], *, batch_size: int, steps: int) -> float:
         """Account for one step, and return its tokens."""

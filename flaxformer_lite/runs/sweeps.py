@@ -14,7 +14,7 @@ from typing import Any
 import pydantic
 
 from flaxformer_lite.addresses import is_remote, redacted, shown
-from flaxformer_lite.data.listing import is_pinned
+from flaxformer_lite.data.locations import is_pinned
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError, argument, first_problem, suggestion
 from flaxformer_lite.hardware.process import Parallel, start_devices
@@ -39,13 +39,15 @@ from flaxformer_lite.recipes.schema import make_recipe, section
 from flaxformer_lite.recipes.secrets import remove_stored_secrets
 from flaxformer_lite.runs.events import Callback, Event
 from flaxformer_lite.runs.loop import run_training
+from flaxformer_lite.runs.plan import plan_draft
 from flaxformer_lite.runs.progress import DivergedError
 from flaxformer_lite.runs.spending import spent
 from flaxformer_lite.runs.sweep_tables import csv_table, markdown_table, summary
-from flaxformer_lite.storage.directory import FORMAT, RunConfig, RunDirectory
+from flaxformer_lite.storage.directory import RunConfig, RunDirectory
 from flaxformer_lite.storage.files import write_atomically
 from flaxformer_lite.storage.functions import code_fingerprint
-from flaxformer_lite.tasks.data_task import Settings
+from flaxformer_lite.storage.upgrade import FORMAT
+from flaxformer_lite.tasks.facts import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -145,10 +147,9 @@ class Sweep:
         seeds = list(dict.fromkeys(trial.folder.name for trial in self.trials))
         write_atomically(marker, json.dumps({"variants": folders, "seeds": seeds}))
         results: dict[str, list[dict[str, float] | None]] = {}
-        begun = (run for run in map(RunDirectory, self.out.glob("*/seed-*/")) if run.has_trained)
-        oldest = min((run.read_config().began_in_format for run in begun), default=FORMAT)
+        kept = self._earlier_defaults()
         for number, trial in enumerate(self.trials, 1):
-            request = dataclasses.replace(trial.request, defaults_of_format=oldest, is_trial=True)
+            request = dataclasses.replace(trial.request, kept_defaults=kept, is_trial=True)
             trial = dataclasses.replace(trial, request=request)
             logger.info(f"[{number}/{len(self.trials)}] {trial.variant}, {trial.folder.name}")
             if (result := self._result(trial, train)) and "flops" not in result and trial.folder.exists():
@@ -159,6 +160,30 @@ class Sweep:
         write_atomically(self.out / "results.csv", csv_table(rows))
         return rows
 
+    def _earlier_defaults(self) -> Settings:
+        """Find the defaults that have changed since the first trial ran, so that the rest get the same."""
+        begun = [trial for trial in self.trials if RunDirectory(trial.folder).has_trained]
+        if len(begun) in (0, len(self.trials)):
+            return {}
+        request, stored = begun[0].request, RunDirectory(begun[0].folder).read_config()
+        if stored.began_in_format == FORMAT:
+            return {}
+        lenient = dataclasses.replace(request, kept_defaults={"data.max_left_out": 1.0})
+        before, now = (
+            make_recipe(stored.settings).settings(),
+            plan_draft(resolve(lenient)).spec.recipe.settings(),
+        )
+        fitted = ("model.vocab_size", "train.checkpoint_every", "optimizer.warmup_steps")
+        keys = [
+            key for key in now if key.startswith(("train.", "optimizer.", "model.")) and key not in fitted
+        ]
+        changed = {
+            key: before.get(key)
+            for key in keys
+            if before.get(key) != now[key] and key not in request.settings
+        }
+        return changed | {"data.overlap": True, "data.max_left_out": 1.0}
+
     def _result(self, trial: Trial, train: Callable[..., None]) -> dict[str, float] | None:
         """Figures are reused only while the settings, the text and the user's code are what they were."""
         path, run, request = trial.folder.with_suffix(".json"), RunDirectory(trial.folder), trial.request
@@ -168,7 +193,7 @@ class Sweep:
             remove_stored_secrets(run)
             done.settings = redacted(done.settings)
             write_atomically(path, json.dumps(done.model_dump(), indent=2))
-        text = (_fingerprints(request) if done or run.has_trained else None) or (done and done.text)
+        text = (_fingerprints(request, run) if done or run.has_trained else None) or (done and done.text)
         record = _Record(
             settings=redacted(request.settings), result=None, text=text or None, code=code,
             measure=self.measure and code_fingerprint(self.measure),
@@ -258,13 +283,13 @@ def _read_record(path: Path) -> _Record:
         ) from error
 
 
-def _fingerprints(request: Request) -> dict[str, str] | None:
+def _fingerprints(request: Request, run: RunDirectory) -> dict[str, str] | None:
     """Fingerprint the data as it is now, or return None if its stored names must stand for it."""
     paths = section(Data, request.settings).paths
     is_ambiguous = any(shown(path) != path and not is_pinned(path) for path in paths)
     if not is_ambiguous and any(is_remote(p) or not os.path.exists(os.path.expanduser(p)) for p in paths):
         return None
-    return resolve(request, lambda _: 1, tokenize=False).data.fingerprints
+    return resolve(request, run if run.has_trained else None).data.fingerprints
 
 
 def _refuse_changes(trial: Trial, before: Settings, stored: RunConfig, now: _Record) -> None:

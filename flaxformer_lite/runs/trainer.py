@@ -22,7 +22,9 @@ from flaxformer_lite.model.storing import put
 from flaxformer_lite.runs.loss_scaling import LossScaling
 from flaxformer_lite.runs.plan import Plan
 from flaxformer_lite.storage.snapshot import read_arrays
-from flaxformer_lite.tasks.task import Step, overrides
+from flaxformer_lite.tasks.facts import Step
+from flaxformer_lite.tasks.scoring import task_batch
+from flaxformer_lite.tasks.task import overrides
 from flaxformer_lite.training.network import TASK
 from flaxformer_lite.training.objective import FROZEN, Sums
 
@@ -31,36 +33,38 @@ class Trainer:
     def __init__(
         self, plan: Plan, checkpoint: Path | None, base_folder: Path, loss_scale: float | None = None
     ) -> None:
-        self.plan, self.resolved, self.strategy = plan, plan.resolved, plan.strategy
+        self.plan, self.spec, self.strategy = plan, plan.spec, plan.strategy
         self.scaling = LossScaling(plan, loss_scale, self.read) if plan.is_float16 else None
-        workload, base = self.resolved.workload, dict[str, Any]()
+        workload, base = self.spec.workload, dict[str, Any]()
         own: Params = {}
         if workload.keeps_base:
-            if self.resolved.stored:
+            if self.spec.stored:
                 base = read_base(base_folder, workload.specs, self.strategy.layout, workload.base_dtype)
             else:
                 base, own = self._starting_params()
         others = {
             name: model.read(self.strategy.layout, model.dtype).params
-            for name, model in self.resolved.frozen.items()
+            for name, model in self.spec.frozen.items()
             if model
         }
         state = self._restored(checkpoint) if checkpoint else self._fresh(base, own)
         self.state, self.base, others = self.strategy.spread((state, base, others))
+        self.samples: list[tuple[str, str]] = []
+        """What the task showed of the newest validation."""
         self.updates = int(checkpoint.name) if checkpoint else 0
         self.frozen = self.base | ({FROZEN: others} if others else {})
 
     def _fresh(self, base: Params, learnt: Params) -> Any:
         """`learnt` are the task parameters of the starting model. Those that fit this task go on training."""
-        recipe, abstract = self.resolved.recipe, self.plan.abstract_state
+        recipe, abstract = self.spec.recipe, self.plan.abstract_state
         shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract)
-        if recipe.init and not self.resolved.tuning.freezes_base:
-            own = {name: specs for name, specs in self.resolved.workload.trained.items() if name == TASK}
+        if recipe.init and not self.spec.tuning.freezes_base:
+            own = {name: specs for name, specs in self.spec.workload.trained.items() if name == TASK}
             params, learnt = self._starting_params()
             params |= initialize(jax.random.key(recipe.train.seed), own, shardings=shardings.params)
         else:
             params = initialize(
-                jax.random.key(recipe.train.seed), self.resolved.workload.trained, shardings=shardings.params
+                jax.random.key(recipe.train.seed), self.spec.workload.trained, shardings=shardings.params
             )
             frozen = flatten(base)  # What trains whole beside the adapters starts as the base has it.
             params = unflatten(
@@ -69,7 +73,7 @@ class Trainer:
                     for path, x in flatten(params).items()
                 }
             )
-        if specs := flatten(self.resolved.workload.trained.get(TASK, {})):
+        if specs := flatten(self.spec.workload.trained.get(TASK, {})):
             fitting = {
                 path: put(self.strategy.layout, specs[path], np.array(array), np.float32)
                 for path, array in flatten(learnt).items()
@@ -97,16 +101,16 @@ class Trainer:
 
     def _starting_params(self) -> tuple[Params, Params]:
         """Return the parameters of the starting model, and those of its task."""
-        resolved, recipe, layout = self.resolved, self.resolved.recipe, self.strategy.layout
+        spec, recipe, layout = self.spec, self.spec.recipe, self.strategy.layout
         if not recipe.init:
-            specs = resolved.workload.specs
+            specs = spec.workload.specs
             shardings = jax.tree.map(layout.sharding, specs)
             return initialize(jax.random.key(recipe.train.seed), specs, shardings=shardings), {}
-        if (start := resolved.start_from) is None:  # Every checkpoint was damaged, so the run starts again.
-            parts = resolved.request.parts
-            start = open_model(resolved.request.model or recipe.init, parts=parts)
-            start = edited(start, recipe.model, parts, resolved.start.tokens, recipe.train.seed)
-        arrays = start.read(layout, resolved.tuning.base_dtype)
+        if (start := spec.start_from) is None:  # Every checkpoint was damaged, so the run starts again.
+            parts = spec.request.parts
+            start = open_model(spec.request.model or recipe.init, parts=parts)
+            start = edited(start, recipe.model, parts, spec.start.tokens, recipe.train.seed)
+        arrays = start.read(layout, spec.tuning.base_dtype)
         return arrays.params, arrays.task_params
 
     def step(self, step: int, rows_seen: int) -> Sums:
@@ -132,22 +136,23 @@ class Trainer:
         step = Step(
             number, self.plan.objective.seed, is_training, self.updates, self.plan.steps, self._for_step
         )
-        return self.plan.for_task(batch, step)
+        batch = task_batch(self.spec.task, batch, step)
+        if step.samples:
+            self.samples = step.samples
+        return batch
 
     def _for_step(self, name: str | None) -> Model:
         """The model that trains, or a frozen one."""
-        resolved, placed = self.resolved, self.strategy.for_decoding
+        spec, placed = self.spec, self.strategy.for_decoding
         if name is None:
             return self.model(placed)
-        if name not in resolved.frozen:
-            raise UserError(
-                f"The task's frozen() names no model {name!r}. {suggestion(name, resolved.frozen)}"
-            )
-        other, tokenizer = resolved.frozen[name], resolved.tokenizer
+        if name not in spec.frozen:
+            raise UserError(f"The task's frozen() names no model {name!r}. {suggestion(name, spec.frozen)}")
+        other, tokenizer = spec.frozen[name], spec.tokenizer
         assert tokenizer is not None
         arrays = functools.cache(lambda: placed(self.frozen[FROZEN][name] if other else self.base))
         if other is None:
-            return Model(LiveWeights(arrays, arrays), self._config, tokenizer, resolved.request.parts)
+            return Model(LiveWeights(arrays, arrays), self._config, tokenizer, spec.request.parts)
         return Model(LiveWeights(arrays, arrays), other.config, other.read_tokenizer(), other.parts)
 
     def _evaluated(self, batch: Arrays) -> dict[str, float]:
@@ -165,7 +170,7 @@ class Trainer:
 
     def check_rows_are_apart(self, rows_seen: int) -> None:
         """A loss that compares rows would otherwise depend, in silence, on how the batch is split."""
-        task, rows = self.resolved.request.task, self.plan.local_rows
+        task, rows = self.spec.request.task, self.plan.local_rows
         if (
             task is None
             or self.plan.objective.encode
@@ -209,14 +214,14 @@ class Trainer:
 
     def model(self, placed: Callable[[Any], Any] | None = None) -> Model:
         """The model as it stands, on the run's own arrays. Nothing is copied or merged until it is used."""
-        tokenizer, parts = self.resolved.tokenizer, self.resolved.request.parts
+        tokenizer, parts = self.spec.tokenizer, self.spec.request.parts
         assert tokenizer is not None
         held, specs, one_copy = (
             self.state.params,
-            self.resolved.workload.specs,
+            self.spec.workload.specs,
             placed or self.strategy.one_copy,
         )
-        tuning = self.resolved.tuning
+        tuning = self.spec.tuning
         base = self.base if tuning.freezes_base else {}
 
         def arrays() -> tuple[Params, Params]:
@@ -232,7 +237,7 @@ class Trainer:
 
         In the user's own optimizer two states may be alike, so there the names also hold places in chains.
         """
-        numbered = bool(self.resolved.recipe.optimizer.function)
+        numbered = bool(self.spec.recipe.optimizer.function)
 
         def name(path: tuple) -> str:
             words = [

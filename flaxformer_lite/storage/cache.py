@@ -1,7 +1,6 @@
 """The cache holds things that can be made again. Every entry has a checksum, and a damaged one is remade."""
 
 import contextlib
-import contextvars
 import hashlib
 import json
 import logging
@@ -21,9 +20,8 @@ from flaxformer_lite.storage.files import atomic_file, sha256_of
 
 logger = logging.getLogger(__name__)
 
-_VERSION = "3"
+_VERSION = "4"
 """Part of every entry's name. Change it when the same input would give another result."""
-_recorded = contextvars.ContextVar[list[tuple[int, str]] | None]("recorded", default=None)
 
 
 def cache_folder(name: str) -> Path:
@@ -50,25 +48,13 @@ def cached_array(key: str, dtype: Any, make: Callable[[], Iterable[Any]]) -> np.
 
 
 def remembered(key: str, compute: Callable[[], Any]) -> Any:
-    """Return what `compute` does, as JSON, computing it once for each key.
-
-    What it logs through `Notices` is stored too, and logged every time.
-    """
-    path = _entry("surveys", key)
-    if _is_whole(path):
-        stored = json.loads(path.read_bytes()[:-8])
-    else:
-        token = _recorded.set([])
-        try:
-            content = json.dumps({"result": compute(), "notices": _recorded.get()})
-        finally:
-            _recorded.reset(token)
-        with contextlib.suppress(OSError):  # Without a cache, this is merely done again next time.
-            _write(path, [content.encode()])
-        stored = json.loads(content)
-    for level, message in stored["notices"]:
-        Notices("flaxformer_lite.data").log(level, message)
-    return stored["result"]
+    """Return what `compute` does, as JSON, computing it once for each key."""
+    if _is_whole(path := _entry("surveys", key)):
+        return json.loads(path.read_bytes()[:-8])
+    content = json.dumps(compute())
+    with contextlib.suppress(OSError):  # Without a cache, this is merely done again next time.
+        _write(path, [content.encode()])
+    return json.loads(content)
 
 
 def file_digest(path: Path) -> str:
@@ -77,19 +63,6 @@ def file_digest(path: Path) -> str:
         return sha256_of(path)
     stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return remembered(f"digest {path.resolve()} {stamp}", lambda: sha256_of(path))
-
-
-class Notices(logging.LoggerAdapter):
-    """A logger whose messages `remembered` can store. Each thread records its own."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(logging.getLogger(name))
-
-    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
-        if (recorded := _recorded.get()) is None:
-            super().log(level, msg, *args, **kwargs)
-        else:
-            recorded.append((level, str(msg)))
 
 
 def _entry(folder: str, key: str) -> Path:

@@ -1,4 +1,4 @@
-"""The run directory: config.json, the tokenizer, metrics.jsonl and checkpoints/. It stands alone."""
+"""The run directory: config.json, data.json, the tokenizer, metrics.jsonl and checkpoints/."""
 
 import contextlib
 import json
@@ -14,17 +14,17 @@ import pydantic
 from flaxformer_lite.addresses import redacted
 from flaxformer_lite.errors import UserError, argument, first_problem
 from flaxformer_lite.hardware.process import wait_for_all
-from flaxformer_lite.layers.parameters import flatten, unflatten
+from flaxformer_lite.layers.parameters import Specs, flatten, unflatten
 from flaxformer_lite.storage.files import write_atomically
 from flaxformer_lite.storage.locks import LOCK, take_lock
 from flaxformer_lite.storage.snapshot import is_present
 from flaxformer_lite.storage.stores import has_run_config, open_store
+from flaxformer_lite.storage.upgrade import FORMAT, upgraded_config, with_roles_by_rank
 from flaxformer_lite.tokenizing.kinds import make_tokenizer
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, fingerprint_files
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 3
 OUT = argument("out")
 
 
@@ -51,13 +51,20 @@ class Start(pydantic.BaseModel):
 
 
 class RunConfig(pydantic.BaseModel):
-    """What config.json holds. The defaults are for what format 1 did not record."""
+    """What config.json holds."""
 
     format: int = FORMAT
-    began_in_format: int = 1
+    began_in_format: int = FORMAT
+    roles_by_rank: bool = False
+    held_out_at_even_steps: bool = False
+    """These two are habits of earlier releases, which a run keeps if it began with them."""
     task: str | None = None
     """The built-in task that read the data. The recipe names the user's own."""
+    readers: tuple[str, ...] = ()
+    """The same for each source."""
     recipe: dict[str, Any]
+    task_defaults: dict[str, Any] = {}
+    """The settings that the user's task had before the recipe changed them."""
     code: dict[str, str] = {}
     """A fingerprint of each of the user's functions, by its recipe key."""
     arguments: dict[str, str] = {}
@@ -65,6 +72,8 @@ class RunConfig(pydantic.BaseModel):
     start: Start = Start()
     rescaled_after: tuple[int, ...] = ()
     """The steps after which the validation loss was measured in another way."""
+    data_restarted_at: int | None = None
+    """The step after which its files gave other examples, so that streams began again."""
     flops_per_token: int | None = None
     parameters: int | None = None
     task_shapes: dict[str, list[int]] = {}
@@ -76,6 +85,9 @@ class RunConfig(pydantic.BaseModel):
     @property
     def settings(self) -> dict[str, Any]:
         return flatten(self.recipe)
+
+    def as_begun(self, specs: Specs) -> Specs:
+        return with_roles_by_rank(specs) if self.roles_by_rank else specs
 
 
 class RunDirectory:
@@ -148,10 +160,10 @@ class RunDirectory:
                     f"{self.name} is in format {stored['format']}, from a newer flaxformer_lite; "
                     f"this one reads up to format {FORMAT}. Upgrade to open it."
                 )
-            return RunConfig.model_validate(stored)
+            return RunConfig.model_validate(upgraded_config(stored))
         except UserError:
             raise
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             cause = first_problem(error) if isinstance(error, pydantic.ValidationError) else error
             raise UserError(f"{path} is missing, damaged or another tool's ({cause}).") from error
 
@@ -159,13 +171,20 @@ class RunDirectory:
         """Store the recipe, without its secrets, and without `parallel`, which belongs to the machine."""
         recipe = unflatten({key: value for key, value in settings.items() if not key.startswith("parallel.")})
         files = dict(kind=tokenizer.kind, files=sorted(tokenizer.files), fingerprint=tokenizer.fingerprint)
-        config = RunConfig.model_validate(
-            dict(began_in_format=FORMAT, recipe=redacted(recipe), tokenizer=files) | records
-        )
+        config = RunConfig.model_validate(dict(recipe=redacted(recipe), tokenizer=files) | records)
         # First, because it marks the folder as a run, whatever is cut short afterwards.
         write_atomically(self.path / "config.json", json.dumps(config.model_dump(), indent=2) + "\n")
         for name, content in tokenizer.files.items():
             write_atomically(self.path / name, content)
+
+    def read_data_plan(self) -> bytes | None:
+        return path.read_bytes() if (path := self.path / "data.json").is_file() else None
+
+    def write_data_plan(self, plan: dict[str, Any] | None) -> None:
+        if plan is None:
+            (self.path / "data.json").unlink(missing_ok=True)
+        else:
+            write_atomically(self.path / "data.json", json.dumps(plan) + "\n")
 
     def redact_config(self) -> None:
         """Remove the secrets that an earlier release stored, and change nothing else."""

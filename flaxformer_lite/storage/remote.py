@@ -282,7 +282,7 @@ def without_copies(files: Sequence[RemoteFile], others: Sequence[RemoteFile]) ->
 
 
 def matching(pattern: str) -> list[RemoteFile]:
-    """List the files that a pattern with `*` names, in order of name."""
+    """List the files that a pattern with `*` names, and those in the folders that it names."""
     system = file_system(pattern)
     if is_web(pattern):  # By the links on its folder's page. fsspec's own search would hide a failed request.
         if "?" in pattern:
@@ -295,7 +295,10 @@ def matching(pattern: str) -> list[RemoteFile]:
         links = retried(folder, lambda: system.ls(folder, detail=False))
         wanted = [link for link in links if fnmatch.fnmatchcase(link, pattern) and not link.endswith("/")]
         return list(map(RemoteFile, sorted(wanted)))
-    return _files(pattern, retried(pattern, lambda: system.glob(pattern, detail=True)))
+    found = retried(pattern, lambda: system.glob(pattern, detail=True))
+    for folder in [path for path, info in found.items() if info["type"] == "directory"]:
+        found |= retried(pattern, functools.partial(system.find, folder, detail=True))
+    return _files(pattern, found)
 
 
 def files_under(address: str) -> list[RemoteFile]:

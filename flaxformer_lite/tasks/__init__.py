@@ -1,22 +1,21 @@
 """One file for each kind of training. Nothing outside this package asks which kind it has."""
 
-from flaxformer_lite.data.text import Text
-from flaxformer_lite.errors import UserError, suggestion
 from flaxformer_lite.tasks.chat import Chat
 from flaxformer_lite.tasks.classification import Classification
 from flaxformer_lite.tasks.completion import Completion
 from flaxformer_lite.tasks.contrastive import Contrastive
-from flaxformer_lite.tasks.data_task import DataTask, Settings
-from flaxformer_lite.tasks.distillation import DistillationSettings, OnPolicyDistillation
+from flaxformer_lite.tasks.distillation import Distillation, OnPolicyDistillation
 from flaxformer_lite.tasks.language_modelling import LanguageModelling
 from flaxformer_lite.tasks.masked import Masked
 from flaxformer_lite.tasks.own_batches import OwnBatches
-from flaxformer_lite.tasks.policy_gradient import PolicyGradient, RewardSettings
-from flaxformer_lite.tasks.preference import Preference, PreferenceSettings
-from flaxformer_lite.tasks.spans import Spans, SpanSettings
+from flaxformer_lite.tasks.policy_gradient import PolicyGradient
+from flaxformer_lite.tasks.preference import Preference
+from flaxformer_lite.tasks.settings import setting_types, settings_of
+from flaxformer_lite.tasks.spans import Spans
+from flaxformer_lite.tasks.task import Task
 from flaxformer_lite.tasks.translation import Translation
 
-TASKS: dict[str, DataTask] = {
+TASKS: dict[str, Task] = {
     task.name: task
     for task in (
         OwnBatches(),
@@ -35,18 +34,7 @@ TASKS: dict[str, DataTask] = {
 }
 """Unless one is named, the first that accepts the data gets it."""
 
-
-class TaskSettings(PreferenceSettings, RewardSettings, DistillationSettings, SpanSettings, frozen=True):
-    """The keys of a recipe's `train` section that belong to one task."""
-
-
-def task_for(text: Text | None, shape: Settings) -> DataTask:
-    return next(task for task in TASKS.values() if task.accepts(text, shape))
-
-
-def task_named(name: str) -> DataTask:
-    if name not in TASKS:
-        raise UserError(
-            f"There is no task {name!r}. {suggestion(name, TASKS)} Your own is named module:Class."
-        )
-    return TASKS[name]
+_ALL = (*TASKS.values(), Distillation())
+SETTING_TYPES = {name: kind for task in _ALL for name, kind in setting_types(task).items()}
+SETTING_DEFAULTS = {name: value for task in _ALL for name, value in settings_of(task).items()}
+"""The keys of a recipe's `train` section that belong to built-in tasks."""

@@ -1,45 +1,42 @@
 """Continuing prompts, with a decoder alone. Only the completion counts in the loss."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
-from flaxformer_lite.data.batches import Rows
-from flaxformer_lite.data.packing import Packed
-from flaxformer_lite.data.pairs import Pair, Pairs
-from flaxformer_lite.data.text import Text
+from flaxformer_lite.data import kinds
+from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.data.examples import BYTES, Columns, next_tokens
 from flaxformer_lite.inference.model import Model
-from flaxformer_lite.tasks.data_task import DataTask, RowShape, Settings, target_bytes
+from flaxformer_lite.tasks.facts import Architecture, RowShape, Scoring
+from flaxformer_lite.tasks.scoring import rows_to_score, token_scores
+from flaxformer_lite.tasks.task import Task
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 
-class Completion(DataTask):
-    name, reads = "completion", (Pairs,)
+@dataclasses.dataclass(frozen=True)
+class Completion(Task):
+    name, reads, layout = "completion", (*kinds.TWO_TEXTS, kinds.LABELS), "packed"
+    next_command = 'generate {} --prompt "The"'
 
-    def accepts(self, text: Text | None, shape: Settings) -> bool:
-        return isinstance(text, Pairs)
+    def accepts(self, kind: kinds.Kind | None, model: Architecture) -> bool:
+        return kind in self.reads
 
-    def rows(self, text: Pairs, shape: RowShape) -> Rows:
-        tokenizer = shape.tokenizer
+    def example(self, record: tuple[Any, str], tokenizer: Tokenizer) -> Columns:
+        # Some tokenizers put a space before every text, so the completion is cut from the whole.
+        prompt, completion = _prompt(record), record[1]
+        first, whole = tokenizer.encode(prompt), tokenizer.encode(prompt + completion)
+        second = whole[len(first) :] if whole[: len(first)] == first else tokenizer.encode(completion)
+        first, second = [*tokenizer.prefix, *first] or [tokenizer.start_id], [*second, *tokenizer.end_ids[:1]]
+        counted = [False] * len(first) + [True] * len(second)
+        return next_tokens(first + second, counted) | {BYTES: len(completion.encode())}
 
-        def encode(pair: Pair) -> list[tuple[list[int], list[bool]]]:
-            # Some tokenizers put a space before every text, so the completion is cut from the whole.
-            prompt = _prompt(text, pair)
-            first, whole = tokenizer.encode(prompt), tokenizer.encode(prompt + pair[1])
-            second = whole[len(first) :] if whole[: len(first)] == first else tokenizer.encode(pair[1])
-            first, second = (
-                [*tokenizer.prefix, *first] or [tokenizer.start_id],
-                [*second, *tokenizer.end_ids[:1]],
-            )
-            return [(first + second, [False] * len(first) + [True] * len(second))]
+    def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
+        return token_scores(model, rows_to_score(self, dataset, shape))
 
-        sequences = shape.sequences(text, f"completions {text.form}", encode)
-        rows = Packed(sequences, shape.length)
-        rows.bytes = target_bytes(text, sequences, lambda pair: pair[1:])
-        return rows
-
-    def held_out_prompts(self, text: Pairs) -> list[tuple[str, str]]:
-        return text.remember(
-            "prompts", lambda: [(_prompt(text, pair), pair[1]) for pair in itertools.islice(text, 2)]
-        )
+    def closing_prompts(self, dataset: Dataset) -> list[tuple[str, str]]:
+        return [(_prompt(pair), pair[1]) for pair in itertools.islice(dataset, 2)]
 
     def closing_sample(self, model: Model, prompts: Sequence[tuple[str, str]]) -> str:
         texts = [prompt for prompt, _ in prompts]
@@ -49,5 +46,5 @@ class Completion(DataTask):
         )
 
 
-def _prompt(text: Pairs, pair: Pair) -> str:
-    return pair[0] if text.form == "prompts" else pair[0] + "\n"
+def _prompt(pair: tuple[Any, str]) -> str:
+    return pair.prompt if isinstance(pair, kinds.Completion) else kinds.first_side(pair) + "\n"

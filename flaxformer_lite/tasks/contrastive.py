@@ -1,7 +1,9 @@
 """Learning embeddings: each text must pick its partner from all in the batch (Henderson et al. 2017)."""
 
+import collections
+import dataclasses
 import math
-from collections.abc import Sequence
+import zlib
 from typing import Any
 
 import jax
@@ -9,81 +11,104 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from flaxformer_lite.data import kinds
 from flaxformer_lite.data.batches import Arrays, Blank, Indices, Rows
-from flaxformer_lite.data.packing import Packed, Sequences
-from flaxformer_lite.data.pairs import Pairs
-from flaxformer_lite.data.partners import PartnerReader, Partners
-from flaxformer_lite.data.text import Examples, Text
+from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.data.examples import CUT, Columns, Tokenized
+from flaxformer_lite.data.packing import Packed
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.inference.encoding import as_embedded, encoder_ids, length_limit
+from flaxformer_lite.inference.encoding import as_embedded, encoder_ids, length_limit, retrieval_prompts
 from flaxformer_lite.inference.model import Model
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.heads import pool
 from flaxformer_lite.model.precision import matmul_precision
-from flaxformer_lite.tasks.data_task import DataTask, RowShape, Scoring, Settings, Temperature
-from flaxformer_lite.tasks.encoders import check_reads_text, encoder_shape, encoder_tuning, warn_of_cuts
+from flaxformer_lite.tasks.encoders import check_reads_text, encoder_tuning, new_encoder
+from flaxformer_lite.tasks.facts import Epoch, Facts, RowShape, Scoring, Settings, of_model
+from flaxformer_lite.tasks.settings import Temperature
+from flaxformer_lite.tasks.task import Task, tokenized
 from flaxformer_lite.training.loss import Batch, cross_entropy
 from flaxformer_lite.training.network import Network
 
-_USUAL = {"train.temperature": 0.05, "train.batch_tokens": 2048}
 
+class _TripletRows(Packed):
+    """Several examples to a row. The texts of the nth have the segments 3n - 2, 3n - 1 and perhaps 3n.
 
-class _PartnerRows(Packed):
-    """Several examples to a row. The texts of the nth have the segments 3n - 2, 3n - 1 and perhaps 3n."""
+    `_texts` has an id for each of those texts, and `_matches` the ids that are no negatives for the anchor.
+    """
 
-    def __init__(self, sequences: Sequences, limit: int) -> None:
-        """Each text has at most `limit` tokens."""
-        super().__init__(sequences, 3 * limit)
-        self.tokens = len(sequences.kept)
+    def __init__(self, store: Tokenized, limit: int, setting: str, matches: dict[int, list[int]]) -> None:
+        super().__init__(store, 3 * limit, setting)
+        self._matches, self._most = matches, max(map(len, matches.values()))
 
     def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
-        packed = super().take(indices, draws)
-        examples, is_last = packed["segments"], packed["weights"].astype(np.int32)
-        before = np.cumsum(is_last, axis=1) - is_last
-        starts = np.where(np.diff(examples, axis=1, prepend=0) != 0, before, 0)
-        segments = np.where(
-            examples > 0, 3 * examples - 2 + before - np.maximum.accumulate(starts, axis=1), 0
+        packed, shape = super().take(indices, draws), (len(indices), self.most_in_a_row)
+        segments = np.where(packed["segments"] > 0, 3 * packed["segments"] - 2 + packed["side"], 0)
+        by_segment = np.zeros((len(indices), 3 * self.most_in_a_row + 1), np.int32)
+        np.put_along_axis(by_segment, segments, packed["text"], axis=1)
+        texts, matches = by_segment[:, 1:].reshape(*shape, 3), np.zeros((*shape, self._most), np.int32)
+        for row, slot in zip(*np.nonzero(texts[..., 0]), strict=True):
+            known = self._matches[texts[row, slot, 0]]
+            matches[row, slot, : len(known)] = known
+        weights = (texts[..., 0] > 0).astype(np.float32)
+        return dict(
+            tokens=packed["tokens"], segments=segments, weights=weights, _texts=texts, _matches=matches
         )
-        is_there = np.zeros((len(indices), 3 * self.most_in_a_row + 1), np.float32)
-        np.put_along_axis(is_there, segments, 1, axis=1)
-        marks = dict(weights=is_there[:, 1::3].copy(), _has_negative=is_there[:, 3::3])
-        return dict(tokens=packed["tokens"], segments=segments.astype(np.int32), **marks)
 
 
-class Contrastive(DataTask):
-    name, reads, data_reader = "contrastive", (Pairs, Partners), PartnerReader()
-    settings, loss_keys, predicts_tokens = Temperature(), (), False
-    keeps_beside_preset = tuple(_USUAL)
-    options = ()
+@dataclasses.dataclass(frozen=True)
+class Contrastive(Task):
+    temperature: Temperature = 1.0
+
+    name, reads = "contrastive", (kinds.TRIPLETS, *kinds.TWO_TEXTS, kinds.LABELS)
+    predicts_tokens, evaluation_keys, evaluation_options = False, (), ()
     next_command = "embed {} --input FILE"
 
-    def check(self, config: ModelConfig, text: Text) -> None:
+    def suggest(self, facts: Facts) -> Settings:
+        settings = super().suggest(facts) | new_encoder(facts) | encoder_tuning(facts)
+        settings |= {"train.temperature": 0.05, "train.batch_tokens": 2048}
+        settings |= {"optimizer.learning_rate": 0.003} if facts.is_free else {}
+        if (start := facts.start) and (start.layers or not (start.labels or start.masked_head)):
+            return settings
+        return settings | of_model(masked_head=False, output_bias=False, labels=[], unit_embeddings=True)
+
+    def default_steps(self, epoch: Epoch) -> int:
+        return max(math.ceil(epoch.steps), 50) if epoch.is_tuning else super().default_steps(epoch)
+
+    def check_model(self, config: ModelConfig, dataset: Dataset) -> None:
         check_reads_text(self.name, config)
-        if isinstance(text, Examples) and text.is_labelled:
+        if dataset.kind is kinds.LABELS:
             raise UserError(
-                f"{text.name} has labels, and the task contrastive takes every pair as a match. Keep only "
+                f"{dataset.name} has labels, and the task contrastive takes every pair as a match. Keep only "
                 "those that are, and name their two texts with --columns (data.columns)."
             )
 
-    def rows(self, text: Examples, shape: RowShape) -> Rows:
+    def rows(self, dataset: Dataset, shape: RowShape) -> Rows:
         tokenizer, limit = shape.tokenizer, length_limit(shape.tokenizer, shape.length)
+        query, document = retrieval_prompts(tokenizer)
 
-        def encode(example: Any) -> list[tuple[list[int], list[bool]]]:
-            """Encode an example's texts as one sequence, with a mark after the last token of each."""
-            texts = [
-                encoder_ids(tokenizer, as_embedded(tokenizer, each), limit)[0] for each in example if each
+        def example(texts: tuple[str, ...]) -> Columns:
+            sides = [
+                encoder_ids(tokenizer, as_embedded(tokenizer, text, document if side else query), limit)
+                for side, text in enumerate(filter(None, texts))
             ]
-            marks = [place == len(ids) - 1 for ids in texts for place in range(len(ids))]
-            return [([*(token for ids in texts for token in ids), 0], [False, *marks])]
+            side = np.repeat(np.arange(len(sides)), [len(each.ids) for each in sides])
+            tokens, ids = [token for each in sides for token in each.ids], np.array(list(map(_id, texts)))
+            return {"tokens": tokens, "side": side, "text": ids[side], CUT: any(x.was_cut for x in sides)}
 
-        roomy = RowShape(tokenizer, shape.config, 3 * limit, shape.setting)
-        sequences = roomy.sequences(text, f"partners {limit}", encode)
-        rows = _PartnerRows(sequences, limit)
-        warn_of_cuts(text.name, sequences.counted_gaps(), limit, shape.setting)
-        return rows
+        def by_id() -> list[Any]:
+            found = collections.defaultdict[int, set[int]](set)
+            for anchor, texts in _matches(dataset).items():
+                found[_id(anchor)].update(map(_id, texts))
+            return [(anchor, sorted(ids)) for anchor, ids in found.items()]
 
-    def blank_rows(self, config: ModelConfig, length: int) -> Rows:
-        return Blank(length, dict(tokens=length, segments=length, weights=1, _has_negative=1))
+        matches = dataset.remember("matches", by_id)
+        return _TripletRows(
+            tokenized(self, dataset, shape, example, limit), limit, shape.setting, dict(matches)
+        )
+
+    def blank_rows(self, shape: RowShape) -> Rows:
+        sizes = dict(tokens=shape.length, segments=shape.length, weights=1, _texts=(1, 3), _matches=(1, 2))
+        return Blank(shape.length, sizes)
 
     def examples_in(self, row: Arrays) -> list[Arrays]:
         def example(number: int) -> Arrays:
@@ -103,51 +128,55 @@ class Contrastive(DataTask):
         return {"vectors": vectors.reshape(len(vectors), count, 3, -1)}
 
     def loss(self, model: Network, batch: Batch) -> tuple[Array, dict[str, Array]]:
-        """Cross-entropy over the cosines with every partner and hard negative, divided by the temperature."""
-        weights, vectors = batch["weights"], batch["vectors"]
-        anchors, partners, negatives = vectors.reshape(weights.size, 3, -1).swapaxes(0, 1)
-        is_there = jnp.concatenate([weights.ravel(), (weights * batch["_has_negative"]).ravel()]) > 0
+        """Cross-entropy over the cosines with every partner and hard negative, divided by the temperature.
+
+        An anchor's other partners, and copies of itself or of its partner, are no negatives.
+        """
+        weights, own = batch["weights"], jnp.arange(batch["weights"].size)
+        anchors, partners, negatives = batch["vectors"].reshape(weights.size, 3, -1).swapaxes(0, 1)
+        ids = jnp.where(weights[..., None] > 0, batch["_texts"], 0).reshape(-1, 3)[:, 1:].T.ravel()
+        is_match = (batch["_matches"].reshape(weights.size, -1, 1) == ids[None, None]).any(axis=1)
+        is_rival = (ids[None] > 0) & (~is_match | (own[:, None] == jnp.arange(len(ids))[None]))
         with matmul_precision(model.config):
             cosines = anchors @ jnp.concatenate([partners, negatives]).T
-        logits, own = (
-            jnp.where(is_there[None], cosines / self.settings.temperature, -1e9),
-            jnp.arange(weights.size),
-        )
+        logits = jnp.where(is_rival, cosines / self.temperature, -1e9)
         loss, is_first = cross_entropy(logits, own, 0.0)[1], logits.argmax(axis=1) == own
         tokens = (batch["segments"] > 0) * weights.any(axis=1, keepdims=True)
         return loss.reshape(weights.shape), {"accuracy": is_first.reshape(weights.shape), "tokens": tokens}
 
-    def settings_from_data(
-        self, texts: Sequence[Any], start: ModelConfig | None, given: Settings
-    ) -> Settings:
-        if start and (start.layers or not (start.labels or start.masked_head)):
-            return {}
-        headless = dict(masked_head=False, output_bias=False, labels=[], unit_embeddings=True)
-        return {f"model.{name}": value for name, value in headless.items()}
-
-    def fitted_defaults(self, given: Settings, fitted: Settings) -> Settings:
-        return encoder_shape(given, fitted) | _USUAL | {"optimizer.learning_rate": 0.003}
-
-    def tuning_defaults(self, given: Settings, config: ModelConfig) -> Settings:
-        return super().tuning_defaults(given, config) | encoder_tuning(given, config) | _USUAL
-
-    def tuning_steps(self, steps_per_epoch: float) -> int:
-        return min(max(math.ceil(steps_per_epoch), 50), 10_000)
-
-    def evaluate(self, model: Model, text: Examples, scoring: Scoring) -> dict[str, Any]:
-        """Each text seeks its partner among all partners and negatives. One that repeats counts once."""
-        examples = list(text.usable())
+    def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
+        """Each anchor seeks its partner among all partners and negatives, less its other matches."""
+        examples, matches, (query, document) = (
+            list(dataset),
+            _matches(dataset),
+            retrieval_prompts(model.tokenizer),
+        )
         others = {other: None for example in examples for other in example[1:] if other}
         places = {other: place for place, other in enumerate(others)}
-        anchors, candidates = model.embed([example[0] for example in examples]), model.embed(list(others))
+        anchors = model.embed([example[0] for example in examples], prompt=query)
+        candidates = model.embed(list(others), prompt=document)
         candidates = candidates / np.maximum(np.linalg.norm(candidates, axis=1, keepdims=True), 1e-12)
         ranks = np.zeros(len(examples))
         for number, (anchor, example) in enumerate(zip(anchors, examples, strict=True)):
-            scores = candidates @ anchor
-            ranks[number] = (scores >= scores[places[example[1]]]).sum()
+            is_ahead = (scores := candidates @ anchor) >= scores[places[example[1]]]
+            is_ahead[[places[text] for text in matches[example[0]] if text in places]] = False
+            ranks[number] = 1 + is_ahead.sum()
         return dict(
             accuracy=float((ranks == 1).mean()), mrr=float((1 / ranks).mean()), examples=len(examples)
         )
 
-    def closing_sample(self, model: Model, prompts: Sequence[tuple[str, str]]) -> str:
-        return ""
+
+def _matches(dataset: Dataset) -> dict[str, set[str]]:
+    """For each anchor, collect itself and every text that it is paired with, on either side."""
+    pairs, found = [example[:2] for example in dataset], collections.defaultdict[str, set[str]](set)
+    for anchor, partner in pairs:
+        found[anchor] |= {anchor, partner}
+    for anchor, partner in pairs:
+        if partner in found:
+            found[partner].add(anchor)
+    return found
+
+
+def _id(text: str) -> int:
+    """Hash a text to a positive number. Two texts that share one by chance merely lose a negative."""
+    return zlib.crc32(text.encode()) >> 1 or 1

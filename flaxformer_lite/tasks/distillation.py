@@ -1,5 +1,7 @@
 """Learning a teacher's whole distribution over the next token, and not only the one token that came."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import jax
@@ -7,28 +9,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 from pydantic import Field
 
+from flaxformer_lite.data import kinds
 from flaxformer_lite.data.batches import Arrays
-from flaxformer_lite.data.prompts import PromptReader, Prompts
-from flaxformer_lite.data.text import Text
-from flaxformer_lite.tasks.data_task import BuiltIn, Settings, Temperature
-from flaxformer_lite.tasks.sampling import Sampling, SamplingSettings
-from flaxformer_lite.tasks.task import Step
+from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.tasks.facts import Architecture, RowShape, Step
+from flaxformer_lite.tasks.sampling import Sampling
+from flaxformer_lite.tasks.settings import NO_SETTING, Temperature
+from flaxformer_lite.tasks.task import Task
 from flaxformer_lite.training.loss import Batch, in_chunks, position_losses
 from flaxformer_lite.training.network import Network
 
 TEACHER = "teacher"
-
-
-class _TeacherSettings(Temperature, frozen=True):
-    teacher_dtype: Literal["float32", "int8"] | None = None
-
-
-class DistillationSettings(_TeacherSettings, frozen=True):
-    teacher_weight: Annotated[float, Field(gt=0, le=1)] = 0.5
-
-
-class _OnPolicySettings(_TeacherSettings, SamplingSettings, frozen=True):
-    pass
 
 
 def divergence(
@@ -39,20 +30,32 @@ def divergence(
     return (jnp.exp(log_p) * (log_p - log_q)).sum(axis=-1)
 
 
-class Taught:
-    """This mixin is for tasks with a teacher. Both models' logits are made a few positions at a time."""
+@dataclasses.dataclass(frozen=True)
+class _Taught(Task):
+    """A task with a teacher. Both models' logits are made a few positions at a time."""
 
-    tokens: int | None = None
-    """The size of the vocabulary. Either model may have rows of padding beyond it."""
+    temperature: Temperature = 1.0
+    teacher_dtype: Literal["float32", "int8"] | None = None
+    vocabulary: int | None = dataclasses.field(default=None, metadata=NO_SETTING)
+    """The tokenizer's size. Either model may have rows of padding beyond it."""
+
+    needs = ("teacher",)
+
+    def prepared(self, datasets: Sequence[Dataset], shape: RowShape) -> Task:
+        task = dataclasses.replace(self, vocabulary=shape.tokenizer.size) if datasets else self
+        return super(_Taught, task).prepared(datasets, shape)
 
     def shared(self, model: Network) -> int:
-        return self.tokens or min(model.config.vocab_size, model.frozen(TEACHER).config.vocab_size)
+        return self.vocabulary or min(model.config.vocab_size, model.frozen(TEACHER).config.vocab_size)
 
 
-class Distillation(Taught, BuiltIn):
-    """On given text, which another task reads (Hinton et al. 2015)."""
+@dataclasses.dataclass(frozen=True)
+class Distillation(_Taught):
+    """Distillation on given text, which another task reads (Hinton et al. 2015)."""
 
-    settings, loss_keys, scoring_keys = DistillationSettings(), ("loss", "label_smoothing"), ()
+    teacher_weight: Annotated[float, Field(gt=0, le=1)] = 0.5
+
+    loss_keys, validation_keys = ("loss", "label_smoothing"), ()
 
     def loss(self, model: Network, batch: Batch) -> tuple[Array, dict[str, Array]]:
         """α T² KL(teacher ‖ student) at the temperature T, plus (1 - α) times the cross-entropy.
@@ -61,7 +64,7 @@ class Distillation(Taught, BuiltIn):
         cross-entropy alone, so that the run can be compared with one that has no teacher.
         """
         teacher, size = model.frozen(TEACHER), self.shared(model)
-        alpha, t = self.settings.teacher_weight, self.settings.temperature
+        alpha, t = self.teacher_weight, self.temperature
 
         def losses(ours: Array, theirs: Array, targets: Array) -> tuple[Array, dict[str, Array]]:
             logits, settings = model.logits(ours), model.settings
@@ -73,20 +76,20 @@ class Distillation(Taught, BuiltIn):
         return in_chunks(losses, model.chunk(states, 2), states, teacher.states(batch), batch["targets"])
 
 
-class OnPolicyDistillation(Taught, Sampling):
-    """On the student's own replies, so that it is corrected where it goes itself (Agarwal et al. 2024)."""
+@dataclasses.dataclass(frozen=True)
+class OnPolicyDistillation(_Taught, Sampling):
+    """Distillation on the student's own replies, which corrects its own mistakes (Agarwal et al. 2024)."""
 
-    name, settings = "on-policy distillation", _OnPolicySettings()
-    data_reader = PromptReader()
+    name = "on-policy distillation"
 
-    def accepts(self, text: Text | None, shape: Settings) -> bool:
-        return isinstance(text, Prompts)
+    def accepts(self, kind: kinds.Kind | None, model: Architecture) -> bool:
+        return kind is kinds.PROMPTS
 
     def batch(self, batch: Arrays, step: Step) -> Arrays:
         replies, places = self.replies(batch, step)
         self.show(step, replies, [""] * len(replies))
         arrays = {name: array[places] for name, array in self.laid_out(replies).items()}
-        written = arrays["segments"][:, -self.max_tokens :] | (not step.has_weights)
+        written = arrays["segments"][:, -self.reply_length :] | (not step.has_weights)
         return arrays | {"weights": written * batch["weights"]}
 
     def loss(self, model: Network, batch: Batch) -> Array:

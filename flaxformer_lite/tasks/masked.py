@@ -1,7 +1,7 @@
 """Masked language modelling (Devlin et al. 2019): an encoder restores tokens that were hidden from it."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import jax.numpy as jnp
@@ -9,36 +9,26 @@ import numpy as np
 from jaxtyping import Array
 from pydantic import Field
 
+from flaxformer_lite.data import kinds
 from flaxformer_lite.data.batches import Arrays, Blank, Rows
-from flaxformer_lite.data.corpus import Corpus
 from flaxformer_lite.data.corruption import Corrupted
-from flaxformer_lite.data.text import Text
+from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.tokens import windows_of
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference.model import Model
 from flaxformer_lite.model.config import ModelConfig
-from flaxformer_lite.tasks.data_task import (
-    DataTask,
-    NoSettings,
-    RowShape,
-    Scoring,
-    Settings,
-    validation_means,
-)
-from flaxformer_lite.tasks.encoders import check_reads_text, encoder_shape
+from flaxformer_lite.tasks.encoders import check_reads_text, new_encoder
+from flaxformer_lite.tasks.facts import Architecture, Epoch, Facts, RowShape, Scoring, Settings, of_model
+from flaxformer_lite.tasks.task import Task
 from flaxformer_lite.tokenizing.tokenizer import MASK, Tokenizer
 from flaxformer_lite.training.loss import Batch, in_chunks, position_losses
 from flaxformer_lite.training.network import Network
 
 
-class MaskSettings(NoSettings, frozen=True):
-    mask_rate: Annotated[float, Field(gt=0, lt=1)] = 0.15
-
-
 class _MaskedRows(Corrupted):
     """These rows are masked as BERT's: 80% of the chosen tokens become the mask, 10% random, and 10% stay."""
 
-    def __init__(self, text: Corpus, shape: RowShape, rate: float) -> None:
+    def __init__(self, text: Dataset, shape: RowShape, rate: float) -> None:
         tokenizer, self.length, self.rate = shape.tokenizer, shape.length, rate
         self.before, _, self.after = tokenizer.pair_marks
         if (room := shape.length - len(self.before) - len(self.after)) < 1:
@@ -63,32 +53,54 @@ class _MaskedRows(Corrupted):
         return inputs | self.padded(self.most, places=places, targets=targets, weights=np.ones(len(places)))
 
 
-class Masked(DataTask):
-    name, reads = "masked", (Corpus,)
-    settings, loss_keys, predicts_tokens = MaskSettings(), ("loss", "label_smoothing"), False
+@dataclasses.dataclass(frozen=True)
+class Denoising(Task):
+    """What the tasks share that restore damaged running text."""
+
+    mask_rate: Annotated[float, Field(gt=0, lt=1)] = 0.15
+
+    reads, predicts_tokens = (kinds.TEXT, kinds.IDS), False
+
+    def default_steps(self, epoch: Epoch) -> int:
+        if epoch.is_tuning:
+            return super().default_steps(epoch)
+        # Each pass hides other tokens, so the text lasts longer than it does for a language model.
+        return max(math.ceil(min(24, 20 * epoch.parameters / epoch.tokens) * epoch.steps), 100)
+
+    def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
+        shape = dataclasses.replace(shape, length=options.window or min(shape.length, 512))
+        return super().evaluate(model, dataset, shape, options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Masked(Denoising):
+    name, loss_keys = "masked", ("loss", "label_smoothing")
     next_command = "unmask {} --input FILE"
 
-    def accepts(self, text: Text | None, shape: Settings) -> bool:
-        return isinstance(text, Corpus) and bool(shape.get("model.masked_head"))
+    def accepts(self, kind: kinds.Kind | None, model: Architecture) -> bool:
+        return kind in self.reads and bool(model.masked_head)
 
-    def check(self, config: ModelConfig, text: Text) -> None:
+    def suggest(self, facts: Facts) -> Settings:
+        needs_head = not (facts.start and (facts.start.masked_head or facts.start.layers))
+        head = of_model(masked_head=True, output_bias=True, tie_output=True, labels=[]) if needs_head else {}
+        return super().suggest(facts) | new_encoder(facts) | head
+
+    def check_model(self, config: ModelConfig, dataset: Dataset) -> None:
         check_reads_text(self.name, config)
         if not config.masked_head:
             raise UserError("The task masked needs a head for masked tokens (model.masked_head).")
 
     def special_tokens(self, tokenizer: Tokenizer) -> list[str]:
-        return [MASK] * (tokenizer.mask_id is None)
+        return [MASK] if tokenizer.mask_id is None else []
 
-    def rows(self, text: Corpus, shape: RowShape) -> Rows:
+    def rows(self, dataset: Dataset, shape: RowShape) -> Rows:
         if shape.tokenizer.mask_id is None:
             raise UserError("This model's tokenizer has no mask token.")
-        return _MaskedRows(text, shape, self.settings.mask_rate)
+        return _MaskedRows(dataset, shape, self.mask_rate)
 
-    def blank_rows(self, config: ModelConfig, length: int) -> Rows:
-        chosen = dict.fromkeys(
-            ("places", "targets", "weights"), max(1, round(self.settings.mask_rate * length))
-        )
-        return Blank(length, dict(tokens=length, segments=length) | chosen)
+    def blank_rows(self, shape: RowShape) -> Rows:
+        chosen = dict.fromkeys(("places", "targets", "weights"), max(1, round(self.mask_rate * shape.length)))
+        return Blank(shape.length, dict(tokens=shape.length, segments=shape.length) | chosen)
 
     def loss(self, model: Network, batch: Batch) -> tuple[Array, dict[str, Array]]:
         """Cross-entropy at the chosen `places`. The others need no logits."""
@@ -101,25 +113,3 @@ class Masked(DataTask):
         states = jnp.take_along_axis(model.states(batch), batch["places"][..., None], axis=1)
         loss, metrics = in_chunks(losses, model.chunk(states), states, batch["targets"])
         return loss, metrics | {"tokens": batch["segments"] * batch["weights"].any(axis=1, keepdims=True)}
-
-    def settings_from_data(
-        self, texts: Sequence[Any], start: ModelConfig | None, given: Settings
-    ) -> Settings:
-        if start and (start.masked_head or start.layers):
-            return {}
-        head = dict(masked_head=True, output_bias=True, tie_output=True, labels=[])
-        return {f"model.{name}": value for name, value in head.items()}
-
-    def fitted_defaults(self, given: Settings, fitted: Settings) -> Settings:
-        return encoder_shape(given, fitted)
-
-    def default_steps(self, steps_per_epoch: float, tokens: int, parameters: int) -> int:
-        # Each pass hides other tokens, so the text lasts longer than it does for a language model.
-        return max(math.ceil(min(24, max(1, 20 * parameters / tokens)) * steps_per_epoch), 100)
-
-    def evaluate(self, model: Model, text: Corpus, scoring: Scoring) -> dict[str, Any]:
-        length = scoring.window or min(model.config.context, 512)
-        return validation_means(self, model, self.rows(text, RowShape(model.tokenizer, model.config, length)))
-
-    def closing_sample(self, model: Model, prompts: Sequence[tuple[str, str]]) -> str:
-        return ""

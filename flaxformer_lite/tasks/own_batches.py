@@ -1,50 +1,32 @@
 """Training on whatever the user's function gives for each step."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
 
+from flaxformer_lite.data import kinds
 from flaxformer_lite.data.batches import Rows
-from flaxformer_lite.data.generated import UNSEEN_STEP, Generated
-from flaxformer_lite.data.text import Text
+from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.data.generated import Batches, Generated
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.inference.model import Model
 from flaxformer_lite.model.config import ModelConfig
-from flaxformer_lite.tasks.data_task import DataTask, RowShape, Settings
+from flaxformer_lite.tasks.facts import Architecture, Epoch, Facts, RowShape, Settings
+from flaxformer_lite.tasks.settings import NO_SETTING
+from flaxformer_lite.tasks.task import Task, check_has_decoder
 
 
 @dataclasses.dataclass(frozen=True)
-class Batches(Text):
-    """Stands where text would. `read` is the function from a step to a batch."""
+class OwnBatches(Task):
+    has_own_fields: bool = dataclasses.field(default=False, metadata=NO_SETTING)
+    """Whether a task of the user's reads the batches, so that they may hold any other arrays too."""
 
-    first_step: int = 0
-    has_own_fields: bool = False
-    """Whether a task of the user's reads them, so that they may hold any other arrays too."""
+    name, reads = "own batches", (kinds.BATCHES,)
+    next_command = "generate {} --prompt TEXT"
 
-    @property
-    def survey(self) -> dict[str, Any]:  # type: ignore[override]
-        return self._survey()
+    def accepts(self, kind: kinds.Kind | None, model: Architecture) -> bool:
+        return kind is kinds.BATCHES
 
-    def _survey(self) -> dict[str, Any]:
-        return dict(size=1_000_000, fingerprint="function")
-
-    def split(self) -> tuple[Self, Self]:
-        return self, dataclasses.replace(self, first_step=UNSEEN_STEP)
-
-    def pieces(self) -> Iterator[str]:
-        raise UserError(
-            "A tokenizer cannot be learnt from a function's batches. Set tokenizer.path or tokenizer.kind."
-        )
-
-
-class OwnBatches(DataTask):
-    name, reads = "own batches", (Batches,)
-
-    def accepts(self, text: Text | None, shape: Settings) -> bool:
-        return isinstance(text, Batches)
-
-    def rows(self, text: Batches, shape: RowShape) -> Rows:
-        rows = Generated(text.read, shape.config.vocab_size, text.first_step, text.has_own_fields)  # type: ignore[arg-type]
+    def rows(self, dataset: Dataset, shape: RowShape) -> Rows:
+        assert isinstance(dataset, Batches)
+        rows = Generated(dataset.function, shape.config.vocab_size, dataset.first_step, self.has_own_fields)
         if rows.length > shape.length:
             raise UserError(
                 f"The batch function's rows have {rows.length} tokens, more than {shape.setting} "
@@ -52,29 +34,21 @@ class OwnBatches(DataTask):
             )
         return rows
 
-    def check(self, config: ModelConfig, text: Text) -> None:
-        if config.mel_bins or not (config.layers or getattr(text, "has_own_fields", False)):
-            super().check(config, text)
+    def check_model(self, config: ModelConfig, dataset: Dataset) -> None:
+        if config.mel_bins or not self.has_own_fields:
+            check_has_decoder(config)
 
-    def fitted_defaults(self, given: Settings, fitted: Settings) -> Settings:
-        if given.get("tokenizer.path") or given.get("tokenizer.kind") == "bytes":
-            return {"model.dropout": 0.0}
-        if "model.vocab_size" not in given:
+    def suggest(self, facts: Facts) -> Settings:
+        given = facts.given
+        if facts.start:
+            return {}
+        has_tokenizer = given.get("tokenizer.path") or given.get("tokenizer.kind") == "bytes"
+        if not (has_tokenizer or "model.vocab_size" in given):
             raise UserError(
                 "With a batch function, set model.vocab_size, or tokenizer.path or tokenizer.kind=bytes."
             )
-        return {"model.dropout": 0.0, "tokenizer.kind": "ids"}
+        quiet = {"model.dropout": 0.0} if facts.is_free else {}
+        return quiet | ({} if has_tokenizer else {"tokenizer.kind": "ids"})
 
-    def tuning_defaults(self, given: Settings, config: ModelConfig) -> Settings:
-        return {}
-
-    def default_steps(self, steps_per_epoch: float, tokens: int, parameters: int) -> int:
-        return 1000
-
-    def tuning_steps(self, steps_per_epoch: float) -> int:
-        return 200
-
-    def closing_sample(self, model: Model, prompts: Sequence[tuple[str, str]]) -> str:
-        return ""
-
-    next_command = "generate {} --prompt TEXT"
+    def default_steps(self, epoch: Epoch) -> int:
+        return 200 if epoch.is_tuning else 1000

@@ -5,11 +5,11 @@ r(y) - β · log(π(y) / π_reference(y)), less any baseline that does not depen
 the other replies to the same prompt. Each step makes one update from fresh replies, so nothing is clipped.
 """
 
+import dataclasses
 import functools
-import logging
 import math
-from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,85 +18,97 @@ from jaxtyping import Array, Float
 from pydantic import Field
 
 from flaxformer_lite.data.batches import Arrays
-from flaxformer_lite.data.prompts import PromptReader, Prompts
+from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.decoding.generate import Draw
 from flaxformer_lite.inference.model import Model, decoder_of
 from flaxformer_lite.inference.scoring import on_network
-from flaxformer_lite.model.config import ModelConfig
-from flaxformer_lite.tasks.data_task import RowShape, Scoring, Settings
-from flaxformer_lite.tasks.rewards import Rewards, columns_wanted
-from flaxformer_lite.tasks.sampling import PromptRows, Reply, Sampling, SamplingSettings
-from flaxformer_lite.tasks.task import START, Step
+from flaxformer_lite.tasks.facts import Facts, RowShape, Scoring, Settings, Step
+from flaxformer_lite.tasks.rewards import Rewards
+from flaxformer_lite.tasks.sampling import PromptRows, Reply, Sampling
+from flaxformer_lite.tasks.scoring import check_left_out
+from flaxformer_lite.tasks.settings import NO_SETTING
+from flaxformer_lite.tasks.task import START
 from flaxformer_lite.training.loss import Batch, cross_entropy, in_chunks
 from flaxformer_lite.training.network import Network
 
-logger = logging.getLogger(__name__)
-
 _LOGGED = "_log "
-_PATIENCE = 20
-_WARNINGS = {
-    "tied": "every group tied: all replies to a prompt got the same reward, which teaches nothing. Unless "
-    "the task is learnt, try easier prompts, a graded reward, or a larger train.group_size",
-    "cut": "every reply was cut off before it ended. Raise train.max_tokens, unless the reward needs no more",
-}
+_TIED = (
+    "every group tied: all replies to a prompt got the same reward, which teaches nothing. Unless the task "
+    "is learnt, try easier prompts, a graded reward, or a larger train.group_size"
+)
+_CUT = "every reply was cut off before it ended. Raise train.max_tokens, unless the reward needs no more"
+
+_Numbers = Annotated[
+    tuple[float, ...],
+    pydantic.BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
+]
 
 
-class RewardSettings(SamplingSettings, frozen=True):
+@dataclasses.dataclass(frozen=True)
+class PolicyGradient(Sampling):
     group_size: Annotated[int, Field(ge=2, le=2**16)] = 8
     kl: Annotated[float, Field(ge=0)] = 0.0
-    reward_weights: Annotated[
-        tuple[float, ...],
-        pydantic.BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
-    ] = ()
+    reward_weights: _Numbers = ()
+    given: Sequence[Any] = dataclasses.field(default=(), metadata=NO_SETTING)
+    """The reward functions, and the names of built-in ones."""
 
+    name, needs = "reward", ("init", "reward")
+    validation_keys = ("max_tokens", "temperature", "chat", "reward_weights")
+    evaluation_keys = (*validation_keys, "group_size", "seed")
 
-class PolicyGradient(Sampling):
-    name, settings = "reward", RewardSettings()
-    scoring_keys = ("max_tokens", "temperature", "chat", "reward_weights")
+    @property
+    def group(self) -> int:
+        return self.group_size
 
-    def __init__(self, given: Sequence[Any] = ()) -> None:
-        """Functions, and the names of built-in ones."""
-        self.given, self.data_reader = given, PromptReader(columns_wanted(given))
+    @functools.cached_property
+    def rewards(self) -> Rewards:
+        return Rewards(self.given, self.reward_weights)
 
-    def configured(self, train: pydantic.BaseModel) -> Self:
-        task = super().configured(train)
-        task.rewards, task.group = Rewards(self.given, task.settings.reward_weights), task.settings.group_size
-        task._streaks = {}
-        return task
+    def suggest(self, facts: Facts) -> Settings:
+        rate, size = (
+            2e-4 if facts.has_lora else 1e-5,
+            4 * facts.given.get("train.group_size", self.group_size),
+        )
+        return super().suggest(facts) | {"optimizer.learning_rate": rate, "train.batch_size": size}
 
-    rewards: Rewards
-    _streaks: dict[str, int]
+    def rows(self, dataset: Dataset, shape: RowShape) -> PromptRows:
+        rows = super().rows(dataset, shape)
+        self.rewards.check(self.prompts.every[rows.numbers.start : rows.numbers.stop], dataset.name)
+        return rows
 
     def frozen(self) -> dict[str, str]:
-        return {"reference": START} if self.settings.kl else {}
+        return {"reference": START} if self.kl else {}
 
     def batch(self, batch: Arrays, step: Step) -> Arrays:
         replies, places = self.replies(batch, step)
         arrays, count = self.laid_out(replies), len(replies)
         is_scored = step.has_weights and count
-        self.rewards.steps = step.steps
-        scores = self.rewards(replies, step.updates) if is_scored else np.zeros((len(self.given), count))
+        scores = self.rewards(replies, step) if is_scored else np.zeros((len(self.given), count))
         returns = rewards = self.rewards.total(scores)
-        logged = {"reward": rewards} | self._other_metrics(scores)
-        if self.settings.kl:
-            logged["kl"] = self._log_ratios(replies, arrays, step, len(places)) if is_scored else 0 * rewards
-            returns = rewards - self.settings.kl * logged["kl"]
+        logged = {"reward": np.nan_to_num(rewards)} | self._other_metrics(scores)
+        if self.kl:
+            logged["kl"] = (
+                self._log_ratios(replies, arrays, step, len(places)) if is_scored else np.zeros(count)
+            )
+            returns = rewards - self.kl * logged["kl"]
         advantages = np.zeros(count)
         if step.is_training:
-            groups, size = returns.reshape(-1, self.group), self.group
-            advantages = ((groups - groups.mean(axis=1, keepdims=True)) * size / (size - 1)).ravel()
-            logged["tied"] = np.repeat(np.ptp(rewards.reshape(-1, size), axis=1) == 0, size)
+            advantages = _leave_one_out(returns.reshape(-1, self.group)).ravel()
+            groups = np.ma.masked_invalid(rewards.reshape(-1, self.group))
+            logged["tied"] = np.repeat(groups.ptp(axis=1).filled(0) == 0, self.group)
         if step.is_training and is_scored:
-            self._warn(step, "tied", logged["tied"].all())
-            self._warn(step, "cut", arrays["_cut_off"][:-1].all())
+            self.rewards.warn_if(logged["tied"].all(), _TIED, step)
+            self.rewards.warn_if(arrays["_cut_off"][:-1].all(), _CUT, step)
         self.show(step, replies, [f"  [reward {reward:.3g}]" for reward in rewards])
-        per_reply = {"_advantages": advantages} | {_LOGGED + name: values for name, values in logged.items()}
+        per_reply = {"_advantages": advantages, "weights": ~np.isnan(rewards)}
+        per_reply |= {_LOGGED + name: values for name, values in logged.items()}
         arrays |= {name: np.pad(np.asarray(values, np.float32), (0, 1)) for name, values in per_reply.items()}
-        return {name: array[places] for name, array in arrays.items()} | {"weights": batch["weights"]}
+        placed = {name: array[places] for name, array in arrays.items()}
+        return placed | {"weights": batch["weights"] * placed["weights"][:, None]}
 
     def loss(self, model: Network, batch: Batch) -> tuple[Array, dict[str, Array]]:
         """-A · log π(reply). Its value says nothing, so the reward is logged in its place, with a minus."""
-        lengths = batch["segments"][:, -self.max_tokens :].sum(axis=1)
+        lengths = batch["segments"][:, -self.reply_length :].sum(axis=1)
         metrics = {name.removeprefix(_LOGGED): x for name, x in batch.items() if name.startswith(_LOGGED)}
         metrics |= dict(
             loss=-metrics["reward"], reply_tokens=lengths, cut_off=batch["_cut_off"], tokens=lengths
@@ -107,7 +119,7 @@ class PolicyGradient(Sampling):
         def of_tokens(states: Array, targets: Array) -> Array:
             return -cross_entropy(self.policy_logits(model, states), targets, 0.0)[1]
 
-        targets, is_real = (batch[name][:, -self.max_tokens :] for name in ("tokens", "segments"))
+        targets, is_real = (batch[name][:, -self.reply_length :] for name in ("tokens", "segments"))
         states = self.reply_states(model, batch)
         return jnp.where(is_real > 0, in_chunks(of_tokens, model.chunk(states), states, targets), 0).sum(1)
 
@@ -133,53 +145,29 @@ class PolicyGradient(Sampling):
             f"reward.{name}": np.full(scores.shape[1], x) for name, x in (self.rewards.logged | means).items()
         }
 
-    def _warn(self, step: Step, kind: str, holds: Any) -> None:
-        """The first time that it holds for a whole step, and whenever it has for many in a row."""
-        if holds and kind not in self._streaks:
-            logger.warning(f"In step {step.number + 1:,}, {_WARNINGS[kind]}.")
-        if holds or kind in self._streaks:
-            self._streaks[kind] = self._streaks.get(kind, 0) + 1 if holds else 0
-        if self._streaks.get(kind) == _PATIENCE:
-            logger.warning(f"For {_PATIENCE} steps in a row, {_WARNINGS[kind]}.")
-
-    def rows(self, text: Prompts, shape: RowShape) -> PromptRows:
-        rows = super().rows(text, shape)
-        self.rewards.check(self._prompts[rows.numbers.start :], text.name)
-        return rows
-
-    def tuning_defaults(self, given: Settings, config: ModelConfig) -> Settings:
-        rate = 2e-4 if given.get("lora.rank") else 1e-5
-        size = 4 * given.get("train.group_size", RewardSettings().group_size)
-        return super().tuning_defaults(given, config) | {
-            "optimizer.learning_rate": rate,
-            "train.batch_size": size,
-        }
-
-    def understood(self) -> dict[str, str]:
+    def method_lines(self) -> dict[str, str]:
         terms = [f"{r.weight:g} × {r.name}".removeprefix("1 × ") for r in self.rewards.each]
-        penalty = (
-            f", less {self.settings.kl:g} × the KL divergence from the start" if self.settings.kl else ""
-        )
-        return {"Reward": " + ".join(terms) + penalty} | super().understood()
+        penalty = f", less {self.kl:g} × the KL divergence from the start" if self.kl else ""
+        return {"Reward": " + ".join(terms) + penalty} | super().method_lines()
 
-    def verdict(self, best: dict[str, Any]) -> str:
+    def verdict(self, best: Mapping[str, Any]) -> str:
         return f"Validation reward {0 - best['valid_loss']:.4f}"
 
-    def evaluate(self, model: Model, text: Prompts, scoring: Scoring) -> dict[str, Any]:
+    def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
         """pass@k is the chance that one of k replies gets at least 1 from the first reward."""
-        rows = self.rows(text, RowShape(model.tokenizer, model.config, model.config.context))
+        check_left_out([rows := self.rows(dataset, shape)], shape.data, shape.setting)
         size, each = self.group, []
         prompts_at_once = min(len(rows.numbers), max(1, 256 // size))
         for first in range(0, len(rows.numbers), prompts_at_once):
             chosen = rows.numbers[first : first + prompts_at_once]
             asked = [
-                (prompt := self._prompts[number], Draw(prompt.ids, scoring.seed, number * size + j))
+                (prompt := self.prompts.every[number], Draw(prompt.ids, options.seed, number * size + j))
                 for number in chosen
                 for j in range(size)
             ]
             replies = self.written(model, asked, min(prompts_at_once * size, 64))
             ends = [(len(reply.draw.ids), not reply.draw.finished) for reply in replies]
-            each.append(np.vstack([np.transpose(ends), self.rewards(replies, 0)]))
+            each.append(np.vstack([np.transpose(ends), self.rewards(replies, Step(0, options.seed, False))]))
         lengths, is_cut, *scores = np.hstack(each)
         failed = (~(scores[0] >= 1)).reshape(-1, size).sum(axis=1).tolist()
         # Of all ways to choose k of a prompt's replies, the share in which not all fail (Chen et al. 2021).
@@ -191,5 +179,12 @@ class PolicyGradient(Sampling):
         sizes = dict(
             reply_tokens=float(lengths.mean()), cut_off=float(is_cut.mean()), prompts=len(rows.numbers)
         )
-        found = {"reward": float(self.rewards.total(np.array(scores)).mean())} | passes | others | sizes
+        found = {"reward": float(np.nanmean(self.rewards.total(np.array(scores))))} | passes | others | sizes
         return found | ({"left_out": rows.left_out} if rows.left_out else {})
+
+
+def _leave_one_out(returns: Float[np.ndarray, "prompts group"]) -> Float[np.ndarray, "prompts group"]:
+    """Subtract from each return the mean of the others in its group. One that is NaN takes no part."""
+    counts = np.isfinite(returns).sum(axis=1, keepdims=True)
+    means = np.nansum(returns, axis=1, keepdims=True) / np.maximum(counts, 1)
+    return np.nan_to_num((returns - means) * counts / np.maximum(counts - 1, 1))

@@ -1,11 +1,12 @@
 """Calling reward functions as TRL does, and saying which prompt one failed on."""
 
 import asyncio
-import concurrent.futures
 import dataclasses
+import functools
 import inspect
 import logging
 import math
+import threading
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,10 +16,12 @@ from jaxtyping import Float
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.tasks.answers import answer_field, built_in_reward, has_answer
+from flaxformer_lite.tasks.facts import Step
 from flaxformer_lite.tasks.sampling import Prompt, Reply
 
 logger = logging.getLogger(__name__)
 
+_PATIENCE = 20
 _GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
@@ -47,12 +50,12 @@ class Reward:
         return [each for each in self.parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
 
 
-def columns_wanted(given: Sequence[Any]) -> set[str] | None:
-    """The fields that these functions can read. None is all of them."""
+def columns_wanted(given: Sequence[Any]) -> tuple[str, ...] | None:
+    """Name the fields that these functions can read. None means all of them."""
     rewards = Rewards(given, ()).each
     if any(reward.takes_any for reward in rewards):
         return None
-    return {each.name.lower() for reward in rewards for each in reward.named}
+    return tuple(sorted({each.name.lower() for reward in rewards for each in reward.named}))
 
 
 class Rewards:
@@ -68,10 +71,9 @@ class Rewards:
         self.each = list(map(Reward, names, functions, weights or [1.0] * len(given), fields))
         self.logged: dict[str, float] = {}
         """The newest value of each metric that a function has passed to `log_metric`."""
-        self.steps = 0
-        """The length of the run, for functions that change over it."""
         self._columns: dict[str, None] = {}
         self._said: set[str] = set()
+        self._streaks: dict[str, int] = {}
 
     def check(self, prompts: Sequence[Prompt], name: str) -> None:
         """Refuse now what would fail at the first reply."""
@@ -91,20 +93,31 @@ class Rewards:
                 _check_answers(prompts, reward.answers, name)
         self._columns |= columns
 
-    def __call__(self, replies: Sequence[Reply], step: int) -> Float[np.ndarray, "rewards replies"]:
-        """Each function's, with NaN where it said None, which means that it does not apply."""
+    def __call__(self, replies: Sequence[Reply], step: Step) -> Float[np.ndarray, "rewards replies"]:
+        """Return each function's scores, with NaN where it does not apply."""
         scores = np.array([self._scores(reward, replies, step) for reward in self.each], np.float64)
         if (unscored := np.isnan(scores).all(axis=0)).any():
             prompt = replies[int(unscored.argmax())].prompt
             self._say(
-                f"Every reward gave None for a reply to {str(prompt)!r}. Such a reply counts as 0.", "None"
+                f"Every reward gave None for a reply to {str(prompt)!r}. Such a reply is left out.", "None"
             )
         return scores
 
     def total(self, scores: Float[np.ndarray, "rewards replies"]) -> Float[np.ndarray, " replies"]:
-        return np.array([reward.weight for reward in self.each]) @ np.nan_to_num(scores)
+        """Return the weighted sum, which is NaN for a reply that no function scored."""
+        total = np.array([reward.weight for reward in self.each]) @ np.nan_to_num(scores)
+        return np.where(np.isnan(scores).all(axis=0), np.nan, total)
 
-    def _scores(self, reward: Reward, replies: Sequence[Reply], step: int) -> list[float]:
+    def warn_if(self, holds: Any, message: str, step: Step) -> None:
+        """Warn the first time that something holds for a whole step, and whenever it has for many steps."""
+        if holds and message not in self._streaks:
+            logger.warning(f"In step {step.number + 1:,}, {message}.")
+        if holds or message in self._streaks:
+            self._streaks[message] = self._streaks.get(message, 0) + 1 if holds else 0
+        if self._streaks.get(message) == _PATIENCE:
+            logger.warning(f"For {_PATIENCE} steps in a row, {message}.")
+
+    def _scores(self, reward: Reward, replies: Sequence[Reply], step: Step) -> list[float]:
         try:
             result = self._call(reward, replies, step)
         except Exception as error:
@@ -120,11 +133,11 @@ class Rewards:
             if score is not None and not _is_number(score):
                 raise RewardError(
                     f"The reward {reward.name} returned {repr(score)[:60]} {_about(reply)}. It must return a "
-                    "finite number, or None where it does not apply."
+                    "finite number, or None or NaN where it does not apply."
                 )
         return [math.nan if score is None else float(score) for score in scores]
 
-    def _raised(self, reward: Reward, replies: Sequence[Reply], step: int, error: Exception) -> RewardError:
+    def _raised(self, reward: Reward, replies: Sequence[Reply], step: Step, error: Exception) -> RewardError:
         """The function is given the replies one by one, to find one that it fails on in the same way."""
         where = f"on {len(replies)} replies together, the first {_about(replies[0])}"
         for reply in replies:
@@ -136,7 +149,7 @@ class Rewards:
                     break
         return RewardError(f"The reward {reward.name} raised {type(error).__name__} ({error}) {where}.")
 
-    def _call(self, reward: Reward, replies: Sequence[Reply], step: int) -> Any:
+    def _call(self, reward: Reward, replies: Sequence[Reply], step: Step) -> Any:
         examples = [reply.prompt.example for reply in replies]
         columns = {name: [example["columns"].get(name) for example in examples] for name in self._columns}
         arguments = {name: values for name, values in columns.items() if name != "prompt"} | dict(
@@ -148,7 +161,7 @@ class Rewards:
                 for reply, example in zip(replies, examples, strict=True)
             ],
             completion_ids=[list(reply.draw.ids) for reply in replies],
-            trainer_state=types.SimpleNamespace(global_step=step, max_steps=self.steps),
+            trainer_state=types.SimpleNamespace(global_step=step.updates, max_steps=step.steps),
             log_metric=lambda name, value: self.logged.update({str(name): float(value)}),
             log_extra=lambda *_: self._say("What a reward passes to log_extra is not kept.", "log_extra"),
         )
@@ -157,15 +170,20 @@ class Rewards:
         result = reward.function(**(arguments if reward.takes_any else {}) | named)
         if not inspect.iscoroutine(result):
             return result
-        with concurrent.futures.ThreadPoolExecutor(
-            1
-        ) as thread:  # A notebook's own thread has a loop already.
-            return thread.submit(asyncio.run, result).result()
+        return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
 
     def _say(self, message: str, kind: str) -> None:
         if kind not in self._said:
             self._said.add(kind)
             logger.warning(message)
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """Start one loop for all asynchronous rewards, since their locks and clients belong to a loop."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
+    return loop
 
 
 def _check_answers(prompts: Sequence[Prompt], field: str, name: str) -> None:
@@ -180,7 +198,7 @@ def _check_answers(prompts: Sequence[Prompt], field: str, name: str) -> None:
 
 def _is_number(score: Any) -> bool:
     try:
-        return not isinstance(score, str) and abs(float(score)) < 1e30
+        return not isinstance(score, str) and not abs(float(score)) >= 1e30
     except (TypeError, ValueError, RuntimeError):
         return False
 

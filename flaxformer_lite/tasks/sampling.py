@@ -1,21 +1,22 @@
 """What the tasks share in which the model learns from replies that it has just written."""
 
+import copy
 import dataclasses
 import logging
 import math
-from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 import numpy as np
-import pydantic
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 from pydantic import Field
 
+from flaxformer_lite.data import kinds
 from flaxformer_lite.data.batches import Arrays, Indices, Rows
-from flaxformer_lite.data.prompts import Prompts
+from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.data.packing import NothingFitsError
 from flaxformer_lite.data.settings import Data
-from flaxformer_lite.data.text import Text
 from flaxformer_lite.decoding.decoder import Decoder
 from flaxformer_lite.decoding.generate import Draw, Shapes, write_draws
 from flaxformer_lite.decoding.sampling import Sampler
@@ -24,11 +25,12 @@ from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.inference.generation import text_of
 from flaxformer_lite.inference.model import Model, decoder_of
 from flaxformer_lite.model.config import ModelConfig
-from flaxformer_lite.tasks.data_task import DataTask, RowShape, Settings, Temperature, Validated, Validator
-from flaxformer_lite.tasks.task import Step
+from flaxformer_lite.tasks.facts import Epoch, Facts, RowShape, Settings, Step
+from flaxformer_lite.tasks.settings import NO_SETTING, Temperature
+from flaxformer_lite.tasks.task import Task
 from flaxformer_lite.tokenizing.chat import Template, date_of, with_date
+from flaxformer_lite.tokenizing.dropped import dropped_from_prompt
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, warn_of_loss
-from flaxformer_lite.tokenizing.unwritten import unwritten_in_prompt
 from flaxformer_lite.training.costs import cache_bytes
 from flaxformer_lite.training.loss import Batch
 from flaxformer_lite.training.network import Network
@@ -39,11 +41,6 @@ PROMPT = "_prompt"
 """This key of a batch holds the number of each row's prompt."""
 LONGEST = 2048
 SHOWN = 3
-
-
-class SamplingSettings(Temperature, frozen=True):
-    max_tokens: Annotated[int, Field(ge=1, le=2**26)] | None = None
-    chat: bool | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,109 +65,127 @@ class PromptRows(Rows):
 
     packed, tokens = True, 0
 
-    def __init__(self, numbers: range, group: int, length: int, left_out: int) -> None:
-        self.numbers, self.group, self.length, self.left_out = numbers, group, length, left_out
-        self.count = len(numbers) * group
+    def __init__(self, numbers: range, group: int, length: int) -> None:
+        self.numbers, self.group, self.length, self.count = numbers, group, length, len(numbers) * group
 
     def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
         numbers = (self.numbers.start + indices // self.group).astype(np.int32)
         return {PROMPT: numbers[:, None], "weights": np.ones((len(indices), 1), np.float32)}
 
     def draw(self, seed: int, places: Indices) -> Arrays:
-        return Rows.draw(PromptRows(self.numbers, 1, self.length, 0), seed, places // self.group)
+        return Rows.draw(PromptRows(self.numbers, 1, self.length), seed, places // self.group)
 
     def for_validation(self) -> Rows:
-        """One reply to each prompt, or more where so few would say little."""
-        repeats = min(self.group, -(-32 // len(self.numbers)))
-        return PromptRows(self.numbers, repeats, self.length, self.left_out)
+        """Give each prompt one reply, or more where so few would say little."""
+        rows = copy.copy(self)
+        rows.group = min(self.group, -(-32 // len(self.numbers)))
+        rows.count = len(self.numbers) * rows.group
+        return rows
 
 
-class Sampling(DataTask):
+@dataclasses.dataclass(frozen=True)
+class Prompts:
+    """The prompts of all of a run's datasets, tokenized."""
+
+    every: Sequence[Prompt]
+    rows: Mapping[str, PromptRows]
+    """The rows of each dataset, by its key."""
+    width: int
+    """The places that a row has for its prompt."""
+    turn_ends: Sequence[int]
+    """The tokens that end a reply, if any prompt goes through the chat template."""
+    allowed: Bool[np.ndarray, " vocab"] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling(Task):
     """A row holds its prompt, with padding before it, and then `max_tokens` places for the reply."""
 
-    reads, loss_keys, predicts_tokens = (Prompts,), (), False
-    keeps_beside_preset = ("model.dropout", "train.sequence_length", "train.max_tokens", "train.batch_size")
-    options = ()
-    group = 1
-    """How many replies each prompt gets in a step."""
+    temperature: Temperature = 1.0
+    max_tokens: Annotated[int, Field(ge=1, le=2**26)] | None = None
+    chat: bool | None = None
+    prompts: Prompts = dataclasses.field(default=Prompts((), {}, 1, (), None), metadata=NO_SETTING)
 
-    def configured(self, train: pydantic.BaseModel) -> Self:
-        task = super().configured(train)
-        task._prompts, task._shown, task._turn_ends = list[Prompt](), list[tuple[str, str]](), set[int]()
-        task._allowed, task._longest = None, 1
-        return task
+    reads, predicts_tokens, generates, evaluation_options = (kinds.PROMPTS,), False, True, ()
+    next_command = 'generate {} --prompt "The"'
 
-    _prompts: list[Prompt]
-    _shown: list[tuple[str, str]]
-    _turn_ends: set[int]
-    _allowed: np.ndarray | None
-    _longest: int
+    @property
+    def group(self) -> int:
+        """Return the number of replies that each prompt gets in a step."""
+        return 1
 
-    def check(self, config: ModelConfig, text: Text) -> None:
+    @property
+    def reply_length(self) -> int:
+        return self.max_tokens or 256
+
+    def check_model(self, config: ModelConfig, dataset: Dataset) -> None:
         if config.encoder_layers or not config.layers:
             raise UserError(f"The task {self.name} is for a language model, and this model has an encoder.")
-        if config.dropout or config.attention_dropout:
+
+    def suggest(self, facts: Facts) -> Settings:
+        # With dropout, the model that learns would not be the one that wrote.
+        given, settings = facts.given, Settings({"model.dropout": 0.0, "train.batch_size": 32})
+        if any(given.get(key) for key in ("model.dropout", "model.attention_dropout")):
             logger.warning(
                 "With dropout, the model that learns is not the one that wrote, which biases the gradient."
             )
+        context = given.get("model.context", 512 if facts.is_free else facts.context)
+        if facts.start:
+            settings, context = settings | {"model.attention_dropout": 0.0}, min(context, LONGEST)
+        length = given.get("train.sequence_length") or context
+        settings |= {"train.sequence_length": length, "train.max_tokens": max(1, min(256, length // 2))}
+        return settings | ({"model.context": context} if facts.is_free else {})
 
-    def tuning_defaults(self, given: Settings, config: ModelConfig) -> Settings:
-        # With dropout, the model that learns would not be the one that wrote.
-        quiet = {"model.dropout": 0.0, "model.attention_dropout": 0.0}
-        return quiet | self._sizes(given, min(given.get("model.context", config.context), LONGEST))
+    def default_steps(self, epoch: Epoch) -> int:
+        return super().default_steps(epoch) if epoch.is_tuning else max(math.ceil(3 * epoch.steps), 200)
 
-    def fitted_defaults(self, given: Settings, fitted: Settings) -> Settings:
-        context = given.get("model.context", 512)
-        return {"model.dropout": 0.0, "model.context": context} | self._sizes(given, context)
-
-    def _sizes(self, given: Settings, length: int) -> Settings:
-        length = given.get("train.sequence_length") or length
-        sizes = {"train.sequence_length": length, "train.max_tokens": max(1, min(256, length // 2))}
-        return sizes | {"train.batch_size": 32}
-
-    def default_steps(self, steps_per_epoch: float, tokens: int, parameters: int) -> int:
-        return max(math.ceil(3 * steps_per_epoch), 200)
-
-    def prepare_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+    def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data) -> Tokenizer:
         return with_date(tokenizer)
 
-    def rows(self, text: Prompts, shape: RowShape) -> PromptRows:
-        every = self._tokenized(text, shape.tokenizer)
-        room = shape.length - self.max_tokens + 1
-        kept, longest = [p for p in every if len(p.ids) <= room], max(len(p.ids) for p in every)
-        too_long = (
-            f"too long for a reply of {self.max_tokens:,} tokens (train.max_tokens) to fit within "
-            f"{shape.length:,} ({shape.setting}); the longest has {longest:,}"
-        )
-        if not kept:
-            raise UserError(f"Every prompt in {text.name} is {too_long}.")
-        if len(kept) < len(every):
-            logger.warning(f"{text.name}: left out {len(every) - len(kept):,} prompt(s) that are {too_long}.")
+    def prepared(self, datasets: Sequence[Dataset], shape: RowShape) -> Task:
+        room = shape.length - self.reply_length + 1
+        if not datasets:
+            blank = Prompts([Prompt((0,) * max(1, room), {})], {}, max(1, room), (), None)
+            return dataclasses.replace(self, prompts=blank)
+        found = [self._tokenized(dataset, shape.tokenizer) for dataset in datasets]
+        every = [prompt for prompts, _ in found for prompt in prompts if len(prompt.ids) <= room]
+        length = max((len(prompt.ids) for prompt in every), default=1) + self.reply_length - 1
+        length, rows, first = max(length, min(shape.length, -(-length // 8) * 8)), {}, 0
+        for dataset, (prompts, _) in zip(datasets, found, strict=True):
+            too_long = (
+                f"too long for a reply of {self.reply_length:,} tokens (train.max_tokens) to fit within "
+                f"{shape.length:,} ({shape.setting}); the longest has {max(len(p.ids) for p in prompts):,}"
+            )
+            if not (count := sum(len(prompt.ids) <= room for prompt in prompts)):
+                raise NothingFitsError(f"Every prompt in {dataset.name} is {too_long}.")
+            rows[dataset.key] = own = PromptRows(range(first, first := first + count), self.group, length)
+            own.examples, own.left_out = len(prompts), len(prompts) - count
+            if own.left_out:
+                own.notes = (f"{dataset.name}: left out {own.left_out:,} prompt(s) that are {too_long}.",)
+        ends = sorted({token for _, tokens in found for token in tokens})
         allowed, _ = shape.tokenizer.vocabulary_masks(shape.config.vocab_size)
-        self._allowed = allowed | np.isin(np.arange(len(allowed)), list(self._turn_ends))
-        return self._rows_of(kept, shape.length, len(every) - len(kept))
+        allowed = allowed | np.isin(np.arange(len(allowed)), ends)
+        return dataclasses.replace(
+            self, prompts=Prompts(every, rows, length - self.reply_length + 1, ends, allowed)
+        )
 
-    def blank_rows(self, config: ModelConfig, length: int) -> Rows:
-        rows = self._rows_of([Prompt((0,) * max(1, length - self.max_tokens), {})], length, 0)
+    def rows(self, dataset: Dataset, shape: RowShape) -> PromptRows:
+        return self.prompts.rows[dataset.key]
+
+    def blank_rows(self, shape: RowShape) -> Rows:
+        rows = PromptRows(range(1), self.group, self.prompts.width + self.reply_length - 1)
         rows.count, rows.is_finite = 2**26, False
         return rows
 
-    def _rows_of(self, prompts: list[Prompt], limit: int, left_out: int) -> PromptRows:
-        numbers = range(len(self._prompts), len(self._prompts) + len(prompts))
-        self._prompts += prompts
-        length = max(len(prompt.ids) for prompt in self._prompts) + self.max_tokens - 1
-        length = max(length, min(limit, -(-length // 8) * 8))
-        self._longest = length - self.max_tokens + 1
-        return PromptRows(numbers, self.group, length, left_out)
-
-    def _tokenized(self, text: Prompts, tokenizer: Tokenizer) -> list[Prompt]:
-        template, prompts, unwritten = None, [], dict[str, None]()
-        for example in text:
-            given, is_chat = example["messages"] or example["prompt"], self.settings.chat
-            if not isinstance(given, str) and is_chat is False:
-                raise UserError(f"{text.name} holds conversations, and train.chat=false is for texts.")
+    def _tokenized(self, dataset: Dataset, tokenizer: Tokenizer) -> tuple[list[Prompt], set[int]]:
+        """Tokenize the prompts. Also return the chat template's end tokens, if any went through it."""
+        template, prompts, dropped = None, [], dict[str, None]()
+        for example in dataset:
+            given = example["messages"] or example["prompt"]
+            if not isinstance(given, str) and self.chat is False:
+                raise UserError(f"{dataset.name} holds conversations, and train.chat=false is for texts.")
             if isinstance(given, str):
-                if not (example["asks"] and tokenizer.chat_template() if is_chat is None else is_chat):
+                if not (example["asks"] and tokenizer.chat_template() if self.chat is None else self.chat):
                     ids = (*tokenizer.prefix, *tokenizer.encode(given)) or (tokenizer.start_id,)
                     prompts.append(Prompt(ids, example))
                     continue
@@ -180,33 +195,31 @@ class Sampling(DataTask):
             prompts.append(
                 Prompt(tuple(template.encode(template.write(messages, tools, reply=True))), example)
             )
-            unwritten |= dict.fromkeys(unwritten_in_prompt(template, messages, tools))
-        if unwritten:
-            logger.warning(f"{text.name}: the model's chat template does not write {', '.join(unwritten)}.")
-        warn_of_loss(tokenizer, text.pieces())
-        self._turn_ends |= template.ends if template else set()
-        return prompts
+            dropped |= dict.fromkeys(dropped_from_prompt(template, messages, tools))
+        if dropped:
+            logger.warning(f"{dataset.name}: the model's chat template does not write {', '.join(dropped)}.")
+        warn_of_loss(tokenizer, filter(None, dataset.pieces()))
+        return prompts, set(template.ends if template else ())
 
-    @property
-    def max_tokens(self) -> int:
-        return self.settings.max_tokens or 256
-
-    def understood(self) -> dict[str, str]:
-        prompts = "go through the chat template" if self._turn_ends else "are continued as they stand"
+    def method_lines(self) -> dict[str, str]:
+        prompts = "go through the chat template" if self.prompts.turn_ends else "are continued as they stand"
         return {
-            "Sampling": f"{self.group} for each prompt, of up to {self.max_tokens:,} tokens, at temperature "
-            f"{self.settings.temperature:g}; prompts {prompts} (the setting train.chat overrules it)"
+            "Sampling": f"{self.group} for each prompt, of up to {self.reply_length:,} tokens, at "
+            f"temperature {self.temperature:g}; prompts {prompts} (the setting train.chat overrules it)"
         }
 
     def replies(self, batch: Arrays, step: Step) -> tuple[list[Reply], Indices]:
-        """Whole groups of replies, and each row's place among them. A row that fills up a device has none."""
+        """Write whole groups of replies, and give each row's place among them, or -1 for padding."""
         group = self.group if step.is_training else 1
         rows, numbers, is_real = batch["rows"], batch[PROMPT][:, 0], batch["weights"].any(axis=1)
         # Hosts that share a group each write all of it, and draw the same.
         prompts = dict(zip((rows // group)[is_real].tolist(), numbers[is_real].tolist(), strict=True))
         seed = int(np.random.RandomState([step.seed, step.number, step.is_training]).randint(2**32))
         asked = [
-            (prompt := self._prompts[number % len(self._prompts)], Draw(prompt.ids, seed, first * group + j))
+            (
+                prompt := self.prompts.every[number % len(self.prompts.every)],
+                Draw(prompt.ids, seed, first * group + j),
+            )
             for first, number in prompts.items()
             for j in range(group)
         ]
@@ -219,53 +232,51 @@ class Sampling(DataTask):
     def written(self, model: Model, asked: Sequence[tuple[Prompt, Draw]], rows: int) -> list[Reply]:
         decoder = decoder_of(model)
         is_end = np.asarray(decoder.is_end) | np.isin(
-            np.arange(model.config.vocab_size), list(self._turn_ends)
+            np.arange(model.config.vocab_size), self.prompts.turn_ends
         )
-        decoder = decoder.replace(allowed=self._allowed, is_end=is_end)
-        draws, sampler = [draw for _, draw in asked], Sampler(self.settings.temperature)
-        for _ in write_draws(decoder, draws, sampler, self.max_tokens, self._shapes(decoder, rows)):
+        decoder = decoder.replace(allowed=self.prompts.allowed, is_end=is_end)
+        draws, sampler = [draw for _, draw in asked], Sampler(self.temperature)
+        for _ in write_draws(decoder, draws, sampler, self.reply_length, self._shapes(decoder, rows)):
             pass
         return [Reply(prompt, draw, text_of(decoder, model.tokenizer, draw)) for prompt, draw in asked]
 
     def _shapes(self, decoder: Decoder, rows: int) -> Shapes:
         """The caches may take a quarter of each device."""
-        target, length = current_target(), self._longest + self.max_tokens - 1
+        target, length = current_target(), self.prompts.width + self.reply_length - 1
         shards = decoder.mesh.size if decoder.mesh else 1
         each = cache_bytes(dataclasses.replace(decoder.config, context=length), dict(decoder.parts))
         fitting = int(target.memory_each(shards) / 4 // (2 * each + 16 * decoder.config.vocab_size))
         slots = min(rows, shards * max(1, min(fitting, 256)))
-        return Shapes(slots, -(-slots // self.group), length, max(1, self._longest - 1))
+        return Shapes(slots, -(-slots // self.group), length, max(1, self.prompts.width - 1))
 
     def laid_out(self, replies: Sequence[Reply]) -> Arrays:
         """Lay the replies out as rows, with one blank row at the end for the index -1."""
-        tokens, segments = np.zeros((2, len(replies) + 1, self._longest + self.max_tokens), np.int32)
+        tokens, segments = np.zeros((2, len(replies) + 1, self.prompts.width + self.reply_length), np.int32)
         for row, reply in enumerate(replies):
-            span = slice(self._longest - len(reply.prompt.ids), self._longest + len(reply.draw.ids))
+            span = slice(self.prompts.width - len(reply.prompt.ids), self.prompts.width + len(reply.draw.ids))
             tokens[row, span], segments[row, span] = (*reply.prompt.ids, *reply.draw.ids), 1
         is_cut = np.array([not reply.draw.finished for reply in replies] + [False], np.float32)
         return {"tokens": tokens, "segments": segments, "_cut_off": is_cut}
 
     def reply_states(self, model: Network, batch: Batch) -> Float[Array, "rows reply width"]:
-        """The vectors from which each place of the reply is predicted. The prompt needs no logits."""
+        """Compute the vectors from which each place of the reply is predicted."""
         inputs = {name: batch[name][:, :-1] for name in ("tokens", "segments")}
-        return model.states(inputs)[:, -self.max_tokens :]
+        return model.states(inputs)[:, -self.reply_length :]
 
     def policy_logits(self, model: Network, states: Array, size: int | None = None) -> Array:
-        """As they are sampled from: at the temperature, and without the tokens that are never written."""
-        logits = model.logits(states)[..., :size] / self.settings.temperature
-        return logits if self._allowed is None else jnp.where(self._allowed[None, None, :size], logits, -1e30)
+        """Compute logits as sampling does: at the temperature, and without tokens that are never written."""
+        logits = model.logits(states)[..., :size] / self.temperature
+        return (
+            logits
+            if self.prompts.allowed is None
+            else jnp.where(self.prompts.allowed[None, None, :size], logits, -1e30)
+        )
 
     def show(self, step: Step, replies: Sequence[Reply], notes: Sequence[str]) -> None:
         """Keep a few of the validation's replies, to different prompts."""
         if not step.is_training and step.number == 0:
             each = {str(r.prompt): shortened(r.text) + note for r, note in zip(replies, notes, strict=True)}
-            self._shown = list(each.items())[:SHOWN]
-
-    def validator(self, text: Any, rows: Rows, data: Data) -> Validator:
-        return lambda model: Validated({}, self._shown)
-
-    def closing_sample(self, model: Model, prompts: Sequence[tuple[str, str]]) -> str:
-        return ""
+            step.samples.extend(list(each.items())[:SHOWN])
 
 
 def shortened(text: str) -> str:

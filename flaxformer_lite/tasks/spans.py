@@ -4,40 +4,34 @@
 """
 
 import bisect
+import dataclasses
 import itertools
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
 from flaxformer_lite.data.batches import Arrays, Rows
-from flaxformer_lite.data.corpus import Corpus
 from flaxformer_lite.data.corruption import Corrupted
-from flaxformer_lite.data.text import Text
+from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.tokens import marks_between, windows_of
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.inference.model import Model
 from flaxformer_lite.model.config import ModelConfig
-from flaxformer_lite.tasks.data_task import DataTask, RowShape, Scoring, Settings, validation_means
-from flaxformer_lite.tasks.masked import Masked, MaskSettings
+from flaxformer_lite.tasks.facts import Facts, RowShape, Settings
+from flaxformer_lite.tasks.masked import Denoising
 from flaxformer_lite.tasks.translation import Translation
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 SENTINELS = [f"<extra_id_{number}>" for number in range(100)]
 
 
-class SpanSettings(MaskSettings, frozen=True):
-    span_length: Annotated[float, Field(ge=1)] = 3.0
-
-
 class _SpanRows(Corrupted):
-    def __init__(self, text: Corpus, shape: RowShape, settings: SpanSettings) -> None:
+    def __init__(self, text: Dataset, shape: RowShape, settings: "Spans") -> None:
         tokenizer, self.settings = shape.tokenizer, settings
         named = map(tokenizer.token_named, SENTINELS)
         self.sentinels = list(itertools.takewhile(lambda token: token is not None, named))
         self.start, self.end = tokenizer.start_id, tokenizer.end_ids[:1]
-        # The longest stretch of text whose source and target both fit.
+        # The most tokens whose source and target both fit.
         room = (
             bisect.bisect_right(range(2, 2 * shape.length), shape.length, key=lambda n: max(self._lengths(n)))
             + 1
@@ -54,7 +48,7 @@ class _SpanRows(Corrupted):
         self.tokens = self.count * self.target_length
 
     def _counts(self, tokens: int) -> tuple[int, int]:
-        """How many of them are hidden, and in how many spans."""
+        """Count the tokens that are hidden, and their spans."""
         hidden = min(max(round(tokens * self.settings.mask_rate), 1), tokens - 1)
         return hidden, max(1, round(min(hidden, tokens - hidden) / self.settings.span_length))
 
@@ -64,7 +58,7 @@ class _SpanRows(Corrupted):
 
     def corrupted(self, ids: np.ndarray, random: np.random.RandomState) -> Arrays:
         def split(total: int) -> np.ndarray:
-            """Into `spans` lengths of at least 1, each way as likely as any other."""
+            """Split a total into `spans` lengths of at least 1, each way as likely as any other."""
             return np.diff([0, *np.sort(random.permutation(total - 1)[: spans - 1] + 1), total])
 
         hidden, spans = self._counts(len(ids))
@@ -80,30 +74,28 @@ class _SpanRows(Corrupted):
         return written | self.padded(self.length, source=source, source_segments=np.ones(len(source)))
 
 
-class Spans(DataTask):
-    name, reads, settings, predicts_tokens = "spans", (Corpus,), SpanSettings(), False
-    next_command = "train --init {} --source FILE --target FILE"
-    blank_rows, default_steps = Translation.blank_rows, Masked.default_steps
+@dataclasses.dataclass(frozen=True)
+class Spans(Denoising):
+    span_length: Annotated[float, Field(ge=1)] = 3.0
 
-    def check(self, config: ModelConfig, text: Text) -> None:
+    name = "spans"
+    next_command = "train --init {} --source FILE --target FILE"
+
+    def suggest(self, facts: Facts) -> Settings:
+        """Suggest a translator's shape, since that is what it is to become."""
+        length = min(facts.context, facts.given.get("model.context", 256))
+        own = {"train.label_smoothing": 0.0, "train.sequence_length": length} if facts.is_free else {}
+        return Translation().suggest(facts) | own
+
+    def check_model(self, config: ModelConfig, dataset: Dataset) -> None:
         if config.mel_bins or config.patch_size or not (config.layers and config.encoder_layers):
             raise UserError("The task spans needs an encoder of text and a decoder, as T5 has.")
 
     def special_tokens(self, tokenizer: Tokenizer) -> list[str]:
-        return SENTINELS * (tokenizer.token_named(SENTINELS[0]) is None)
+        return SENTINELS if tokenizer.token_named(SENTINELS[0]) is None else []
 
-    def rows(self, text: Corpus, shape: RowShape) -> Rows:
-        return _SpanRows(text, shape, self.settings)
+    def rows(self, dataset: Dataset, shape: RowShape) -> Rows:
+        return _SpanRows(dataset, shape, self)
 
-    def fitted_defaults(self, given: Settings, fitted: Settings) -> Settings:
-        """A translator's shape, since that is what it is to become."""
-        length = min(fitted["model.context"], given.get("model.context", 256))
-        shape = Translation().fitted_defaults(given, fitted)
-        return shape | {"train.label_smoothing": 0.0, "train.sequence_length": length}
-
-    def evaluate(self, model: Model, text: Corpus, scoring: Scoring) -> dict[str, Any]:
-        length = scoring.window or min(model.config.context, 512)
-        return validation_means(self, model, self.rows(text, RowShape(model.tokenizer, model.config, length)))
-
-    def closing_sample(self, model: Model, prompts: Sequence[tuple[str, str]]) -> str:
-        return ""
+    def blank_rows(self, shape: RowShape) -> Rows:
+        return Translation().blank_rows(shape)

@@ -1,125 +1,111 @@
 """From a source to a target, with an encoder and a decoder."""
 
-import itertools
+import dataclasses
 import json
 import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from flaxformer_lite.data import kinds
 from flaxformer_lite.data.batches import Blank, Rows
-from flaxformer_lite.data.packing import Packed
-from flaxformer_lite.data.pairs import Pair, Pairs
+from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.data.examples import BYTES, CUT, Columns, next_tokens
 from flaxformer_lite.data.settings import Data
-from flaxformer_lite.data.text import Text
 from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.inference.model import Model, decoder_of
-from flaxformer_lite.inference.translation import Translator
+from flaxformer_lite.inference.translation import Translator, with_prefix
 from flaxformer_lite.model.config import ModelConfig
-from flaxformer_lite.tasks.data_task import (
-    DataTask,
+from flaxformer_lite.tasks.facts import (
+    Architecture,
+    Epoch,
+    Examples,
+    Facts,
     RowShape,
     Scoring,
     Settings,
-    Validated,
-    Validator,
-    target_bytes,
+    of_model,
 )
+from flaxformer_lite.tasks.task import Task, check_has_decoder, laid_out
 from flaxformer_lite.tokenizing.tokenizer import GENERATION_FILE, Tokenizer
 
-BLEU_SENTENCES = 300
 
-
-class Translation(DataTask):
-    name, reads = "translation", (Pairs,)
-    options = ("beam", "length_penalty", "prefix", "split_sentences", "exact", "tokenized", "bleu_tokenizer")
+@dataclasses.dataclass(frozen=True)
+class Translation(Task):
+    name, reads, layout = "translation", (*kinds.TWO_TEXTS, kinds.LABELS), "packed"
+    validated_metrics, validated_examples = ("bleu",), 300
+    evaluation_options = (
+        "beam", "length_penalty", "prefix", "split_sentences", "exact", "tokenized", "bleu_tokenizer",
+    )  # fmt: skip
     next_command = "translate {} --input FILE"
 
-    def accepts(self, text: Text | None, shape: Settings) -> bool:
-        if text is not None and not isinstance(text, Pairs):
-            return False
-        sentences = text.form == "sentences" if text is not None else shape.get("data.source")
-        return bool(shape.get("model.encoder_layers", sentences))
+    def accepts(self, kind: kinds.Kind | None, model: Architecture) -> bool:
+        has_encoder = kind is kinds.PAIRS if model.encoder_layers is None else model.encoder_layers > 0
+        return has_encoder and kind in (None, *self.reads)
 
-    def rows(self, text: Pairs, shape: RowShape) -> Rows:
-        tokenizer = shape.tokenizer
+    def suggest(self, facts: Facts) -> Settings:
+        if not facts.is_free:
+            return super().suggest(facts)
+        layers = facts.given.get("model.layers", max(3, facts.layers - 2))
+        return {"train.label_smoothing": 0.1} | of_model(
+            layers=layers, encoder_layers=layers, context=256, tie_output=True, scale_embeddings=True,
+            ff_width=2 * facts.given.get("model.width", facts.width), dropout=0.1,
+        )  # fmt: skip
 
-        def encode(pair: Pair) -> list[tuple[list[int], list[bool]]]:
-            source, target = tokenizer.source_ids(pair[0]), tokenizer.target_ids(pair[1])
-            return [
-                (source, [False] * len(source)),
-                ([tokenizer.start_id, *target], [False] + [True] * len(target)),
-            ]
+    def default_steps(self, epoch: Epoch) -> int:
+        if epoch.is_tuning:
+            return super().default_steps(epoch)
+        return max(math.ceil(min(max(1600, 6 * epoch.steps), 16 * epoch.steps)), 100)
 
-        sequences = shape.sequences(text, "translations", encode, 2, source=True)
-        rows = Packed(sequences, shape.length)
-        rows.bytes = target_bytes(text, sequences, lambda pair: pair[1:])
-        return rows
-
-    def blank_rows(self, config: ModelConfig, length: int) -> Rows:
-        return Blank(
-            length,
-            dict.fromkeys(("tokens", "targets", "weights", "segments", "source", "source_segments"), length),
-        )
-
-    def check(self, config: ModelConfig, text: Text) -> None:
-        if config.mel_bins or not config.layers:
-            super().check(config, text)
+    def check_model(self, config: ModelConfig, dataset: Dataset) -> None:
+        check_has_decoder(config)
         if not config.encoder_layers:
             raise UserError("Translation needs an encoder, and this model has none. Try the task completion.")
 
-    def fitted_defaults(self, given: Settings, fitted: Settings) -> Settings:
-        layers = given.get("model.layers", max(3, fitted["model.layers"] - 2))
-        shape = dict(
-            layers=layers, encoder_layers=layers, context=256, tie_output=True, scale_embeddings=True
-        )
-        shape |= dict(ff_width=2 * (fitted | given)["model.width"], dropout=0.1)
-        return {f"model.{name}": value for name, value in shape.items()} | {"train.label_smoothing": 0.1}
-
-    def prepare_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
-        """A summarizer's least length belongs to the data that it was made for."""
-        settings = dict(tokenizer.generation)
+    def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data) -> Tokenizer:
+        """Keep the prefix with the model. A summarizer's least length belongs to its earlier data."""
+        settings = {key: x for key, x in tokenizer.generation.items() if not (key == "min_length" and x)}
+        settings |= {} if data.prefix is None else {"prefix": data.prefix}
+        is_same = settings == tokenizer.generation
         return (
-            tokenizer.with_files({GENERATION_FILE: json.dumps(settings).encode()})
-            if settings.pop("min_length", 0)
-            else tokenizer
+            tokenizer if is_same else tokenizer.with_files({GENERATION_FILE: json.dumps(settings).encode()})
         )
 
-    def default_steps(self, steps_per_epoch: float, tokens: int, parameters: int) -> int:
-        return max(math.ceil(min(max(1600, 6 * steps_per_epoch), 16 * steps_per_epoch)), 100)
+    def rows(self, dataset: Dataset, shape: RowShape) -> Rows:
+        tokenizer, limit = shape.tokenizer, shape.length
+        prefix = tokenizer.generation.get("prefix", "")
 
-    def validator(self, text: Pairs, rows: Rows, data: Data) -> Validator:
-        pairs = text.remember("first pairs", lambda: list(itertools.islice(text, BLEU_SENTENCES)))
-        sources, targets = zip(*pairs, strict=True)
+        def example(pair: tuple[Any, str]) -> Columns:
+            source = tokenizer.source_ids(with_prefix(prefix, kinds.first_side(pair)))
+            target, is_cut = [tokenizer.start_id, *tokenizer.target_ids(pair[1])], len(source) > limit
+            read = {"source": source[: limit - 1] + source[-1:] if is_cut else source, CUT: is_cut}
+            return read | next_tokens(target, [True] * len(target)) | {BYTES: len(pair[1].encode())}
 
-        def validate(model: Model) -> Validated:
-            outputs = [
-                best[0][0]
-                for best in Translator(
-                    decoder_of(model), model.tokenizer, beam=1, length_penalty=1.0, quiet=True
-                )(sources)
-            ]
-            bleu = translation_scores(outputs, targets, "none" if data.tokenized else None)["bleu"]
-            return Validated({"valid_bleu": bleu}, list(zip(sources[:2], outputs, strict=False)))
+        return laid_out(self, dataset, shape, example, limit)
 
-        return validate
+    def blank_rows(self, shape: RowShape) -> Rows:
+        names = ("tokens", "targets", "weights", "segments", "source", "source_segments")
+        return Blank(shape.length, dict.fromkeys(names, shape.length))
 
-    def evaluate(self, model: Model, text: Pairs, scoring: Scoring) -> dict[str, Any]:
-        if not (pairs := list(text)):
-            raise UserError(f"{text.name} holds no pairs.")
-        sources, targets = zip(*pairs, strict=True)
-        tokenizer = scoring.bleu_tokenizer or ("none" if scoring.tokenized else None)
+    def metrics(self, model: Model, examples: Examples) -> dict[str, Any]:
+        """Compute BLEU and chrF. In validation the search is greedy."""
+        sources, targets = [kinds.first_side(pair) for pair in examples], [pair[1] for pair in examples]
+        options, is_quick = examples.options, examples.is_validation
+        tokenizer = options.bleu_tokenizer or ("none" if options.tokenized else None)
         translation_scores(
             targets[:1], targets[:1], tokenizer
         )  # A wrong name is refused before the long part.
-        outputs = model.translate(
-            sources, beam=scoring.beam, length_penalty=scoring.length_penalty, prefix=scoring.prefix,
-            split_sentences=scoring.split_sentences, exact=scoring.exact,
+        translator = Translator(
+            decoder_of(model), model.tokenizer, beam=1 if is_quick else options.beam,
+            length_penalty=1.0 if is_quick else options.length_penalty, prefix=options.prefix,
+            split_sentences=options.split_sentences, exact=options.exact, quiet=is_quick,
         )  # fmt: skip
-        return translation_scores(outputs, targets, tokenizer)
+        outputs = [best[0][0] for best in translator(sources)]
+        samples = {"samples": list(zip(sources[:2], outputs, strict=False))} if is_quick else {}
+        return translation_scores(outputs, targets, tokenizer) | samples
 
-    def closing_sample(self, model: Model, prompts: Sequence[tuple[str, str]]) -> str:
-        return ""  # Every validation has shown some.
+    def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
+        return self.metrics(model, Examples(dataset, None, options))
 
 
 def translation_scores(

@@ -48,7 +48,7 @@ class Template:
             "documents": None,
             "strftime_now": lambda form: (date or datetime.datetime.now()).strftime(form),
             **tokenizer.template_variables,
-            **self.defused(variables or {}),
+            **self.escaped(variables or {}),
         }
 
     def prepared(self, messages: Sequence[Message], tools: Any) -> tuple[list[Message], Any]:
@@ -60,15 +60,15 @@ class Template:
                 kept["tool_calls"] = [self._with_arguments(call) for call in calls]
             return kept
 
-        return self.defused(list(map(prepare, messages))), self.defused(tools)
+        return self.escaped(list(map(prepare, messages))), self.escaped(tools)
 
-    def defused(self, value: Any) -> Any:
+    def escaped(self, value: Any) -> Any:
         """Escape the special tokens in every string of `value`, so that users' text cannot spell one."""
         if isinstance(value, str):
             return self.markers.sub(lambda found: _BREAK.join(found[0]), value)
         if isinstance(value, Mapping):
-            return {self.defused(name): self.defused(item) for name, item in value.items()}
-        return list(map(self.defused, value)) if isinstance(value, list | tuple) else value
+            return {self.escaped(name): self.escaped(item) for name, item in value.items()}
+        return list(map(self.escaped, value)) if isinstance(value, list | tuple) else value
 
     def write(self, messages: Sequence[Message], tools: Any = None, *, reply: bool = False) -> str:
         """The text of a conversation. With `reply`, it ends where the assistant's next words begin."""

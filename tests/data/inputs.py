@@ -2,13 +2,18 @@
 
 import csv
 import json
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.data import kinds
 from flaxformer_lite.data.settings import Data
+from flaxformer_lite.data.survey.context import Wanted
+from flaxformer_lite.recipes.request import make_request
+from flaxformer_lite.recipes.run_data import new_data, read_dataset
+from flaxformer_lite.recipes.schema import section
 
 OPINIONS = (
     "Dull from start to finish.",
@@ -54,14 +59,33 @@ def draw(root, *folders):
     return root
 
 
-def dataset(train, valid=None, *, labels=False, fields=(), began_in_format=3, **settings):
-    data = Data(train=str(train), valid=[str(valid)] if valid else [], **settings)
-    return Dataset(data, labels=labels, fields=fields, began_in_format=began_in_format)
+def _request(train, valid, settings):
+    paths = {"data": train, "valid_data": valid}
+    return make_request(
+        {"data": settings}, files={k: str(x) if isinstance(x, Path) else x for k, x in paths.items()}
+    )
+
+
+def _wanted(needs_labels, fields):
+    return Wanted([kinds.LABELS] if needs_labels else [], fields)
+
+
+def whole(train, *, needs_labels=False, fields=(), **settings):
+    return read_dataset(_request(train, None, settings), _wanted(needs_labels, fields))
 
 
 def examples(path, **options):
-    return list(dataset(path, **options).text())
+    return list(whole(path, **options))
+
+
+def opened(train, valid=None, *, needs_labels=False, fields=(), **settings):
+    request = _request(train, valid, settings)
+    return new_data(request, section(Data, request.settings), _wanted(needs_labels, fields))
 
 
 def halves(train, valid=None, **options):
-    return dataset(train, valid, **options).splits()[0]
+    return opened(train, valid, **options).splits[0]
+
+
+def text_of(dataset):
+    return "".join("|" if piece is None else piece for piece in dataset.pieces())

@@ -3,9 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flaxformer_lite.data import kinds
 from flaxformer_lite.data.batches import Windows
-from flaxformer_lite.data.packing import Packed, Sequences
-from flaxformer_lite.data.tokens import COUNTED, LAST
+from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.data.examples import Tokenized, next_tokens
+from flaxformer_lite.data.packing import Packed
+from flaxformer_lite.tokenizing.plain import ByteTokenizer
 
 START = 60_000
 
@@ -32,13 +35,14 @@ def test_a_training_row_depends_on_seed_step_and_row_alone(seed, step):
 
 
 def packed(pairs, context, joined=False):
-    store = []
-    for source, target in pairs:
-        *body, last = (token | COUNTED for token in target)
-        store += [*source] if joined else [*source[:-1], source[-1] | LAST, START]
-        store += [*body, last | LAST]
-    options = dict(name="pairs", unit="pair", context=context, setting="model.context", source=not joined)
-    return Packed(Sequences(np.array(store, np.uint32), 2 - joined, **options), context)
+    def example(pair):
+        source, target = pair
+        opening = source if joined else [START]
+        columns = next_tokens(opening + target, [False] * len(opening) + [True] * len(target))
+        return columns | ({} if joined else {"source": source})
+
+    dataset = Dataset("pairs", kinds.PAIRS, "", lambda: iter(pairs))
+    return Packed(Tokenized(dataset, ByteTokenizer(), example, None), context, "model.context")
 
 
 side = st.lists(st.integers(0, 99), min_size=1, max_size=10)
@@ -64,11 +68,11 @@ def test_an_epoch_of_packed_rows_holds_every_pair_once(joined, pairs, epoch):
     assert sorted(found) == sorted(pairs) and batch["weights"].sum() == rows.tokens
 
 
-def test_padding_is_small_and_long_pairs_are_reported(caplog):
+def test_padding_is_small_and_long_pairs_are_reported():
     generator = np.random.default_rng(0)
     lengths = generator.lognormal(2.7, 0.35, 5000)
     pairs = [([1] * int(n), [1] * int(n * generator.uniform(0.6, 1.0) + 1)) for n in lengths]
     rows = packed([*pairs, ([1] * 300, [1])], 256)
     batch = rows.take(np.arange(rows.count))
     assert np.mean(np.hstack([batch["segments"], batch["source_segments"]]) == 0) < 0.15
-    assert "left out 1 longer" in caplog.text and "pair 5001" in caplog.text
+    assert "left out 1 longer" in rows.notes[0] and "pair 5001" in rows.notes[0]

@@ -1,15 +1,14 @@
 import codecs
 import gzip
-import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import flaxformer_lite as fl
-from flaxformer_lite.data import corpus, files
+from flaxformer_lite.data import dataset, files
 from flaxformer_lite.data.files import TextFile
-from flaxformer_lite.data.folders import data_files_in
+from tests.data.inputs import halves, whole
 from tests.helpers import read_text
 
 CLEAN = "Café “au lait” – 3 €\n\n  indented\tline\nlast\n"
@@ -48,7 +47,6 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(form):
         (b"PK\x03\x04....word/document.xml", "Word"),
         (b"\xd0\xcf\x11\xe0\xa1", "Word"),
         (bytes(range(256)), "binary"),
-        ("Привет, мир".encode("cp1251"), "neither UTF-8.*data.encoding"),
         pytest.param("é\né\n".encode() + b"a" * 2**18 + b"caf\xe9", "Line 3 .*data.encoding", id="damaged"),
         (gzip.compress(b"some text" * 99, mtime=0)[:-9], "incomplete gzip"),
     ],
@@ -85,18 +83,18 @@ def test_a_return_inside_a_line_of_a_newline_file_stays():
 
 @given(st.lists(st.text("ab é日\n", min_size=1), min_size=1, max_size=4), st.integers(4, 9))
 def test_the_split_loses_and_repeats_nothing(texts, piece):
-    whole = read_text(("a.jsonl", "\n".join(json.dumps({"text": text}) for text in texts)))
+    records = [{"text": text} for text in [*texts, "The end of it all."]]
+    texts = [record["text"] for record in records]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(corpus, "PIECE", piece)
-        train, valid = map(documents, whole.split())
-        assert documents(whole) == "|".join(texts) and "|".join(texts) in (train + valid, f"{train}|{valid}")
-    assert abs(len(valid.replace("|", "").encode()) - whole.size / 10) <= 3
+        patch.setattr(dataset, "PIECE", piece)
+        train, valid = map(documents, halves(records, overlap=True))
+        assert documents(whole(records)) == "|".join(texts)
+    assert "|".join(texts) in (train + valid, f"{train}|{valid}")
+    assert abs(len(valid.replace("|", "").encode()) - len("".join(texts).encode()) / 10) <= 3
 
 
 def test_validation_is_the_last_tenth_up_to_a_cap():
-    assert [
-        read_text(("a.txt", b"a" * (size - 1) + b"\n")).split()[1].size for size in (1_115_394, 9_000_000)
-    ] == [111_540, 500_000]
+    assert [halves([{"text": "a" * size}])[1].size for size in (1_115_394, 9_000_000)] == [111_540, 500_000]
 
 
 def test_a_folder_gives_its_text_files_in_order(tmp_path, caplog):
@@ -112,7 +110,7 @@ def test_a_folder_gives_its_text_files_in_order(tmp_path, caplog):
     for name, content in saved.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)
-    assert documents(read_text(*data_files_in(tmp_path)[0])) == "b\n|c"
+    assert documents(whole(tmp_path)) == "b\n|c"
     assert "p.png" in caplog.text
 
 
@@ -154,6 +152,6 @@ def test_one_column_of_a_table_is_running_text():
 def test_a_named_encoding_lets_no_binary_file_in_and_must_say_its_byte_order(tmp_path):
     (tmp_path / "a.txt").write_text("да", encoding="cp1251")
     (tmp_path / "b.bin").write_bytes(b"a\0\0\1")
-    assert [list(file.lines()) for file in data_files_in(tmp_path, "cp1251")[0]] == [["да"]]
+    assert documents(whole(tmp_path, encoding="cp1251")) == "да\n"
     with pytest.raises(fl.UserError, match="utf-16-le"):
         list(TextFile("да".encode("utf-16-le"), "utf-16").lines())

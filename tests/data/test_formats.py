@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 
 import flaxformer_lite as fl
 from flaxformer_lite.data import files, readers
-from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.files import TextFile, zstd
-from flaxformer_lite.data.folders import data_files_in
+from flaxformer_lite.data.plan import DataFile
 from flaxformer_lite.data.settings import Data
+from flaxformer_lite.data.survey.tables import lay_out
 from flaxformer_lite.data.tokens import text_store
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
+from tests.data.inputs import halves, whole
 from tests.helpers import TINY, TINY_TRANSLATOR, assert_identical, number_pairs, read_text, story
 
 PAIRS = [
@@ -51,8 +52,14 @@ def documents(text):
 
 
 def cells_in(content, name, **options):
-    file, data = TextFile(content.encode(), name=name), Data(**options)
-    return [tuple(record.fields.values()) for record in readers.format_of(file, data).read(file, data)]
+    file = TextFile(content.encode(), name=name)
+    try:
+        table, _ = lay_out(file, Data(**options))
+    except fl.UserError as error:  # A cell's lines may look like rows.
+        assert "data.quoted=true" in str(error)
+        table, _ = lay_out(file, Data(**options, quoted=True))
+    plan = DataFile(key="", name=name, table=table)
+    return [tuple(record.fields.values()) for record in readers.FORMATS["table"].read(file, plan)]
 
 
 cell = st.text("ab é,;|\t\"'\\\n ", max_size=8)
@@ -159,14 +166,16 @@ def test_files_are_read_in_one_direction(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps(dict(fr=PAIRS[0][0], en=PAIRS[0][1])))
     (tmp_path / "b.jsonl").write_text(json.dumps(dict(en=PAIRS[1][1], fr=PAIRS[1][0])))
     (tmp_path / "c.csv").write_text(lines([("English", "French"), PAIRS[2][::-1]]))
-    assert list(read_text(*data_files_in(tmp_path)[0])) == PAIRS
-    ((_, valid),) = Dataset(Data(train=str(tmp_path / "a.jsonl"), valid=str(tmp_path / "c.csv"))).splits()
+    assert list(whole(tmp_path)) == PAIRS
+    _, valid = halves(tmp_path / "a.jsonl", tmp_path / "c.csv")
     assert list(valid) == PAIRS[2:]
 
 
-def test_columns_in_a_text_file_get_a_notice(caplog):
+def test_columns_in_a_text_file_are_a_question():
     cards = lines([(*pair, "Card 1, free to share") for pair in PAIRS], "\t")
-    assert documents(read_text(("a.txt", cards))) == cards and "--columns 1,2" in caplog.text
+    with pytest.raises(fl.UserError, match="--columns 1,2"):
+        read_text(("a.txt", cards))
+    assert documents(read_text(("a.txt", cards), verbatim=True)) == cards
     assert pairs_in(cards, "a.txt", columns="1,2") == PAIRS
 
 
@@ -218,7 +227,7 @@ def test_every_format_gives_the_instruction_as_part_of_the_prompt(name, monkeypa
 )
 def test_bad_json_is_named_by_its_line(content, message):
     with pytest.raises(fl.UserError, match=message):
-        read_text(("a.json", content)).split()
+        read_text(("a.json", content))
 
 
 def test_a_downloaded_data_set_gives_its_training_shards(tmp_path, caplog):
@@ -227,8 +236,8 @@ def test_a_downloaded_data_set_gives_its_training_shards(tmp_path, caplog):
         (tmp_path / f"data/{name}.parquet").write_bytes(as_parquet([{"id": 1, "text": name[:11]}]))
     for name in ("README.md", "dataset_infos.json", ".gitattributes"):
         (tmp_path / name).write_text("{}")
-    assert documents(Dataset(Data(train=str(tmp_path))).text()) == "train-00000|train-00001"
-    assert all(name in caplog.text for name in ("README.md", "dataset_infos.json", "test-00000"))
+    assert documents(whole(tmp_path)) == "train-00000|train-00001"
+    assert all(name in caplog.text for name in ("README.md", "dataset_infos.json", "training split"))
 
 
 def test_backups_are_passed_over_and_links_are_followed_once(tmp_path, caplog):
@@ -237,7 +246,7 @@ def test_backups_are_passed_over_and_links_are_followed_once(tmp_path, caplog):
         (tmp_path / name).write_text(name[-5:])
     (tmp_path / "texts/link").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere/loop").symlink_to(tmp_path / "texts")
-    assert documents(read_text(*data_files_in(tmp_path / "texts")[0])) == "a.txt\n|b.txt\n"
+    assert documents(whole(tmp_path / "texts")) == "a.txt\n|b.txt\n"
     assert "Skipped 3" in caplog.text
 
 

@@ -7,11 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import flaxformer_lite as fl
-from flaxformer_lite.data.dataset import Dataset
-from flaxformer_lite.data.readers.in_memory import InMemory
-from flaxformer_lite.data.settings import Data
 from flaxformer_lite.storage import cache
-from tests.data.inputs import assistant, dataset, draw, examples, halves, save, system, user
+from tests.data.inputs import assistant, draw, examples, halves, save, system, user, whole
 from tests.data.test_conversations import CONVERSATIONS, PREFERENCES
 
 RECORDS = [
@@ -53,7 +50,7 @@ EXTRAS = st.dictionaries(
     ]
 )
 READERS = st.sampled_from(
-    [{}, {}, {}, {"labels": True}, {"fields": ("prompt",)}, {"fields": ("text", "label")}]
+    [{}, {}, {}, {"needs_labels": True}, {"fields": ("prompt",)}, {"fields": ("text", "label")}]
 )
 
 
@@ -74,8 +71,7 @@ def changed(records, path):
 
 
 def read(records, reader):
-    data = Dataset(Data(train="records"), {"records": InMemory(records, "records")}, **reader)
-    return data.text().fingerprint
+    return whole(records, **reader).fingerprint
 
 
 @settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -107,13 +103,15 @@ def test_a_tables_column_is_in_the_examples_or_else_is_named(tmp_path, caplog, n
     path = save(tmp_path / "a.csv", [{name: f"From <{name}>." for name in names}] * 2)
     caplog.clear()
     try:
-        text = dataset(path, labels=labels, header=True).text()
+        text = whole(path, needs_labels=labels, header=True)
     except fl.UserError:
         return
     content = "".join(filter(None, text.pieces()))
     unused = [name for name in names if f"<{name}>" not in content]
     assert (
-        [name for name in names if repr(name) in caplog.text] == text.understood()["unused_fields"] == unused
+        [name for name in names if repr(name) in caplog.text]
+        == list(text.parts[0].file.unused_fields)
+        == unused
     )
 
 
@@ -133,7 +131,7 @@ def test_an_unused_field_is_named_also_when_the_pass_is_remembered(
     (path := tmp_path / name).write_text(content)
     for _ in range(2):
         caplog.clear()
-        halves(path, **options)
+        halves(path, overlap=True, **options)
         assert caplog.text.count(f"not used: {field!r}.") == 1
 
 
@@ -151,20 +149,19 @@ def test_an_unused_field_is_named_also_when_the_pass_is_remembered(
         ("pictures", {"encoding": "cp1251"}),
     ],
 )
-def test_a_setting_without_effect_is_refused_unless_the_run_began_with_it(name, setting, tmp_path):
+def test_a_setting_without_effect_is_refused(name, setting, tmp_path):
     path = tmp_path / name
     draw(path, "cat", "dog") if name == "pictures" else save(
-        path, [{"text": "Some words.", "note": "More words."}] * 3
+        path, [{"text": f"Some words {n}.", "note": "More words."} for n in range(3)]
     )
     with pytest.raises(fl.UserError, match=rf"data\.{next(iter(setting))}.* no effect"):
         halves(path, **setting)
-    assert halves(path, began_in_format=2, **setting)[0].size
 
 
 def test_a_setting_needs_only_one_file_to_act_on(tmp_path, caplog):
     lines, table = (save(tmp_path / name, [{"text": name}] * 3) for name in ("a.jsonl", "a.csv"))
     assert halves(lines, table, header=True)[1].size == 15
     with pytest.raises(fl.UserError, match=r"data\.columns .* no effect"):
-        Dataset(Data(source=str(lines), target=str(lines), columns="1,2")).splits()
+        halves(None, source=str(lines), target=str(lines), columns="1,2", overlap=True)
     examples(save(tmp_path / "b.jsonl", [{"fr": "a", "en": "b"}]), header=True)
     assert "data.header is for CSV and TSV files" in caplog.text

@@ -7,12 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flaxformer_lite as fl
-from flaxformer_lite.data.dataset import Dataset
-from flaxformer_lite.data.files import TextFile
-from flaxformer_lite.data.pairs import parallel_files
-from flaxformer_lite.data.settings import Data
 from flaxformer_lite.tasks.completion import Completion
-from flaxformer_lite.tasks.data_task import RowShape
+from tests.data.inputs import halves, whole
 from tests.helpers import foreign_tokenizer, read_text
 
 PAIRS = [
@@ -66,14 +62,15 @@ def test_stray_quotes_swallow_no_rows(delimiter):
     assert read("".join(delimiter.join(row) + "\n" for row in rows)) == rows
 
 
-def test_a_quote_that_opens_in_one_row_and_closes_in_a_later_one_swallows_no_rows_silently(caplog):
+def test_a_quote_that_opens_in_one_row_and_closes_in_a_later_one_swallows_no_rows():
     rows = [('"Un début', '"A start'), ("Au milieu", "In the middle"), ('La fin"', 'The end"')]
     assert read("".join("\t".join(row) + "\n" for row in rows)) == rows
     rows = [("Un début", '"A start'), ("Au milieu", "In the middle"), ("La fin", 'The end"')]
     # A CSV writer could have made this one, as a single row, so only the user can tell.
     text = "".join("\t".join(row) + "\n" for row in rows)
-    assert len(read(text, "a.tsv")) == 1 and "data.quoted=false" in caplog.text
-    assert read(text, "a.tsv", quoted=False) == rows
+    with pytest.raises(fl.UserError, match=r"lines 1 to 3.*data\.quoted=false"):
+        read(text, "a.tsv")
+    assert read(text, "a.tsv", quoted=False) == rows and len(read(text, "a.tsv", quoted=True)) == 1
 
 
 cell = st.text('ab ,;"é\n', min_size=1, max_size=8).map(lambda text: f"x{text}y z")
@@ -81,7 +78,7 @@ cell = st.text('ab ,;"é\n', min_size=1, max_size=8).map(lambda text: f"x{text}y
 
 @given(st.lists(st.tuples(cell, cell), min_size=1, max_size=6), st.sampled_from(",;\t"))
 def test_whatever_the_csv_module_writes_reads_back(rows, delimiter):
-    assert read(written([("source", "target"), *rows], delimiter=delimiter)) == rows
+    assert read(written([("source", "target"), *rows], delimiter=delimiter), quoted=True) == rows
 
 
 @pytest.mark.parametrize(
@@ -115,8 +112,7 @@ def test_prompts_and_completions_keep_their_spaces():
 
 def test_a_completion_gains_no_space_from_its_tokenizer():
     tokenizer, pairs = foreign_tokenizer(), read_text(("a.csv", "prompt,completion\nA dog sees,."))
-    ids = Completion().rows(pairs, RowShape(tokenizer, None, 32)).sequences.read(0, 0)[0]
-    assert tokenizer.decode(ids) == "A dog sees."
+    assert tokenizer.decode(Completion().example(*pairs, tokenizer)["targets"]) == "A dog sees."
 
 
 def test_numbered_columns_do_not_hide_a_stray_comma():
@@ -127,24 +123,22 @@ def test_numbered_columns_do_not_hide_a_stray_comma():
 def test_validation_pairs_in_the_training_folder_are_not_trained_on(tmp_path):
     (tmp_path / "a.csv").write_text(written(PAIRS[:2]), encoding="utf-8")
     (tmp_path / "b.csv").write_text(written(PAIRS[2:] * 2, delimiter="\t"), encoding="utf-8")
-    ((train, valid),) = Dataset(Data(train=str(tmp_path), valid=str(tmp_path / "b.csv"))).splits()
+    train, valid = halves(tmp_path, tmp_path / "b.csv")
     assert (list(train), list(valid)) == (PAIRS[:2], PAIRS[2:] * 2)
 
 
-def test_parallel_files(caplog):
-    source, target = TextFile("a\u2028a\n\nb\x0c\tb\nc\n\n\n".encode()), TextFile(b"1\r\n2\r\n3\r\n4")
-    assert list(parallel_files(source, target).usable()) == [
-        ("a\u2028a", "1"),
-        ("b\x0c\tb", "3"),
-        ("c", "4"),
-    ]
-    assert "left out 1 with an empty side (the first is pair 2)" in caplog.text
+def test_parallel_files(tmp_path, caplog):
+    files = {"source": str(tmp_path / "a"), "target": str(tmp_path / "b")}
+    (tmp_path / "a").write_bytes("a\u2028a\n\nb\x0c\tb\nc\n\n\n".encode())
+    (tmp_path / "b").write_bytes(b"1\r\n2\r\n3\r\n4")
+    assert list(whole(None, **files)) == [("a\u2028a", "1"), ("b\x0c\tb", "3"), ("c", "4")]
+    assert "left out 1 with an empty side (the first is line 2)" in caplog.text
+    (tmp_path / "b").write_bytes(b"1\n2\n")
     with pytest.raises(fl.UserError, match=r"has 4 lines and .* has 2"):
-        parallel_files(source, TextFile(b"1\n2\n"))
+        whole(None, **files)
 
 
 @pytest.mark.parametrize(("count", "held"), [(2, 1), (95, 9), (12_000, 1000)])
 def test_holding_out(count, held):
-    file = TextFile("\n".join(map(str, range(count))).encode())
-    train, valid = map(set, parallel_files(file, file).split())
+    train, valid = map(set, halves([dict(source=str(n), target=str(n)) for n in range(count)]))
     assert (len(valid), len(train | valid), train & valid) == (held, count, set())

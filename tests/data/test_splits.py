@@ -1,12 +1,12 @@
 """Folders that name their splits, and what each side says that it holds."""
 
-import json
 from pathlib import Path
 
 import pytest
 
 import flaxformer_lite as fl
-from tests.data.inputs import REVIEWS, dataset, draw, halves, save
+from flaxformer_lite.data.survey.planning import unused_files
+from tests.data.inputs import REVIEWS, draw, halves, opened, save, whole
 
 
 def fill(root, *names):
@@ -15,8 +15,15 @@ def fill(root, *names):
     return root
 
 
-def listed(root, text, what="files"):
-    return [Path(name).relative_to(root).as_posix() for name in text.understood()[what]]
+def listed(root, dataset):
+    return [Path(part.file.name).relative_to(root).as_posix() for part in dataset.parts]
+
+
+def unused(root, *paths):
+    data = opened(*paths)
+    return [
+        Path(name).relative_to(root).as_posix() for name in unused_files(data.plan.sources[0], data.locations)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -32,15 +39,15 @@ def listed(root, text, what="files"):
 def test_a_folder_of_splits(train, valid, left, tmp_path, caplog):
     learnt, held = halves(fill(tmp_path, *train, *valid, *left))
     assert (listed(tmp_path, learnt), listed(tmp_path, held)) == (train, valid)
-    assert listed(tmp_path, learnt, "unused_files") == left and all(name in caplog.text for name in left)
+    assert unused(tmp_path, tmp_path) == left and all(name in caplog.text for name in left)
     text = "".join(filter(None, learnt.pieces()))
     assert [name for name in train + valid + left if f"{name} says 9" in text] == train
 
 
 def test_validation_data_that_is_named_replaces_the_folders_own(tmp_path):
     fill(tmp_path, "train.jsonl", "dev.jsonl", "test.jsonl")
-    train, valid = halves(tmp_path, tmp_path / "test.jsonl")
-    assert (listed(tmp_path, valid), listed(tmp_path, train, "unused_files")) == (
+    _, valid = halves(tmp_path, tmp_path / "test.jsonl")
+    assert (listed(tmp_path, valid), unused(tmp_path, tmp_path, tmp_path / "test.jsonl")) == (
         ["test.jsonl"],
         ["dev.jsonl"],
     )
@@ -48,8 +55,9 @@ def test_validation_data_that_is_named_replaces_the_folders_own(tmp_path):
 
 
 def test_books_with_such_words_in_their_names_are_no_splits(tmp_path, caplog):
+    caplog.set_level("INFO")
     names = ["a.txt", "b.txt", "c.txt", "night_train.txt", "the_test.txt"]
-    assert listed(tmp_path, dataset(fill(tmp_path, *names)).text()) == names
+    assert listed(tmp_path, whole(fill(tmp_path, *names))) == names
     assert "the_test.txt is named like held-out data" in caplog.text
 
 
@@ -63,10 +71,13 @@ def test_several_configurations_are_a_question(tmp_path):
 def test_each_side_says_what_it_holds(tmp_path):
     for name, rows in (("train", REVIEWS[:16]), ("validation", REVIEWS[16:19]), ("test", REVIEWS[20:])):
         save(tmp_path / f"{name}.jsonl", [{"text": text, "label": n, f"{name}_id": 1} for text, n in rows])
-    train, valid = (json.loads(json.dumps(side.understood())) for side in halves(tmp_path, labels=True))
+    found = fl.train({"tokenizer.kind": "bytes"}, data=tmp_path, dry_run=True, progress=False)
+    train, valid = (found["sources"][0][side] for side in ("training", "validation"))
     assert train == dict(
-        files=[str(tmp_path / "train.jsonl")], unused_files=[str(tmp_path / "test.jsonl")],
-        fields=["text", "label"], unused_fields=["train_id"], examples=16, labels={"0": 8, "1": 8},
+        name=str(tmp_path / "train.jsonl"), files=[str(tmp_path / "train.jsonl")],
+        unused_files=[str(tmp_path / "test.jsonl")], fields=["text", "label"], unused_fields=["train_id"],
+        read_as=["labelled texts, format json, utf-8, text from 'text', label from 'label'"],
+        examples=16, labels={"0": 8, "1": 8}, targets=16, left_out=0,
     )  # fmt: skip
     assert (valid["examples"], valid["labels"], valid["unused_fields"]) == (
         3,
@@ -78,7 +89,7 @@ def test_each_side_says_what_it_holds(tmp_path):
 def test_the_last_tenth_of_running_text_names_only_its_files(tmp_path):
     train, valid = halves(fill(tmp_path, "a.jsonl", "b.jsonl"))
     assert (listed(tmp_path, train), listed(tmp_path, valid)) == (["a.jsonl", "b.jsonl"], ["b.jsonl"])
-    assert (train.understood()["bytes"], valid.understood()["bytes"]) == (270, 30)
+    assert (train.size, valid.size) == (270, 30)
 
 
 @pytest.mark.parametrize(
@@ -90,12 +101,9 @@ def test_pictures_in_splits_are_labelled_by_their_classes(layout, tmp_path):
 
     train, valid = halves(draw(tmp_path, *folders("train", "val", "test")))
     assert train.label_counts == valid.label_counts == {"cat": 3, "dog": 3}
-    for text, what, split in (
-        (train, "files", "train"),
-        (valid, "files", "val"),
-        (train, "unused_files", "test"),
-    ):
-        assert {name.rpartition("/")[0] for name in listed(tmp_path, text, what)} == set(folders(split))
+    names = listed(tmp_path, train), listed(tmp_path, valid), unused(tmp_path, tmp_path)
+    for found, split in zip(names, ("train", "val", "test"), strict=True):
+        assert {name.rpartition("/")[0] for name in found} == set(folders(split))
 
 
 def test_a_class_may_be_called_train(tmp_path):

@@ -16,18 +16,17 @@ import pytest
 from pyarrow import parquet
 
 import flaxformer_lite as fl
-from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.mixture import Mixture
-from flaxformer_lite.data.settings import Data
-from flaxformer_lite.data.streams import choosing, iterated, lanes, shard
+from flaxformer_lite.data.opening import Stream
+from flaxformer_lite.data.streams import lanes, shard, sources
 from flaxformer_lite.data.streams.rows import StreamError
-from flaxformer_lite.data.streams.texts import Stream
+from flaxformer_lite.data.survey import streaming
 from flaxformer_lite.data.tokens import text_store, windows_of
-from flaxformer_lite.recipes.request import make_request
-from flaxformer_lite.recipes.schema import section
 from flaxformer_lite.runs import feeding
 from flaxformer_lite.storage import remote
 from flaxformer_lite.tokenizing.plain import ByteTokenizer, IdTokenizer
+from tests.data.inputs import halves as split
+from tests.data.inputs import opened
 from tests.helpers import story
 from tests.servers import documents, web_server, write_shards
 
@@ -36,19 +35,14 @@ BYTES, LENGTH, OPENED = ByteTokenizer(), 16, []
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    """So that a few kilobytes have many stretches and chunks."""
+    """So that a few kilobytes have many blocks and chunks."""
     monkeypatch.setattr(remote, "WAITS", (0.001,) * 6)
-    monkeypatch.setattr(shard, "STRETCH", 2000)
+    monkeypatch.setattr(shard, "BLOCK", 2000)
     monkeypatch.setattr(shard, "PIECE", 300)
     monkeypatch.setattr(lanes, "CHUNK", 700)
     yield
     finish(*OPENED)
     OPENED.clear()
-
-
-def split(data, valid=None, **settings):
-    request = make_request({"data": settings}, files=dict(data=data, valid_data=valid))
-    return Dataset(section(Data, request.settings), request.records).splits()[0]
 
 
 def stream(data, tokenizer=BYTES, **settings):
@@ -108,7 +102,7 @@ def test_a_pass_has_every_document_once_and_validation_has_the_rest(tmp_path, fo
         (tmp_path / f"{number}.{form}").write_bytes(FORMS[form](documents(number, count)))
     train, valid = split(tmp_path, stream=True)
     held = list(filter(None, valid.pieces()))
-    read = [text for lane in range(train.source.lanes) for text in first_pass(train.source, lane)]
+    read = [text for lane in range(train.documents.plan.lanes) for text in first_pass(train.documents, lane)]
     every = [text for number in range(shards) for text in documents(number, count)]
     assert held and sorted(read + held) == sorted(every)
     assert 0.6 < train.size / len("".join(every).encode()) < 1.5
@@ -117,8 +111,8 @@ def test_a_pass_has_every_document_once_and_validation_has_the_rest(tmp_path, fo
 @pytest.mark.parametrize("text", [story(lines=2000), story(lines=2000).replace("\n", " "), "日本語" * 5000])
 def test_plain_text_is_cut_without_losing_a_character(tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
-    train, valid = split(tmp_path / "a.txt", stream=True)
-    read = [piece for lane in range(8) for piece in first_pass(train.source, lane)] + list(
+    train, valid = split(tmp_path / "a.txt", stream=True, overlap=True)
+    read = [piece for lane in range(8) for piece in first_pass(train.documents, lane)] + list(
         filter(None, valid.pieces())
     )
     assert collections.Counter("".join("".join(read).split())) == collections.Counter("".join(text.split()))
@@ -159,7 +153,7 @@ def test_the_first_batch_takes_as_many_requests_for_any_number_of_shards(tmp_pat
         with web_server(tmp_path) as server:
             server.fault = lambda _, name, names=asked.setdefault(last, set()): names.add(name)  # noqa: B008
             batches(stream(f"{server.address}/{{000..{last}}}.jsonl"), 1)
-    assert max(map(len, asked.values())) <= 8 + 8 + 1
+    assert max(map(len, asked.values())) <= streaming.MEASURED + 8 + 8
 
 
 @pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "parquet"])
@@ -184,7 +178,7 @@ def test_a_mixture_goes_on_where_it_was_when_its_weights_change(tmp_path):
     folder = write_shards(tmp_path, 1, count=30)
 
     def mixed(weights):
-        return Mixture([stream(folder), stream([{"text": "-" * 99}] * 50)], weights)
+        return Mixture([stream(folder), stream([{"text": "-" * 99}] * 50, overlap=True)], weights)
 
     def own(ids):
         return [row.tolist() for row in ids.reshape(-1, LENGTH + 1) if ord("-") not in row]
@@ -218,7 +212,7 @@ def test_dropped_connections_and_busy_servers_change_nothing(tmp_path, ranges):
 def test_a_shard_that_keeps_failing_is_named_without_its_signature(tmp_path, fault, message):
     with web_server(write_shards(tmp_path, 4)) as server:
         server.fault = lambda _, name: fault if name == "001.jsonl" else None
-        with pytest.raises(StreamError, match=rf"/001\.jsonl.*{message}") as raised:
+        with pytest.raises(fl.UserError, match=rf"/001\.jsonl.*{message}") as raised:
             batches(stream(f"{server.address}/{{000..003}}.jsonl?signature=secret"), 1)
     assert "secret" not in str(raised.value)
 
@@ -269,7 +263,7 @@ def test_the_hub_gives_what_the_disk_does(tmp_path, monkeypatch):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         monkeypatch.setattr("huggingface_hub.HfFileSystem.cachable", False)
         monkeypatch.setitem(fsspec.config.conf, "hf", dict(endpoint=server.address, token=False))
-        monkeypatch.setattr("flaxformer_lite.data.streams.shards.RECHECK_SECONDS", 0)
+        monkeypatch.setattr("flaxformer_lite.data.streams.sources.RECHECK_SECONDS", 0)
         for name in ("sample", "sample/*.jsonl"):
             assert (
                 batches(stream(f"hf://datasets/me/data/{name}"), 9) == batches(stream(tmp_path / name), 9)
@@ -288,7 +282,7 @@ def test_shards_of_ids_are_read_as_they_are(tmp_path, header):
     train, valid = split(tmp_path)
     assert text_store(valid, IdTokenizer(10_000)).tolist() == list(
         range(9100, 10000)
-    ) and train.source.size in range(8002, 9100)
+    ) and train.documents.plan.size in range(8002, 9100)
     ids = batches(windows_of(train, IdTokenizer(10_000), LENGTH, []), 60).reshape(-1, LENGTH + 1)
     assert (np.diff(ids) == 1).all() and len(np.unique(ids[:, 1:])) == ids[:, 1:].size and ids.max() < 9100
     with pytest.raises(fl.UserError, match=r"web_train_2\.bin: there is the token id"):
@@ -300,7 +294,6 @@ def test_shards_of_ids_are_read_as_they_are(tmp_path, header):
 
 def test_an_endless_generator_is_streamed_and_a_short_one_is_read_whole(monkeypatch):
     monkeypatch.setattr("flaxformer_lite.data.readers.in_memory.LONG", 50_000)
-    monkeypatch.setattr(iterated, "CHUNK", 5000)
 
     def records(count=None):
         return ({"text": f"<{n}>"} for n in itertools.islice(itertools.count(), count))
@@ -310,7 +303,7 @@ def test_an_endless_generator_is_streamed_and_a_short_one_is_read_whole(monkeypa
     batches(rows, 100)
     (resumed := stream(records(2000))).seek(rows.position(800), 800)
     assert (batches(resumed, 50, first=100) == whole[100:]).all()
-    monkeypatch.setattr(iterated, "KEPT_BYTES", 12_000)
+    monkeypatch.setattr(sources, "KEPT_BYTES", 12_000)
     with pytest.raises(StreamError, match="cannot start again"):
         batches(stream(records(2000)), 150)
 
@@ -322,22 +315,18 @@ def test_what_is_streamed_by_default(tmp_path, monkeypatch, caplog):
         (folder / f"{number:03}.jsonl").rename(folder / f"train-{number}.jsonl")
     (tmp_path / "pairs.tsv").write_text("source\ttarget\n" + "un\tone\ndeux\ttwo\n" * 9)
     assert not isinstance(split(folder / "*.jsonl")[0], Stream)
-    monkeypatch.setattr(choosing, "LARGE", 100)
-    monkeypatch.setattr(choosing, "SMALL", 10)
+    monkeypatch.setattr(streaming, "LARGE", 100)
+    monkeypatch.setattr(streaming, "SMALL", 10)
     for data in (folder, folder / "*.jsonl"):
-        found = split(data)[0].understood()
-        assert (
-            found["streamed"]
-            and len(found["files"]) == 4
-            and found["unused_files"] == [str(folder / "test.jsonl")]
-        )
+        (source,) = opened(data).plan.sources
+        assert source.streaming and [file.split for file in source.files] == ["test", *["train"] * 4]
     assert not isinstance(split(folder, stream=False)[0], Stream)
     with web_server(tmp_path) as server:
         assert (
             split(f"{server.address}/pairs.tsv")[0].fingerprint
             == split(tmp_path / "pairs.tsv")[0].fingerprint
         )
-        with pytest.raises(fl.UserError, match=r"for running text, and .*pairs\.tsv holds sentences"):
+        with pytest.raises(fl.UserError, match=r"for running text, and .*pairs\.tsv holds pairs"):
             split(f"{server.address}/pairs.tsv", stream=True)
         with pytest.raises(fl.UserError, match="No data file matches"):
             split(f"{server.address}/*.parquet")
@@ -349,10 +338,12 @@ def test_a_long_wait_is_logged_and_warned_of(monkeypatch, caplog):
     def slowly():
         for number in itertools.count():
             time.sleep(0.002 * (number > 2000))
-            yield {"text": "a" * 99}
+            yield {"text": f"{number:99}"}
 
     monkeypatch.setattr("flaxformer_lite.data.readers.in_memory.LONG", 5000)
-    monkeypatch.setattr(iterated, "CHUNK", 5000)
+    monkeypatch.setattr(streaming, "SAMPLE", 5000)
+    monkeypatch.setattr(streaming, "MAX_BYTES", 500)
+    monkeypatch.setattr("flaxformer_lite.data.streams.rows.AT_ONCE", 5000)
     monkeypatch.setattr(feeding, "SECONDS_TO_JUDGE", 0)
     feed = feeding.Feed(rows := stream(slowly()), None, 0)
     for step in range(30):

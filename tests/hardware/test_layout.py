@@ -52,7 +52,7 @@ def test_auto_chooses_the_strategy_and_the_fewest_microbatches(
     if microbatches > 1 and "train.microbatches" not in settings and platform != "cpu":
         with pretending(platform):
             fewer = estimated_bytes(
-                plan.resolved.workload, plan.strategy, plan.resolved.train_rows, 64, microbatches // 2
+                plan.spec.workload, plan.strategy, plan.spec.train_rows, 64, microbatches // 2
             )
         assert plan.estimated_bytes <= 0.8e9 * gigabytes < fewer
 

@@ -90,7 +90,7 @@ def effect(setup, key, run):
     plan = plan_training(request, RunDirectory(run.parent / "never-made"))
     batch = jax.tree.map(lambda x: x.tobytes(), plan.batch(0, 0))
     step = re.sub(r"0x[0-9a-f]{8,}", "", plan.lower().as_text())
-    made = plan.resolved.workload.specs, plan.resolved.recipe.model.context
+    made = plan.spec.workload.specs, plan.spec.recipe.model.context
     return hashlib.sha256(repr((made, plan.steps, batch, step)).encode()).hexdigest()
 
 

@@ -12,7 +12,7 @@ from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.recipes.defaults import fitted_length
 from flaxformer_lite.recipes.request import make_request, parse_overrides
 from flaxformer_lite.recipes.schema import Train, make_recipe
-from flaxformer_lite.tasks import task_for
+from flaxformer_lite.tasks import TASKS
 from flaxformer_lite.training.optimizers import rate_factor
 from tests.helpers import ROOT, plan_for
 
@@ -135,14 +135,16 @@ def test_presets_have_their_published_sizes(name, count):
     ],
 )
 def test_the_length_of_a_run_follows_the_documented_rules(data, batches_in_a_pass, steps):
-    task = task_for(None, data)
-    rows = SimpleNamespace(count=16 * batches_in_a_pass, length=128, tokens=2048 * batches_in_a_pass)
+    task = TASKS["translation" if "data.source" in data else "language modelling"]
+    rows = SimpleNamespace(
+        count=16 * batches_in_a_pass, length=128, tokens=2048 * batches_in_a_pass, is_finite=True
+    )
     fitted = fitted_length(Train(batch_size=16), task, rows, rows.count, parameters=700_000, is_demo=not data)
     assert fitted.steps == steps
 
 
 def test_the_original_preset_brings_its_schedule():
-    optimizer = plan_for({"preset": "original"}).resolved.recipe.optimizer
+    optimizer = plan_for({"preset": "original"}).spec.recipe.optimizer
     steps = np.array([1, 2000, 4000, 50_000])
     np.testing.assert_allclose(
         optimizer.learning_rate * rate_factor(optimizer, 10**5, steps - 1),

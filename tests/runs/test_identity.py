@@ -1,21 +1,16 @@
 """A file or a model is known by its content, or by its whole address."""
 
-import concurrent.futures
 import functools
 import hashlib
 import json
-import logging
 import shutil
-import threading
 
 import huggingface_hub
 import pytest
 
 import flaxformer_lite as fl
-from flaxformer_lite.data.dataset import Dataset
-from flaxformer_lite.data.settings import Data
-from flaxformer_lite.storage.cache import remembered
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
+from tests.data.inputs import halves, opened, whole
 from tests.helpers import FAMILY_SHAPES, random_params, serving, story
 from tests.pretrained.test_round_trips import edit, exported
 from tests.servers import Files, web_server, write_shards
@@ -42,7 +37,7 @@ def test_files_that_differ_only_in_their_query_are_two_files(tmp_path):
     with web_server(tmp_path, ByQuery) as server:
         a, b = (f"{server.address}/get?file={name}" for name in "ab")
         for stream in (False, True):
-            ((train, valid),) = Dataset(Data(train=[a, b], valid=b, stream=stream)).splits()
+            train, valid = halves([a, b], b, stream=stream)
             assert ["".join(filter(None, text.pieces())).strip() for text in (train, valid)] == [
                 f"This is the file {name}." for name in "ab"
             ]
@@ -60,7 +55,7 @@ def test_a_validation_shard_is_not_trained_on_under_another_address(valid, strea
         valid = valid.format(
             web=server.address, disk=tmp_path, sum=hashlib.sha256(copy.read_bytes()).hexdigest()
         )
-        ((text, _),) = Dataset(Data(train=train, valid=valid, stream=stream)).splits()
+        text, _ = halves(train, valid, stream=stream)
         trained = "".join(filter(None, text.pieces()))
     assert [f"<{shard}.0>" in trained for shard in range(4)] == [True, True, False, True]
 
@@ -69,7 +64,7 @@ def test_a_validation_shard_is_not_trained_on_under_another_address(valid, strea
 def test_no_source_trains_on_another_sources_validation_shard(stream, tmp_path):
     train = [f"{write_shards(tmp_path, 4)}/{{000..001}}.jsonl", f"{tmp_path}/{{002..003}}.jsonl"]
     valid = [f"{tmp_path}/003.jsonl", f"{tmp_path}/001.jsonl"]
-    splits = Dataset(Data(train=train, valid=valid, weights=(1, 1), stream=stream)).splits()
+    splits = opened(train, valid, weights=(1, 1), stream=stream).splits
     trained = "".join(piece or "" for text, _ in splits for piece in text.pieces())
     assert [f"<{shard}.0>" in trained for shard in range(4)] == [True, False, True, False]
 
@@ -77,28 +72,10 @@ def test_no_source_trains_on_another_sources_validation_shard(stream, tmp_path):
 def test_a_query_may_hold_a_range_and_the_format(tmp_path):
     with web_server(write_shards(tmp_path, 2), ByQuery) as server:
         paths = f"{server.address}/get?file={{000..001}}.jsonl", str(tmp_path)
-        remote, local = (list(Dataset(Data(train=path)).text().pieces()) for path in paths)
+        remote, local = (list(whole(path).pieces()) for path in paths)
         assert remote == local
         with pytest.raises(fl.UserError, match=r"a \* cannot go with a query"):
-            Dataset(Data(train=f"{server.address}/*.jsonl?token=1")).text()
-
-
-def test_surveys_in_two_threads_mute_no_warning(caplog):
-    """The first to begin is the first to end, as with a stream's lanes."""
-    first_began, second_began, first_ended = (threading.Event() for _ in range(3))
-
-    def first():
-        remembered("the first", lambda: first_began.set() or second_began.wait(60))
-        first_ended.set()
-
-    def second():
-        first_began.wait(60)
-        remembered("the second", lambda: second_began.set() or first_ended.wait(60))
-
-    with concurrent.futures.ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda work: work(), (first, second)))
-    logging.getLogger("flaxformer_lite.data.fields").warning("Still heard.")
-    assert "Still heard." in caplog.text
+            whole(f"{server.address}/*.jsonl?token=1")
 
 
 def saved(folder, seed, kind):

@@ -146,7 +146,6 @@ def test_ids_need_their_tokenizer_and_are_scored_without_bytes(run, model, tmp_p
 @pytest.mark.parametrize("task", ["language modelling", "masked", "spans"])
 def test_every_task_on_running_text_takes_an_endless_iterable(task, monkeypatch):
     monkeypatch.setattr("flaxformer_lite.data.readers.in_memory.LONG", 100_000)
-    monkeypatch.setattr("flaxformer_lite.data.streams.iterated.CHUNK", 10_000)
     monkeypatch.setattr("flaxformer_lite.data.streams.lanes.CHUNK", 10_000)
     records = ({"text": story(seed, 5), "url": "x"} for seed in itertools.count())
     found = fl.train({"tokenizer.kind": "bytes", "train.steps": 3}, data=records, task=task, dry_run=True)

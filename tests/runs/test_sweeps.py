@@ -7,6 +7,7 @@ import statistics
 import pytest
 
 import flaxformer_lite as fl
+from flaxformer_lite.recipes.request import make_request
 from flaxformer_lite.recipes.resolving import resolve
 from flaxformer_lite.runs.sweeps import Sweep
 from tests.helpers import ROOT, TINY, contents, metrics
@@ -126,15 +127,14 @@ def test_the_shipped_ablations_are_valid(file, tmp_path):
     )
 
 
-@pytest.mark.parametrize(("began_in_format", "decay"), [(1, 0.1), (2, 0.4)])
-def test_a_sweeps_later_trials_keep_the_defaults_it_began_with(began_in_format, decay, text, tmp_path):
-    (file := tmp_path / "sweep.toml").write_text("[variants.later]")
-    earlier = {1: "format_1/language_model", 2: "format_2/experts"}[began_in_format]
-    shutil.copytree(ROOT / "tests/fixtures" / earlier, tmp_path / "out/earlier/seed-0")
+def test_a_sweeps_later_trials_keep_the_defaults_it_began_with(text, tmp_path):
+    (file := tmp_path / "sweep.toml").write_text("[variants.later]\n[variants.earlier]")
+    shutil.copytree(ROOT / "tests/fixtures/format_1/language_model", tmp_path / "out/earlier/seed-0")
     (tmp_path / "out/.sweep").touch()
+    assert resolve(make_request(files={"data": text})).recipe.optimizer.weight_decay == 0.4
 
     def train(request, *_):
-        raise LookupError(resolve(request, lambda _: 1, tokenize=False).recipe.optimizer.weight_decay)
+        raise LookupError(resolve(request).recipe.optimizer.weight_decay)
 
-    with pytest.raises(LookupError, match=f"^{decay}$"):
+    with pytest.raises(LookupError, match=r"^0.1$"):
         Sweep(file, tmp_path / "out", {"data.train": [str(text)]}).run(train)

@@ -10,7 +10,7 @@ import pytest
 import flaxformer_lite as fl
 from flaxformer_lite.inference.model import _writer
 from flaxformer_lite.tasks.chat import Chat
-from flaxformer_lite.tasks.data_task import RowShape
+from flaxformer_lite.tasks.facts import RowShape
 from flaxformer_lite.tasks.preference import Preference
 from flaxformer_lite.tokenizing import chat
 from flaxformer_lite.tokenizing.kinds import make_tokenizer
@@ -37,11 +37,11 @@ def shown(rows, side=""):
     return sorted(found)
 
 
-def test_a_late_system_prompt_comes_before_each_reply_and_a_long_talk_goes_whole(caplog):
+def test_a_late_system_prompt_comes_before_each_reply_and_a_long_talk_goes_whole():
     records = [{"messages": talk("a", "b", "c", last, system="s")} for last in ("d" * 200, "d")]
     rows = rows_of(records, templated("late system"))
     assert shown(rows) == [": (s) a a: B|", ": a a: b|q: (s) c a: D|"]
-    assert (rows.left_out, rows.tokens, rows.bytes) == (1, 6, 2) and "is conversation 1," in caplog.text
+    assert (rows.left_out, rows.tokens, rows.bytes) == (1, 6, 2) and "is conversation 1," in rows.notes[0]
     assert rows_of(records, templated("late system"), length=300).tokens == 6 + 3 + 202
 
 
@@ -51,18 +51,17 @@ def test_so_it_does_for_preferences():
     assert shown(rows, "chosen_") + shown(rows, "rejected_") == [f": a a: b|q: (s) c a: {x}|" for x in "DE"]
 
 
-def test_a_weight_of_0_is_heeded_unless_the_run_began_without_it():
+def test_a_weight_of_0_is_heeded():
     messages = talk("a", "b", "c", "d")
     messages[1]["weight"] = 0
-    found = [rows_of([{"messages": messages}], templated("no tools"), began_in_format=n) for n in (3, 2, 1)]
-    assert list(map(shown, found)) == [[f"ser:a|assistant:{b}|user:c|assistant:D|"] for b in "bBB"]
-    assert found[0].bytes == 1
+    rows = rows_of([{"messages": messages}], templated("no tools"))
+    assert shown(rows) == ["ser:a|assistant:b|user:c|assistant:D|"] and rows.bytes == 1
 
 
-def test_what_the_template_drops_is_said_every_time_and_a_lost_call_is_refused(caplog):
+def test_what_the_template_drops_is_said_every_time_and_a_lost_call_is_refused():
     for _ in range(2):  # The second time, all comes from the cache.
-        rows_of([{"messages": talk("a", "b", system="s")}] * 2, templated("no system"))
-    assert ["in 2 conversations" in m and "`content` of system" in m for m in caplog.messages] == [True] * 2
+        (note,) = rows_of([{"messages": talk("a", "b", system="s")}] * 2, templated("no system")).notes
+        assert "in 2 conversations" in note and "`content` of system" in note
     records = [{"messages": talk("a", "b")}, {"messages": [*talk("a"), call()], "tools": TOOLS}]
     with pytest.raises(fl.UserError, match=r"conversation 2: .* cannot write the tool_calls"):
         rows_of(records, templated("no tools"))
@@ -94,8 +93,11 @@ def test_a_tokenizer_keeps_its_date_and_learns_where_turns_end(base, monkeypatch
     assert tokenizer.end_ids == (256,) and _writer(start, True).is_end[257]
     for year in (2001, 2002):  # A run begins, and resumes.
         set_year(monkeypatch, year)
-        tokenizer = make_tokenizer(tokenizer.kind, Chat().prepare_tokenizer(tokenizer).files)
+        tokenizer = make_tokenizer(tokenizer.kind, Chat().prepare_tokenizer(tokenizer, None).files)
     assert caplog.text.count("ends a turn with <pad>") == 1 and tokenizer.end_ids == (256, 257)
-    ids, counted = rows_of([{"messages": talk("a", "b")}], tokenizer).sequences.read(0, 0)
-    assert tokenizer.decode(ids) == "2001-02-03user:aassistant:b" and ids[counted].tolist() == [98, 257]
+    tokens, targets, weights = rows_of([{"messages": talk("a", "b")}], tokenizer).store.read(0).values()
+    assert tokenizer.decode(tokens) == "2001-02-03user:aassistant:b" and targets[weights > 0].tolist() == [
+        98,
+        257,
+    ]
     assert tokenizer.decode(chat.render(tokenizer, talk("a"))).startswith("2002")

@@ -140,7 +140,7 @@ def test_a_classifier_resumes(reader, tmp_path):
 
 
 def test_a_stray_label_gets_a_warning(tmp_path, caplog):
-    (data := tmp_path / "a.csv").write_text("text,label\nSo so,n/a\n" + "Good,1\nBad,0\n" * 30)
+    (data := tmp_path / "a.csv").write_text("text,label\nSo so,2\n" + "".join(f"Film {n},{n % 2}\n" for n in range(60)))
     (recipe := tmp_path / "a.toml").write_text(f"data.train = '{data}'")
-    assert fl.describe(recipe)["config"]["labels"] == ("n/a", "0", "1")
-    assert "1 label(s) have only one example, and may be mistakes: 'n/a'" in caplog.text
+    assert fl.describe(recipe)["config"]["labels"] == ("0", "1", "2")
+    assert "1 label(s) have only one example, and may be mistakes: '2'" in caplog.text

@@ -113,7 +113,7 @@ def test_the_teachers_logits_are_never_all_held():
     ],
 )
 def test_only_prompts_are_sampled_from(data, task):
-    found = fl.train(data=data * 9, teacher=policy(), dry_run=True, progress=False)
+    found = fl.train({"data.overlap": True}, data=data * 9, teacher=policy(), dry_run=True, progress=False)
     assert found["task"] == task and found["method"]["Teacher"].startswith("<Model") and found["examples"]
 
 
@@ -121,7 +121,7 @@ def test_a_teacher_that_cannot_teach_is_refused():
     def refused(message, teacher, settings=None, **options):
         options = dict(data=[{"text": story(lines=20)}], init=policy()) | options
         with pytest.raises(fl.UserError, match=message):
-            fl.train(settings, teacher=teacher, dry_run=True, progress=False, **options)
+            fl.train({"data.overlap": True} | (settings or {}), teacher=teacher, dry_run=True, progress=False, **options)
 
     one, other = (train_sentencepiece([text], 9999, 270) for text in (story(), story().upper()))
     assert one.size == other.size

@@ -33,13 +33,13 @@ TRIPLES = [
 
 
 def planned(tmp_path, settings, data, **options):
-    request = make_request(settings, files={"data": data}, **options)
+    request = make_request(settings, {"data.overlap": True}, files={"data": data}, **options)
     return plan_training(request, RunDirectory(tmp_path / "never-made"))
 
 
 def test_masks_follow_berts_shares_and_are_fresh_in_each_pass_but_not_in_validation(tmp_path):
     plan = planned(tmp_path, ENCODER | BYTES | {"model.context": 101}, TEXT, task="masked")
-    rows, valid = plan.resolved.train_rows, plan.resolved.validation[0][1]
+    rows, valid = plan.spec.train_rows, plan.spec.validation[0][1]
     batch, text = rows.draw(0, np.arange(3 * rows.count)), story().encode()
     assert (batch["weights"].sum(axis=1) == 15).all() and (batch["tokens"][:, -1] == 256).all()
     shown = np.take_along_axis(batch["tokens"], batch["places"], axis=1)
@@ -54,7 +54,7 @@ def test_masks_follow_berts_shares_and_are_fresh_in_each_pass_but_not_in_validat
 
 def test_spans_and_their_source_give_back_the_text(tmp_path):
     plan = planned(tmp_path, NEW | BYTES | {"model.context": 91}, TEXT, task="spans")
-    batch, decode = plan.resolved.train_rows.draw(0, np.arange(40)), plan.resolved.tokenizer.decode
+    batch, decode = plan.spec.train_rows.draw(0, np.arange(40)), plan.spec.tokenizer.decode
     assert batch["source"].shape[1] == 91 and batch["source_segments"].all()
     assert (batch["tokens"][:, 1:] == batch["targets"][:, :-1]).all() and batch["weights"].all()
     for source, target in zip(batch["source"].tolist(), batch["targets"].tolist(), strict=True):
@@ -101,16 +101,14 @@ def test_the_contrastive_loss_is_the_formula_and_has_one_gradient(tmp_path):
 
     def gradient(strategy, microbatches):
         rows = strategy.local_rows(5, microbatches)
-        batch = strategy.place(shaped(plan.resolved.train_rows.draw(0, rows.ravel()), rows, rows < 5))
+        batch = strategy.place(shaped(plan.spec.train_rows.draw(0, rows.ravel()), rows, rows < 5))
         run = strategy.compile(functools.partial(gradients, plan.objective, step=0))
         return strategy.gather(run(spread(strategy, model.params, BERT), {}, batch))
 
     expected, sums = gradient(Single(jax.devices()), 1)
     assert_close(gradient(Pmap(jax.devices()[:2]), 2)[0], expected)
-    batch = plan.resolved.train_rows.draw(0, np.arange(5))
-    examples = [
-        e for n in range(5) for e in plan.resolved.reader.examples_in({k: x[n] for k, x in batch.items()})
-    ]
+    batch = plan.spec.train_rows.draw(0, np.arange(5))
+    examples = [e for n in range(5) for e in plan.spec.task.examples_in({k: x[n] for k, x in batch.items()})]
     by_anchor = {each["anchor"]: each for each in TRIPLES}
     chosen = [by_anchor[model.tokenizer.decode(example["anchor_tokens"])] for example in examples]
 
@@ -155,7 +153,7 @@ def test_columns_say_which_texts_are_partners(tmp_path):
         planned(tmp_path, BYTES, data, task="contrastive")
     settings = BYTES | {"data.columns": "anchor,positive", "preset": "original", "model.layers": 0}
     plan = planned(tmp_path, settings, data, task="contrastive")
-    assert not plan.batch(0, 0)["_has_negative"].any() and plan.resolved.recipe.train.temperature == 0.05
+    assert not plan.batch(0, 0)["_has_negative"].any() and plan.spec.recipe.train.temperature == 0.05
 
 
 def test_a_table_of_triples_is_read_by_its_header(tmp_path):
@@ -205,7 +203,7 @@ def test_a_pairs_second_text_has_its_own_type_in_training_and_in_use(tmp_path):
     ],
 )
 def test_scores_are_told_from_labels(field, values, settings, labels):
-    data = [{"sentence1": "a", "sentence2": "b", field: value} for value in values * 8]
+    data = [{"sentence1": f"a{n}", "sentence2": "b", field: value} for n, value in enumerate(values * 8)]
     found = fl.train(BYTES | settings, data=data, dry_run=True, progress=False)["sources"][0]["training"]
     assert list(found["labels"]) == labels if labels else found["scores"] == [min(values), max(values)]
 

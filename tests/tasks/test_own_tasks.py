@@ -11,6 +11,7 @@ import pytest
 import flaxformer_lite as fl
 from flaxformer_lite.hardware.strategies import Pmap, Sharded, Single
 from flaxformer_lite.layers import Param
+from flaxformer_lite.recipes.completing import complete
 from flaxformer_lite.recipes.request import make_request
 from flaxformer_lite.recipes.resolving import resolve
 from flaxformer_lite.storage.directory import RunDirectory
@@ -32,7 +33,7 @@ def resolved(folder, recipe=None, **options):
     request = make_request(
         recipe, {"tokenizer.kind": "bytes"}, files={"data": options.pop("data", PAIRS)}, **options
     )
-    return resolve(request, lambda _: 1, run=RunDirectory(folder))
+    return complete(resolve(request, RunDirectory(folder)))
 
 
 @pytest.mark.parametrize("name", ["translation", "completion", "chat", "classification"])
@@ -66,7 +67,7 @@ def test_a_task_that_does_not_suit_is_refused(recipe, options, message, tmp_path
 
 
 def test_dpo_is_costed_as_two_trained_passes_and_two_frozen_ones():
-    chat, dpo = (plan_for(NEW | {"task": name}).resolved.workload for name in ("chat", "preference"))
+    chat, dpo = (plan_for(NEW | {"task": name}).spec.workload for name in ("chat", "preference"))
     assert dpo.flops_per_token(16) == pytest.approx(chat.flops_per_token(16) * 8 / 3, rel=1e-3)
     layout = Single(jax.devices()).layout
     assert (

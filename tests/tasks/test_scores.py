@@ -21,12 +21,12 @@ def log_probs(model, tokens):
 
 
 def test_a_pair_that_is_left_out_counts_in_no_figure(model, caplog):
-    records = [{"prompt": "The cat", "completion": " sees bread."}] * 3
+    records = [{"prompt": "The cat", "completion": " sees bread."}] * 30
     alone = fl.evaluate(model, data=records)
     assert fl.evaluate(model, data=[*records, {"prompt": "A", "completion": story()}]) == alone | {
         "left_out": 1
     }
-    assert alone["bits_per_byte"] == pytest.approx(alone["loss"] * alone["tokens"] / math.log(2) / 36)
+    assert alone["bits_per_byte"] == pytest.approx(alone["loss"] * alone["tokens"] / math.log(2) / 360)
     assert "left out 1" in caplog.text
 
 

@@ -9,12 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flaxformer_lite as fl
-from flaxformer_lite.tokenizing import replies_format_2
 from flaxformer_lite.tokenizing.chat import PLAIN_TEMPLATE, Template, render
+from flaxformer_lite.tokenizing.dropped import dropped_in_training
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from flaxformer_lite.tokenizing.replies import reply_sequences
 from flaxformer_lite.tokenizing.sentencepiece import train_sentencepiece
-from flaxformer_lite.tokenizing.unwritten import unlearnt
 from tests.helpers import foreign_tokenizer
 
 
@@ -105,7 +104,7 @@ def test_each_reply_follows_the_prompt_that_talking_gives_it(name, written, is_s
         for n in range(count)
     ]
     assert len(reply_sequences(Template(tokenizer), messages)) == (1 if is_shared else count)
-    assert unlearnt(Template(tokenizer), messages) == []
+    assert dropped_in_training(Template(tokenizer), messages) == []
 
 
 def test_only_the_reply_that_is_rewritten_parts_the_sequence():
@@ -151,16 +150,16 @@ def test_a_calls_arguments_are_encoded_once(name, arguments):
 def test_a_call_that_cannot_be_written_is_refused_unless_it_does_not_count():
     template = Template(templated("no tools"))
     with pytest.raises(fl.UserError, match="cannot write the tool_calls of message 2"):
-        unlearnt(template, [*talk("Dim it."), call()], tools=TOOLS)
+        dropped_in_training(template, [*talk("Dim it."), call()], tools=TOOLS)
     too_late = Template(templated(turns("{{ m.content }}</s>{{ m.tool_calls }}")))
     with pytest.raises(fl.UserError, match="cannot write the tool_calls of message 2"):
-        unlearnt(too_late, [*talk("Dim it."), call(), *talk("And?", "Done.")])
+        dropped_in_training(too_late, [*talk("Dim it."), call(), *talk("And?", "Done.")])
     said = " ".join(
-        unlearnt(template, [*talk("Dim it."), call(weight=0), *talk("And?", "Done.")], tools=TOOLS)
+        dropped_in_training(template, [*talk("Dim it."), call(weight=0), *talk("And?", "Done.")], tools=TOOLS)
     )
     assert "`tool_calls.function.name` of assistant" in said and "`tools.function.name`" in said
-    assert unlearnt(Template(templated("plain")), [*talk("Dim it."), call()], tools=TOOLS) == []
-    assert unlearnt(Template(templated("checks ids")), [*talk("Dim it."), call(name="Al")]) == [
+    assert dropped_in_training(Template(templated("plain")), [*talk("Dim it."), call()], tools=TOOLS) == []
+    assert dropped_in_training(Template(templated("checks ids")), [*talk("Dim it."), call(name="Al")]) == [
         "the model's chat template leaves out all or part of `name` of assistant messages"
     ]
 
@@ -199,7 +198,7 @@ def conversations(draw):
 def test_changing_any_text_changes_the_tokens_or_is_named(name, example):
     template = Template(templated(name))
     try:
-        before, _ = reply_sequences(template, **example), unlearnt(template, **example)
+        before, _ = reply_sequences(template, **example), dropped_in_training(template, **example)
     except fl.UserError as error:
         assert "tool_calls" in str(error) or "weight" in str(error)
         return
@@ -208,7 +207,7 @@ def test_changing_any_text_changes_the_tokens_or_is_named(name, example):
         holder = functools.reduce(lambda value, step: value[step], path, changed)
         holder[key] = "z" + holder[key]
         if reply_sequences(template, **changed) == before:
-            said = " ".join(unlearnt(template, **changed))
+            said = " ".join(dropped_in_training(template, **changed))
             field = "tools" if path[0] == "tools" else [*path, key][2]
             later = changed["messages"][path[1] :] if path[0] == "messages" else talk("a", "b")
             is_after = not any(m["role"] == "assistant" and m.get("weight", 1) for m in later)
@@ -229,14 +228,7 @@ def test_the_work_grows_as_the_conversation_does(name, limit, monkeypatch):
         messages, template = loop if name == "calls" else exchanges(count), Template(templated(name))
         reply_sequences(template, messages, limit=limit)
         if limit > 100:
-            unlearnt(template, messages)
+            dropped_in_training(template, messages)
         return sum(work)
 
     assert cost(200) < 4.5 * cost(50)
-
-
-def test_format_2_finds_replies_as_it_always_did():
-    """Faults and all: the weight is ignored, and the arguments are encoded twice."""
-    ids, counted = replies_format_2.render_with_mask(templated("calls"), [*talk("a"), call(weight=0)])
-    prompt, reply = [*b"user:a", 256, *b"assistant:"], [*b"dim", *json.dumps('{"lamp": 0}').encode(), 256]
-    assert (ids, counted) == (prompt + reply, [False] * len(prompt) + [True] * len(reply))

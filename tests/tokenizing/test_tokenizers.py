@@ -3,7 +3,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import flaxformer_lite as fl
-from flaxformer_lite.data import corpus
+from flaxformer_lite.data import dataset
 from flaxformer_lite.data.tokens import text_store
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from flaxformer_lite.tokenizing.sentencepiece import SentencePieceTokenizer, train_sentencepiece, train_words
@@ -85,7 +85,7 @@ def test_somebody_elses_model():
 
 
 def test_a_store_holds_the_tokens_of_the_whole_text_and_is_reused_unless_damaged(monkeypatch):
-    monkeypatch.setattr(corpus, "PIECE", 100)
+    monkeypatch.setattr(dataset, "PIECE", 100)
     text = read_text(("a.txt", story(7)), ("b.txt", "More.\n"))
     expected = [*PIECES.encode(story(7)), PIECES.end_ids[0], *PIECES.encode("More.\n")]
     store = text_store(text, PIECES)

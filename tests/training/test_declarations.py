@@ -5,7 +5,7 @@ import numpy as np
 
 import flaxformer_lite as fl
 from flaxformer_lite.layers import Param
-from flaxformer_lite.storage.migrations import specs_as_begun
+from flaxformer_lite.storage.upgrade import with_roles_by_rank
 from flaxformer_lite.training.costs import flops_per_token
 from flaxformer_lite.training.lora import Lora
 from flaxformer_lite.training.optimizers import OptimizerConfig, make_optimizer
@@ -31,7 +31,7 @@ def test_a_weight_of_three_axes_gets_muon_as_its_matrices_would():
     assert_close([found["cube"].reshape(8, 12), found["stack"][1]], [found["flat"]] * 2, 1e-6)
     assert_close(found["biases"], -0.01 * np.sign(grads["biases"]), 1e-5)  # Adam's first step.
 
-    as_before = updates(specs_as_begun(SPECS, 1), grads)
+    as_before = updates(with_roles_by_rank(SPECS), grads)
     assert_close(as_before["cube"], -0.01 * np.sign(grads["cube"]), 1e-5)
 
 

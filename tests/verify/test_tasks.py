@@ -23,8 +23,8 @@ QUIET = {"model.dropout": 0, "train.batch_size": 3}
 
 def exported(plan, folder):
     """A random model of the plan's shape, its first batch, and our loss on that."""
-    config = plan.resolved.recipe.model
-    model = fl.Model(random_params(config), config, plan.resolved.tokenizer)
+    config = plan.spec.recipe.model
+    model = fl.Model(random_params(config), config, plan.spec.tokenizer)
     fl.export(model, out=folder)
     batch = plan.strategy.place(plan.batch(0, 0))
     sums = plan.eval_step(model.params, {}, batch)
@@ -60,7 +60,7 @@ def test_a_new_embedder_has_sentence_transformers_loss(tmp_path):
     plan = planned(tmp_path, ENCODER | QUIET, triples, task="contrastive")
     model, batch, loss = exported(plan, tmp_path)
     rows = ({name: array[row] for name, array in batch.items()} for row in range(3))
-    examples = [example for row in rows for example in plan.resolved.reader.examples_in(row)]
+    examples = [example for row in rows for example in plan.spec.task.examples_in(row)]
     sides = ("anchor_tokens", "partner_tokens", "negative_tokens")
     texts = [[model.tokenizer.decode(example[side]) for example in examples] for side in sides]
     theirs = st.SentenceTransformer(str(tmp_path), device="cpu").eval()

@@ -1,46 +1,41 @@
-"""One reader for each format. All give records, and `format_of` alone decides which one reads a source."""
+"""One reader for each file format. Each yields records, as the file's entry in the plan says."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from flaxformer_lite.data.files import TextFile
+from flaxformer_lite.data.plan import DataFile
 from flaxformer_lite.data.readers import json_records, parquet, plain, tables
 from flaxformer_lite.data.readers.in_memory import InMemory
 from flaxformer_lite.data.readers.record import Record
-from flaxformer_lite.data.settings import Data
-
-Source = TextFile | InMemory
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    read: Callable[[Any, Data], Iterator[Record]]
-    ordered: bool = False
-    """Whether its first two fields are a source and a target, whatever their names."""
+    read: Callable[[Any, DataFile], Iterator[Record]]
+    """Takes a `TextFile`, whose `lines()` and `chunks()` give text and whose `opened()` gives bytes."""
+    suffixes: tuple[str, ...] = ()
+    is_text: bool = True
+    """Whether its bytes have an encoding."""
+    has_fields: bool = True
+    """Whether the file names the fields of its records."""
 
 
-PLAIN, JSON, TABLE = Format(plain.read), Format(json_records.read), Format(tables.read, ordered=True)
-PARQUET = Format(parquet.read)
-_BY_SUFFIX = {
-    ".jsonl": JSON,
-    ".ndjson": JSON,
-    ".json": JSON,
-    ".csv": TABLE,
-    ".tsv": TABLE,
-    ".tab": TABLE,
-    ".parquet": PARQUET,
+def _whole_file(file: Any, plan: DataFile) -> Iterator[Record]:
+    yield Record("File", 1, file.name, {"file": file, "label": plan.label})
+
+
+FORMATS = {
+    "text": Format(plain.read, has_fields=False),
+    "lines": Format(plain.read_lines, has_fields=False),
+    "json": Format(json_records.read, (".jsonl", ".ndjson", ".json")),
+    "table": Format(tables.read, (".csv", ".tsv", ".tab")),
+    "parquet": Format(parquet.read, (".parquet",), is_text=False),
+    "python": Format(InMemory.read, is_text=False),
+    "picture": Format(_whole_file, is_text=False, has_fields=False),
 }
 
 
-def format_of(source: Source, data: Data) -> Format:
-    if isinstance(source, InMemory):
-        return Format(InMemory.read)
-    return _BY_SUFFIX.get(source.suffix, TABLE if len(data.columns or ()) > 1 else PLAIN)
-
-
-def with_header(names: Sequence[Any]) -> Format:
-    """A table whose header is the row that holds these names."""
-    return Format(
-        lambda file, data: tables.read(file, data.model_copy(update={"columns": tuple(names)})), True
-    )
+def format_named_by(suffix: str) -> str:
+    """Name the format of files with this suffix. Any that no format claims are plain text."""
+    return next((name for name, form in FORMATS.items() if suffix in form.suffixes), "text")

@@ -1,12 +1,13 @@
 """JSON Lines, or one JSON array of objects. Both are read as a stream."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
 
-from flaxformer_lite.data.files import MAX_LINE, TextFile
+from flaxformer_lite.data.files import CHUNK, MAX_LINE, TextFile
+from flaxformer_lite.data.plan import DataFile
 from flaxformer_lite.data.readers.record import MAX_NESTING, Record, make_record
-from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError
 
 _DECODER = json.JSONDecoder(strict=False)
@@ -14,7 +15,7 @@ _BLANK = " \t\r\n\x1a\ufeff"
 _BLANKS = re.compile(f"[{_BLANK}]*")
 
 
-def read(file: TextFile, data: Data) -> Iterator[Record]:
+def read(file: TextFile, plan: DataFile) -> Iterator[Record]:
     first = next((text[0] for chunk in file.chunks() if (text := chunk.lstrip(_BLANK))), "")
     return _array(file) if first == "[" else _lines(file)
 
@@ -25,8 +26,24 @@ def _lines(file: TextFile) -> Iterator[Record]:
             try:
                 value = _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
+                _refuse_one_object(file)
                 raise _invalid(file, number, error) from error
             yield make_record("Line", number, file.name, value)
+
+
+def _refuse_one_object(file: TextFile) -> None:
+    """Name the cause where a file is valid JSON of another shape, as SQuAD's are."""
+    text = "".join(itertools.islice(file.chunks(), MAX_LINE // CHUNK)).lstrip(_BLANK)
+    try:
+        value, end = _DECODER.raw_decode(text)
+    except (ValueError, RecursionError):
+        return
+    if isinstance(value, dict) and "\n" in text[:end]:
+        what = "objects of several lines each" if text[end:].strip(_BLANK) else "one nested object"
+        raise UserError(
+            f"{file.name} holds {what}, with the keys {', '.join(value)[:200]}. Save its records with one on "
+            "each line, or as one array."
+        )
 
 
 def _array(file: TextFile) -> Iterator[Record]:

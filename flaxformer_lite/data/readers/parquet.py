@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from flaxformer_lite.data.files import TextFile
+from flaxformer_lite.data.plan import DataFile
 from flaxformer_lite.data.readers.record import Record, make_record
-from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError, import_extra
 
 
-def read(file: TextFile, data: Data) -> Iterator[Record]:
+def read(file: TextFile, plan: DataFile) -> Iterator[Record]:
     with file.opened() as raw:
         yield from _records(reader_of(raw, file.name), file.name, 1)
 
@@ -23,10 +23,9 @@ def reader_of(raw: IO[bytes], name: str) -> Any:
         )
 
 
-def read_group(reader: Any, name: str, group: int, field: str) -> Iterator[Record]:
-    """Read one row group. Only the column that holds `field` is fetched."""
+def read_group(reader: Any, name: str, group: int, first: int, field: str) -> Iterator[Record]:
+    """Read the row group that begins with row `first`. Only the column that holds `field` is fetched."""
     columns = [c for c in reader.schema_arrow.names if f"{field}.".startswith(f"{c.strip().lower()}.")]
-    first = 1 + sum(reader.metadata.row_group(before).num_rows for before in range(group))
     return _records(reader, name, first, row_groups=[group], columns=columns or None)
 
 

@@ -58,6 +58,11 @@ class Record:
         return (value or "").replace("\r\n", "\n")
 
 
+def normalized(name: object) -> str:
+    """Spell a field's name as records hold it."""
+    return str(name).strip(" \t\ufeff\xa0").lower()
+
+
 def make_record(unit: str, number: int, origin: str, value: Any) -> Record:
     """Make a record from a mapping, which may be nested."""
     record, shadowed = Record(unit, number, origin, {}, given=value), {}

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import itertools
+import logging
 import threading
 import time
 import zlib
@@ -12,13 +13,18 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, Integer
 
-from flaxformer_lite.data.streams.shard import Document
-from flaxformer_lite.data.streams.source import CHUNK, Source, leading
+from flaxformer_lite.data.streams.shard import Document, leading
+from flaxformer_lite.data.streams.sources import Documents
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.storage.remote import unwanted
 
+logger = logging.getLogger(__name__)
+
+CHUNK = 3 * 2**20
+"""About so many characters are shuffled and tokenized together."""
+
 Place = tuple[int, int, int]
-"""A turn of the lane, a stretch of that turn, and a chunk of that stretch."""
+"""A visit of the lane, a block of that visit, and a chunk of that block."""
 Encode = Callable[[list[Document], np.random.RandomState], Integer[np.ndarray, " tokens"]]
 
 
@@ -37,30 +43,35 @@ class Mark(NamedTuple):
     place: Place = (0, 0, 0)
     skip: int = 0
     checksum: int | None = None
+    is_strict: bool = True
+    """False if an earlier release cut the chunks, so that another checksum need not mean another file."""
 
 
 def chunks(
-    source: Source, encode: Encode, seed: int, lane: int, start: Place
+    source: Documents, encode: Encode, seed: int, lane: int, start: Place
 ) -> Generator[Chunk, None, None]:
-    """Earlier turns and stretches are not opened. Earlier chunks of a stretch are read, but not tokenized."""
+    """Earlier visits and blocks are not opened. Earlier chunks of a block are read, but not tokenized."""
     idle = 0
     for number in itertools.count(start[0]):
         if (idle := idle + 1) > 64 * max(len(source.files), 1):
-            raise UserError(f"{source.name} is too short to stream: nothing is left to fill a row.")
-        with source.turn(seed, lane, number) as turn:
-            for stretch, read in enumerate(turn.stretches):
-                documents = read() if (number, stretch) >= start[:2] else iter(())
+            raise UserError(
+                f"{source.name} is too short to stream: nothing is left to fill a row, once validation and "
+                "its repeats are out."
+            )
+        with source.visit(seed, lane, number) as visit:
+            for block, read in enumerate(visit.blocks):
+                documents = read() if (number, block) >= start[:2] else iter(())
                 for index in itertools.count():
                     if not (some := leading(documents, CHUNK)):
                         break
-                    if (place := (number, stretch, index)) < start:
+                    if (place := (number, block, index)) < start:
                         continue
                     try:
                         tokens = encode(some, np.random.RandomState([seed, lane, *place]))
                     except UserError as error:
-                        raise UserError(f"{turn.name}: {error.wording}") from error
+                        raise UserError(f"{visit.name}: {error.wording}") from error
                     idle *= not len(tokens)
-                    yield Chunk(place, turn.name, turn.epoch, _checksum(some), tokens)
+                    yield Chunk(place, visit.name, visit.epoch, _checksum(some), tokens)
 
 
 def _checksum(documents: Sequence[Document]) -> int:
@@ -87,12 +98,14 @@ class Lane:
         assert first >= mark.row
         if not self._held:
             self._fetch()
-            if mark.checksum is not None and (mark.place, mark.checksum) != (
-                self._held[0].place,
-                self._held[0].checksum,
-            ):
-                raise UserError(
-                    f"{self._held[0].name} has changed since this run read it. Put the original back."
+            chunk = self._held[0]
+            if mark.checksum is not None and (mark.place, mark.checksum) != (chunk.place, chunk.checksum):
+                if mark.is_strict:
+                    raise UserError(
+                        f"{chunk.name} has changed since this run read it. Put the original back."
+                    )
+                logger.warning(
+                    f"{chunk.name} gives other text than it did, so the run goes on near its place."
                 )
         skip = mark.skip + (first - mark.row) * self._stride
         while skip >= len(self._held[0].tokens):

@@ -2,22 +2,21 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from flaxformer_lite.data.batches import Arrays, Indices, Rows
-from flaxformer_lite.data.corpus import END, Corpus
+from flaxformer_lite.data.dataset import END, pieces_of
 from flaxformer_lite.data.streams.lanes import Lane, Mark, chunks
-from flaxformer_lite.data.streams.shard import Document
-from flaxformer_lite.data.streams.source import Source, leading, size_of
-from flaxformer_lite.data.streams.texts import checked_ids
+from flaxformer_lite.data.streams.shard import Document, size_of
+from flaxformer_lite.data.streams.sources import Documents
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.cache import Notices
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
-logger = Notices(__name__)
+logger = logging.getLogger(__name__)
 
 AT_ONCE = 2**19
 """Characters in one call of the tokenizer, which needs many times their memory."""
@@ -31,25 +30,25 @@ class Streamed(Rows):
     is_estimate = True
 
     def __init__(
-        self, source: Source, tokenizer: Tokenizer, length: int, between: Sequence[int], always_start: bool
+        self, source: Documents, tokenizer: Tokenizer, length: int, between: Sequence[int], always_start: bool
     ) -> None:
         self.source, self.tokenizer, self.length, self.between = source, tokenizer, length, list(between)
-        self.always_start, self.is_finite = always_start, source.is_size_known
-        self.tokens = source.size
-        if some := leading(source.first, AT_ONCE):
-            self.tokens = round(source.size * len(self._text(some)) / size_of(some))
+        self.always_start, self.is_finite = always_start, source.plan.is_size_known
+        self.tokens = source.plan.size
+        if not source.holds_ids and (some := source.first(AT_ONCE)):
+            self.tokens = round(source.plan.size * len(self._text(some)) / size_of(some))
         self.count = max(1, self.tokens // length)
-        self._marks, self._lanes = [Mark()] * source.lanes, dict[int, Lane]()
+        self._marks, self._lanes = [Mark()] * source.plan.lanes, dict[int, Lane]()
         self._shift, self._epoch = 0, 0
 
     def lanes(self, places: Indices) -> Indices:
-        return (places + self._shift) % self.source.lanes
+        return (places + self._shift) % self.source.plan.lanes
 
     def streams(self, seen: int) -> list[tuple[Any, int]]:
         return [(self, seen)]
 
     def draw(self, seed: int, places: Indices) -> Arrays:
-        rows, numbers = np.divmod(places + self._shift, self.source.lanes)
+        rows, numbers = np.divmod(places + self._shift, self.source.plan.lanes)
         lanes = {number: self._lane(seed, number) for number in np.unique(numbers).tolist()}
         ids = np.empty((len(places), self.length + 1), np.int32)
         for number, lane in lanes.items():
@@ -92,8 +91,7 @@ class Streamed(Rows):
         return self._text([documents[index] for index in random.permutation(len(documents))])
 
     def _text(self, documents: list[Document]) -> np.ndarray:
-        corpus = Corpus("", (), "", lambda: ([document] for document in documents))
-        pieces, parts = itertools.chain(corpus.pieces(), [END]), []
+        pieces, parts = itertools.chain(pieces_of([str(document)] for document in documents), [END]), []
         dtype = np.uint16 if self.tokenizer.size <= 2**16 else np.uint32
         for some in iter(functools.partial(_some, pieces), []):
             encoded = iter(self.tokenizer.encode_batch([piece for piece in some if piece is not END]))
@@ -128,6 +126,15 @@ class Streamed(Rows):
             self._marks[number] = lane.mark
             lane.close()
         self._lanes = {}
+
+
+def checked_ids(ids: np.ndarray, tokenizer: Tokenizer, place: str = "") -> np.ndarray:
+    if (most := int(ids.max(initial=0))) >= tokenizer.size:
+        raise UserError(
+            f"{place}there is the token id {most:,}, and the tokenizer has only {tokenizer.size:,} tokens. "
+            "Name the one that made these ids, with tokenizer.path."
+        )
+    return ids
 
 
 def _some(pieces: Any) -> list[str | None]:

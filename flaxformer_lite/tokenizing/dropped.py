@@ -29,14 +29,14 @@ class Field(NamedTuple):
         return f"`{'.'.join(self.path)}`" + (f" of {self.role} messages" if self.role else "")
 
 
-def unwritten_in_prompt(template: Template, messages: Sequence[Message], tools: Any) -> list[str]:
+def dropped_from_prompt(template: Template, messages: Sequence[Message], tools: Any) -> list[str]:
     """What the prompt for a reply lacks, of prepared messages. Earlier thinking is dropped on purpose."""
     missing = _missing(messages, tools, lambda *marked: template.write(*marked, reply=True))
     thoughts = [Field("assistant", (name,)) for name in ("content", "reasoning_content", "thinking")]
     return list(dict.fromkeys(str(field) for _, field in missing if field not in thoughts))
 
 
-def unlearnt(
+def dropped_in_training(
     template: Template, messages: Sequence[Message], *, tools: Any = None, first: int = 0
 ) -> list[str]:
     """A phrase for each thing that reaches none of the conversation's sequences."""

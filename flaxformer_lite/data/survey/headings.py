@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Collection
 
+from flaxformer_lite.data import conversations
+
 ROLES = (
     ("source", "target"),
     ("prompt", "completion"),
@@ -12,12 +14,24 @@ ROLES = (
     ("instruction", "response"),
     ("input", "output"),
     ("question", "answer"),
+    ("article", "summary"),
+    ("article", "highlights"),
+    ("document", "summary"),
+    ("dialogue", "summary"),
 )
 """Names that say which side is which."""
 REQUESTS = (("prompt", "response"), ("prompt", "output"))
 """Other names for an instruction and its reply."""
-CONVERSATIONS = ("messages", "conversations")
+CONVERSATIONS = conversations.MESSAGES
 PREFERENCES = ("chosen", "rejected")
+REPLIES = {second for _, second in (*ROLES, *REQUESTS)} | set(PREFERENCES)
+ANSWERS = REPLIES | {"translation", "paraphrase", "correction"}
+"""Beside `text`, these may be what is to be written from it."""
+TRIPLETS = (
+    ("anchor", "query", "question", "sentence1", "sent0"),
+    ("positive", "pos", "passage", "document", "answer", "context", "sentence2", "sent1"),
+    ("negative", "neg", "hard_negative", "hard_neg"),
+)
 LABELS = ("label", "labels", "class", "category", "sentiment")
 TEXTS = (
     ("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"),
@@ -36,11 +50,8 @@ _LANGUAGES = (
 _CODES = {name: names.split()[0] for names in _LANGUAGES.split(", ") for name in names.split()}
 ALSO_WORDS = {"da", "de", "el", "es", "et", "he", "hi", "it", "ja", "no"}
 """Language codes that a list of words may well hold."""
-HEADINGS = {*_CODES, *itertools.chain(*ROLES), "text", "translation"}
-
-
-def normalized(name: object) -> str:
-    return str(name).strip(" \t\ufeff\xa0").lower()
+LANGUAGES = set(_CODES)
+HEADINGS = {*LANGUAGES, *itertools.chain(*ROLES), "text", "translation"}
 
 
 def meaning(name: str) -> str:
@@ -53,14 +64,10 @@ def roles_in(names: Collection[str]) -> tuple[str, str] | None:
     return next((pair for pair in ROLES if all(name in names for name in pair)), None)
 
 
-def name_labelled_texts(names: Collection[str]) -> bool:
-    return any(set(texts) <= set(names) for texts in TEXTS) and any(
-        name in names for name in (*LABELS, *SCORES)
-    )
-
-
 def says_what_it_holds(names: Collection[str]) -> bool:
-    """Whether these names alone settle what kind of data this is."""
-    labelled = any(name in names for name in LABELS) and any(name in names for name in ("text", "sentence"))
-    talks = any(name in names for name in CONVERSATIONS) or all(name in names for name in PREFERENCES)
-    return bool(roles_in(names)) or talks or labelled
+    """Say whether these names alone settle what kind of data this is."""
+    labelled = any(set(texts) <= set(names) for texts in TEXTS) and any(
+        x in names for x in (*LABELS, *SCORES)
+    )
+    talks = any(name in names for name in CONVERSATIONS)
+    return labelled or talks or any(set(pair) <= set(names) for pair in (*ROLES, *REQUESTS, PREFERENCES))

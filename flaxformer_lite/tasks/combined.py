@@ -1,0 +1,95 @@
+"""One task's loss on the rows that other tasks make.
+
+This is how a teacher, or a user's task without `fields`, learns from text, conversations or pairs, and how
+a mixture has a task for each source.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flaxformer_lite.data.batches import Rows
+from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.data.settings import Data
+from flaxformer_lite.inference.model import Model
+from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.tasks.facts import Facts, RowShape, Scoring, Settings
+from flaxformer_lite.tasks.scoring import mean_loss_and_metrics
+from flaxformer_lite.tasks.settings import loss_keys_of, settings_of, with_settings
+from flaxformer_lite.tasks.task import Task, overrides
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer
+
+_OF_THE_LEARNER = (
+    "specs",
+    "frozen",
+    "batch",
+    "encode",
+    "loss",
+    "passes",
+    "generates",
+    "needs",
+    "method_lines",
+)
+_OF_THE_READER = ("name", "sequences", "next_command", "blank_rows", "examples_in", "closing_prompts")
+_OF_EITHER = ("special_tokens", "default_steps", "metrics")
+
+
+class Combined(Task):
+    def __init__(self, learner: Task, readers: Sequence[Task], sources: Sequence[str]) -> None:
+        """`readers` has the task of each source, and `sources` the kind of data that each was chosen for."""
+        self.learner, self.readers, self.sources = learner, readers, sources
+        first = readers[0]
+        vars(self).update({name: getattr(learner, name) for name in _OF_THE_LEARNER})
+        vars(self).update({name: getattr(first, name) for name in _OF_THE_READER})
+        vars(self).update(
+            {name: getattr(learner if overrides(learner, name) else first, name) for name in _OF_EITHER}
+        )
+        scorer = learner if overrides(learner, "metrics") else first
+        vars(self).update(
+            validated_metrics=scorer.validated_metrics, validated_examples=scorer.validated_examples
+        )
+        vars(self).update(loss_keys=loss_keys_of(learner), validation_keys=learner.validation_keys)
+
+    def suggest(self, facts: Facts) -> Settings:
+        own = self.learner.suggest(facts) if overrides(self.learner, "suggest") else {}
+        return self.readers[0].suggest(facts) | own
+
+    def check_model(self, config: ModelConfig, dataset: Dataset) -> None:
+        self._reader(dataset).check_model(config, dataset)
+
+    def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data) -> Tokenizer:
+        for reader in self.readers:
+            tokenizer = reader.prepare_tokenizer(tokenizer, data)
+        return tokenizer
+
+    def prepared(self, datasets: Sequence[Dataset], shape: RowShape) -> Task:
+        return Combined(self.learner.prepared(datasets, shape), self.readers, self.sources)
+
+    def rows(self, dataset: Dataset, shape: RowShape) -> Rows:
+        return self._reader(dataset).rows(dataset, shape)
+
+    def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
+        return mean_loss_and_metrics(self, model, dataset, shape, options)
+
+    def _reader(self, dataset: Dataset) -> Task:
+        return self.readers[self.sources.index(dataset.kind.name)]
+
+
+def members(task: Task) -> Sequence[Task]:
+    return (*task.readers, task.learner) if isinstance(task, Combined) else (task,)
+
+
+def reader_names(task: Task, sources: int) -> list[str]:
+    """Name the built-in task that reads each source."""
+    return [each.name for each in task.readers] if isinstance(task, Combined) else [type(task).name] * sources
+
+
+def all_settings(task: Task) -> dict[str, Any]:
+    return {name: value for member in members(task) for name, value in settings_of(member).items()}
+
+
+def configured(task: Task, values: Mapping[str, Any]) -> Task:
+    """Give a task, and any that it combines, their settings from a recipe's `train` section."""
+    if not isinstance(task, Combined):
+        return with_settings(task, values)
+    readers = [with_settings(reader, values) for reader in task.readers]
+    return Combined(with_settings(task.learner, values), readers, task.sources)
