@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from flaxformer_lite.model.config import ModelConfig
     from flaxformer_lite.model.linen import LinenTransformer
     from flaxformer_lite.model.nnx import NNXTransformer
-    from flaxformer_lite.model.parts import Mixer, Part
+    from flaxformer_lite.model.parts import Mixer, Part, unchecked
     from flaxformer_lite.model.presets import preset
     from flaxformer_lite.model.specs import init
     from flaxformer_lite.model.taps import tap_names
@@ -37,7 +37,7 @@ __all__ = [
     "Event", "LinenTransformer", "Mixer", "Model", "ModelConfig", "NNXTransformer", "Part", "Task",
     "UserError", "batches", "decode", "describe", "doctor", "encode", "evaluate", "export", "forward", "init",
     "init_cache", "inspect", "layers", "load", "plot", "preset", "probe", "setup", "sweep", "tap_names",
-    "train", "train_tokenizer",
+    "train", "train_tokenizer", "unchecked",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `--help` does not wait for JAX.
@@ -49,7 +49,7 @@ _HOMES = {
     "model.config": ("ModelConfig",),
     "model.linen": ("LinenTransformer",),
     "model.nnx": ("NNXTransformer",),
-    "model.parts": ("Mixer", "Part"),
+    "model.parts": ("Mixer", "Part", "unchecked"),
     "model.presets": ("preset",),
     "model.specs": ("init",),
     "model.taps": ("tap_names",),

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+import flaxformer_lite as fl
 from flaxformer_lite.layers import Mask, dot_product_attention
 
 Stream = Float[Array, "batch time width"]
@@ -19,6 +20,7 @@ def no_norm(params: Any, x: Stream, *, epsilon: float) -> Stream:
     return x
 
 
+@fl.unchecked
 def see_the_future(queries: Heads, keys: Heads, values: Heads, *, mask: Mask, **options: Any) -> Heads:
     return dot_product_attention(queries, keys, values, mask=mask.replace(causal=False), **options)
 

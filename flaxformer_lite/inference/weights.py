@@ -1,6 +1,5 @@
 """A model's arrays in their two forms: as they are declared, and as decoding reads them fastest."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +12,9 @@ from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.inference.stored import Provenance
 from flaxformer_lite.layers.parameters import Params, flatten, unflatten
 from flaxformer_lite.model.config import ModelConfig
-from flaxformer_lite.model.part_checks import part_faults
+from flaxformer_lite.model.part_checks import check_behaviour
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.model.specs import model_specs
-
-logger = logging.getLogger(__name__)
 
 
 class Weights:
@@ -53,8 +50,7 @@ class Weights:
             )
 
     def for_decoding(self, config: ModelConfig, parts: Parts) -> Params:
-        for fault in part_faults(config, parts):
-            logger.warning(fault)
+        check_behaviour(config, parts)
         held = self._declared[1] if self._declared else {}
         self._arrays = jax.device_put(held) if held else self._arrays
         if sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(held)) < current_target().memory / 4:

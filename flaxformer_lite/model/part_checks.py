@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 
 import jax
@@ -14,9 +15,11 @@ from flaxformer_lite.layers.parameters import Param, Params
 from flaxformer_lite.model.cached import Cache, cached_states, init_cache
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.execution import period_of
-from flaxformer_lite.model.parts import Mixer, Parts, any_asks, by_layer
+from flaxformer_lite.model.parts import Mixer, Parts, any_asks, by_layer, checked_parts, is_unchecked
 from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.model.transformer import encoder_states, final_states
+
+logger = logging.getLogger(__name__)
 
 LENGTH, TOLERANCE = 12, 2e-3
 _FAULTS = {
@@ -30,8 +33,17 @@ _FAST_FORM = "The mixer's `rows` does not compute what its `step` does. Mend it,
 States = Float[np.ndarray, "2 time width"]
 
 
+def check_behaviour(config: ModelConfig, parts: Parts) -> None:
+    """Refuse parts that see the future, mix packed texts or decode wrongly, unless they are `unchecked`."""
+    if faults := part_faults(config, parts):
+        raise UserError(f"{' '.join(faults)} If that is meant, decorate its function with @fl.unchecked.")
+
+
 def part_faults(config: ModelConfig, parts: Parts) -> list[str]:
-    """A sentence for each check that the parts fail. A mixer whose two forms disagree is refused."""
+    """Return a sentence for each check that the parts fail. A mixer whose two forms disagree is refused."""
+    parts = checked_parts(
+        {name: [None if is_unchecked(p) else p for p in by_layer(given)] for name, given in parts.items()}
+    )
     if not parts or config.context < 4 or config.patch_size or config.mel_bins:
         return []
     found = _Trial(config, parts).faults()
@@ -39,7 +51,10 @@ def part_faults(config: ModelConfig, parts: Parts) -> list[str]:
     sentences = []
     for fault in found:
         names = " or ".join(repr(name) for name in [n for n in alone if fault in alone[n]] or parts)
-        sentences.append(f"The part {names} {_FAULTS.get(fault, fault)}.")
+        if fault in _FAULTS:
+            sentences.append(f"The part {names} {_FAULTS[fault]}.")
+        else:
+            logger.warning(f"The part {names} {fault}.")
     return sentences
 
 
@@ -84,7 +99,7 @@ class _Trial:
                 found += [] if passes() else [name]
             except Exception as error:  # A part may be written for one shape, and still train in it.
                 cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200].rstrip('.')}"
-                found.append(f"fails the check of {name} on {self.length} tokens ({cause})")
+                found.append(f"cannot be checked for {name} on {self.length} tokens ({cause})")
         return found
 
     def _is_causal(self) -> bool:

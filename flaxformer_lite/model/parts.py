@@ -1,6 +1,7 @@
 """Swapping a piece of the block for a function of one's own, in every layer or in some."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -43,6 +44,26 @@ class Mixer:
     state: Callable[[ModelConfig], Any]
     step: Callable[..., tuple[Any, Any]]
     rows: Callable[..., Any] | None = None
+
+
+def unchecked(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Declare that a part may see the future, mix packed texts, or decode otherwise than it trains.
+
+    Decorate the part's function: that of a `Part` is its `apply`, and that of a `Mixer` its `step`.
+    """
+    if isinstance(function, Part | Mixer):
+        raise UserError("fl.unchecked takes a function: a Part's apply, or a Mixer's step.")
+
+    @functools.wraps(function)
+    def declared(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    vars(declared)["is_unchecked"] = True
+    return declared
+
+
+def is_unchecked(part: Any) -> bool:
+    return hasattr(part.step if isinstance(part, Mixer) else getattr(part, "apply", part), "is_unchecked")
 
 
 def checked_parts(parts: Parts | None) -> dict[str, Any]:

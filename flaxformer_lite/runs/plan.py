@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import logging
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import optax
 
 from flaxformer_lite.data.batches import Arrays
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.model.part_checks import part_faults
+from flaxformer_lite.model.part_checks import check_behaviour
 from flaxformer_lite.model.precision import compute_dtype, with_float16_if_faster
 from flaxformer_lite.recipes.completing import complete
 from flaxformer_lite.recipes.request import Request
@@ -32,8 +31,6 @@ from flaxformer_lite.tasks.task import overrides
 from flaxformer_lite.training.objective import Objective
 from flaxformer_lite.training.optimizers import make_optimizer, own_optimizer
 from flaxformer_lite.training.step import LOSS_SCALE, create_state, eval_step, train_step
-
-logger = logging.getLogger(__name__)
 
 
 class Plan:
@@ -141,6 +138,5 @@ def plan_training(request: Request, run: RunDirectory) -> Plan:
             "On several hosts, each writes its own replies, so it needs a whole copy of the model. "
             "Set parallel.strategy=pmap, or train on one host."
         )
-    for fault in part_faults(plan.spec.recipe.model, request.parts):
-        logger.warning(fault)
+    check_behaviour(plan.spec.recipe.model, request.parts)
     return plan

@@ -174,21 +174,27 @@ def test_each_fault_is_named_with_its_part(parts, faults):
     assert len(found) == len(faults) and all(fault in said for fault, said in zip(faults, found, strict=True))
 
 
-def test_generating_and_training_both_say_so(caplog, tmp_path):
-    parts = {"feed_forward": shift}
-    fl.Model(random_params(CONFIG), CONFIG, IdTokenizer(23), parts).generate([[1]], max_tokens=0)
-    assert "does not decode as it trains" in caplog.text
-    caplog.clear()
+def test_generating_and_training_refuse_a_fault_unless_it_is_declared(tmp_path):
+    def generate(parts):
+        return fl.Model(random_params(CONFIG), CONFIG, IdTokenizer(23), parts).generate([[1]], max_tokens=0)
 
     def halt(event):
         raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
+    def train(parts):
         recipe = {"model": dataclasses.asdict(CONFIG)}
         fl.train(
             recipe, data=lambda step: TOKENS, parts=parts, out=tmp_path, callbacks=[halt], progress=False
         )
-    assert "does not decode as it trains" in caplog.text
+
+    for use in (generate, train):
+        with pytest.raises(fl.UserError, match=r"'attention' is not causal.*@fl\.unchecked"):
+            use({"attention": peek})
+    declared = {"attention": fl.unchecked(peek)}
+    assert generate(declared) == [""]
+    with pytest.raises(KeyboardInterrupt):
+        train(declared)
+    assert "'feed_forward' does not keep" in part_faults(CONFIG, declared | {"feed_forward": shift})[0]
 
 
 @pytest.mark.parametrize(
