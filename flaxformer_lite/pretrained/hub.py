@@ -49,11 +49,9 @@ class Repository:
             [entry.name for entry in path.parent.iterdir() if entry.is_dir()] if path.parent.is_dir() else []
         )
         near = difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.8)
-        is_local = ("/" in self.hub_name and (path.parent.is_dir() or name.startswith("runs/"))) or near
-        if is_local or not re.fullmatch(HUB_NAME, name, re.ASCII):
-            raise UserError(
-                f"There is no folder {name}." + (f" Did you mean {path.parent / near[0]}?" if near else "")
-            )
+        self._hint = f" Did you mean {path.parent / near[0]}?" if near else ""
+        if name.startswith("runs/") or not re.fullmatch(HUB_NAME, name, re.ASCII):
+            raise UserError(f"There is no folder {name}.{self._hint}")
 
     def file(self, name: str) -> Path | None:
         """The file's path on this machine, or None if the model has no such file."""
@@ -65,7 +63,7 @@ class Repository:
             hub = import_extra("huggingface_hub", "pretrained")
         except UserError as error:
             raise UserError(
-                f"There is no folder {self.name}. If it is a model on the hub: {error}"
+                f"There is no folder {self.name}.{self._hint} If it is a model on the hub: {error}"
             ) from error
         errors = import_extra("huggingface_hub.errors", "pretrained")
         logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # It narrates every retry.
@@ -100,7 +98,7 @@ class Repository:
                     f"their folder: {Path(config).parent}"
                 ) from error
             raise UserError(
-                f"There is no folder {self.name}, and the hub did not give its {name}. "
+                f"There is no folder {self.name}.{self._hint} The hub did not give its {name} either. "
                 "Check the spelling and the network; a private model needs: hf auth login"
             ) from error
 

@@ -166,6 +166,8 @@ def test_a_model_loads_from_a_mirror_with_plain_404s_and_then_offline(tmp_path, 
     with serving(tmp_path / "mirror") as address:
         download = functools.partial(huggingface_hub.hf_hub_download, endpoint=address, token=False)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        (tmp_path / "someone/tiny-2").mkdir(parents=True)  # A folder of a similar name is no obstacle.
+        monkeypatch.chdir(tmp_path)
         assert_identical(fl.load("someone/tiny").params, model.params)
         with pytest.raises(fl.UserError, match="spelling"):
             fl.load("someone/tinny")
