@@ -14,6 +14,7 @@ import numpy as np
 from flaxformer_lite.addresses import shown
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.survey.context import Wanted
+from flaxformer_lite.data.tokens import check_keeps_text
 from flaxformer_lite.errors import UserError, argument, check_whole
 from flaxformer_lite.hardware.process import Parallel, keep_freed_memory, start_devices, use_every_core
 from flaxformer_lite.inference.loading import load_model
@@ -322,10 +323,9 @@ def batches(
     request = make_request(overrides=overrides, files={"data": data})
     numbers, seed = np.arange(check_whole("batch_size", batch_size, 1, 2**24)), check_whole("seed", seed, 0)
     config, length = ModelConfig(vocab_size=tokenizer.size), check_whole("length", length, 1, 2**26)
-    dataset, shape = (
-        read_dataset(request, Wanted()),
-        RowShape(tokenizer, config, length, "length", section(Data, request.settings)),
-    )
+    dataset, settings = read_dataset(request, Wanted()), section(Data, request.settings)
+    check_keeps_text(dataset, tokenizer, settings.max_left_out)
+    shape = RowShape(tokenizer, config, length, "length", settings)
     rows = rows_to_score(detected(dataset.kind, Architecture(layers=1)), dataset, shape)
 
     def batch(step: int) -> dict[str, np.ndarray]:

@@ -30,6 +30,7 @@ from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.recipes.request import make_request
 from flaxformer_lite.recipes.resolving import resolve
 from flaxformer_lite.runs.plan import plan_draft
+from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from flaxformer_lite.tokenizing.sentencepiece import SentencePieceTokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -146,6 +147,12 @@ def random_params(specs, seed=0):
         path: spec.mean + (spec.std or 0.2) * generator.normal(size=spec.shape) for path, spec in flat.items()
     }
     return jax.device_put(unflatten({path: array.astype(np.float32) for path, array in drawn.items()}))
+
+
+def tiny_model(**changes):
+    """A random model that reads bytes."""
+    config = fl.ModelConfig(**dict(vocab_size=258, width=16, heads=2, layers=1, context=96) | changes)
+    return fl.Model(random_params(config), config, ByteTokenizer())
 
 
 def normal(*shape, seed=0):

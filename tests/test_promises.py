@@ -42,6 +42,7 @@ def test_a_stored_run_loads_answers_the_same_and_resumes(name, tmp_path, monkeyp
     rows = metrics(run)
     for row in rows[len(before) :]:
         row.pop("learning_rate", None)  # The fixtures were made without these.
+        row.pop("data_wait", None)
         if name.startswith("format_2"):
             row.pop("valid_macro_f1", None)
     assert_close(rows, before + expected["resumed"], 2e-3)

@@ -4,7 +4,7 @@ The survey makes it. The code that reads the files follows it, and guesses nothi
 """
 
 from collections.abc import Iterable
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import pydantic
 
@@ -102,7 +102,7 @@ class Source(Frozen, frozen=True):
 
 class DataPlan(Frozen, frozen=True):
     sources: tuple[Source, ...]
-    settings: str = ""
+    settings: dict[str, Any] = {}
     """The settings that it was made under."""
     notes: tuple[Note, ...] = ()
 

@@ -14,6 +14,8 @@ PATH_ARGUMENTS = {
 }  # fmt: skip
 """The keys that hold paths, each with the argument of `train` that sets it."""
 
+READING_KEYS = ("columns", "encoding", "header", "delimiter", "quote", "escape", "quoted")
+
 OVERLAP_HINT = "To let training and validation overlap, set data.overlap=true."
 
 Paths = Annotated[
@@ -85,5 +87,4 @@ class Data(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
     @property
     def reading(self) -> str:
         """Spell out the settings that decide what is read from a file."""
-        table = (self.header, self.delimiter, self.quote, self.escape, self.quoted)
-        return repr((self.columns, self.encoding, *table))
+        return repr([getattr(self, key) for key in READING_KEYS])

@@ -3,16 +3,19 @@
 import collections
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Integer
 
+from flaxformer_lite.data import kinds
 from flaxformer_lite.data.batches import Rows, Windows
 from flaxformer_lite.data.dataset import END, Dataset
 from flaxformer_lite.data.opening import Ids, Stream
 from flaxformer_lite.data.streams.rows import Streamed, checked_ids
+from flaxformer_lite.errors import UserError
 from flaxformer_lite.storage.cache import cache_folder, cached_array
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, describe_loss
 
@@ -62,17 +65,32 @@ def stored(
         yield from pieces()
         dataset.check_unchanged()
 
-    if tokenizer.may_lose_text and (
-        lost := dataset.remember(f"lost {tokenizer.fingerprint}", lambda: _lost(dataset, tokenizer))
-    ):
-        logger.warning(f"In {dataset.name}, {lost}")
     if form is None:
         return np.concatenate([np.asarray(piece, dtype) for piece in checked()])
     return cached_array(f"{form} {dataset.fingerprint} {tokenizer.fingerprint}", dtype, checked)
 
 
-def _lost(dataset: Dataset, tokenizer: Tokenizer) -> str:
-    lost, pieces = collections.Counter[str](), filter(None, dataset.pieces())
-    while batch := list(itertools.islice(pieces, 256)):
-        lost += tokenizer.lost_characters("".join(batch))
-    return describe_loss(lost) if lost else ""
+def check_keeps_text(dataset: Dataset, tokenizer: Tokenizer, most: float) -> None:
+    """Say which characters the tokenizer loses, and refuse if they are over the share `most` of the text."""
+    if not tokenizer.may_lose_text or dataset.kind in (kinds.IDS, kinds.BATCHES, kinds.PICTURES):
+        return
+
+    def count() -> tuple[dict[str, int], int]:
+        lost, total, pieces = collections.Counter[str](), 0, filter(None, dataset.pieces())
+        while text := "".join(itertools.islice(pieces, 256)):
+            lost, total = lost + tokenizer.lost_characters(text), total + len(text)
+        return lost, total
+
+    is_stream = isinstance(dataset, Stream)
+    lost, total = count() if is_stream else dataset.remember(f"loses {tokenizer.fingerprint}", count)
+    if not lost:
+        return
+    words = (
+        f"In {'a sample of ' if is_stream else ''}{dataset.name}, {describe_loss(collections.Counter(lost))}"
+    )
+    if (share := sum(n for character, n in lost.items() if not character.isspace()) / total) > most:
+        raise UserError(
+            f"{words}. That is {share:.0%} of it. Use a model or a tokenizer that knows them, add them with "
+            f"tokenizer.add, or set data.max_left_out={math.ceil(100 * share) / 100:g}."
+        )
+    logger.warning(words)

@@ -1,13 +1,13 @@
 """From a draft to the whole run: the tokenizer, the rows, the batch size and the length."""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 from flaxformer_lite.data.batches import Rows, Windows
 from flaxformer_lite.data.mixture import Mixture
 from flaxformer_lite.data.packing import NothingFitsError
+from flaxformer_lite.data.tokens import check_keeps_text
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.config import ModelConfig
@@ -25,8 +25,6 @@ from flaxformer_lite.tasks.task import Task
 from flaxformer_lite.tokenizing.adding import added_tokens
 from flaxformer_lite.tokenizing.plain import ByteTokenizer, IdTokenizer
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 LONGEST_NEW_CONTEXT = 8192
 ROOM_FOR_ALL, ROOM_FOR_UNCUT = 2048, 1024
@@ -77,9 +75,11 @@ def complete(draft: Draft, row_shards: int = 1, *, tokenize: bool = True) -> Run
     spec = RunSpec(**vars(draft) | fitted, tokenizer=tokenizer, train_rows=rows, validation=validation)
     if draft.run:
         check_keys_take_effect(spec)
-        if idle := [path for path in draft.start.new if path not in flatten(workload.trained)]:
-            logger.warning(
-                f"{len(idle):,} new array(s), such as {idle[0]}, are not in train.only, and stay untrained."
+        idle = [path for path in draft.start.new if path not in flatten(workload.trained)]
+        if idle and not draft.stored:
+            raise UserError(
+                f"{len(idle):,} new array(s), such as {idle[0]}, are not in train.only, so they would stay "
+                "untrained. Add them to it. To freeze them, save the edited model and start from that."
             )
     return spec
 
@@ -101,10 +101,10 @@ def _with_vocabulary(draft: Draft, tokenizer: Tokenizer | None) -> ModelConfig:
 
 def _fitting_rows(draft: Draft, shape: RowShape) -> tuple[Task, RowShape, list[Rows]]:
     """Lay out the training and validation rows, and lengthen default rows until the examples fit."""
-    datasets, longest = (
-        [dataset for split in draft.data.splits for dataset in split],
-        _longest_row(draft, shape),
-    )
+    datasets = [dataset for split in draft.data.splits for dataset in split]
+    longest = _longest_row(draft, shape)
+    for dataset in datasets:
+        check_keeps_text(dataset, shape.tokenizer, 1 if draft.stored else shape.data.max_left_out)
     while True:
         try:
             task = draft.task.prepared(datasets, shape)
@@ -119,9 +119,7 @@ def _fitting_rows(draft: Draft, shape: RowShape) -> tuple[Task, RowShape, list[R
         shape = dataclasses.replace(shape, config=config, length=length)
     # A run that resumes has left out as many from its start, unless its rows have become shorter.
     is_settled = draft.stored and "train.sequence_length" not in draft.changes
-    check_left_out(
-        each, shape.data.model_copy(update={"max_left_out": 1}) if is_settled else shape.data, shape.setting
-    )
+    check_left_out(each, 1 if is_settled else shape.data.max_left_out, shape.setting)
     for dataset, rows, valid in zip(draft.data.training, each[::2], each[1::2], strict=True):
         if isinstance(rows, Windows) and (rows.tokens <= shape.length or not valid.tokens):
             raise UserError(

@@ -31,7 +31,7 @@ _FIXED = (
     "data.prefix",
 )
 """These keys and the user's functions define a run. Anything else may change when it resumes."""
-_LENGTHS = ("train.steps", "train.epochs", "train.flops")
+LENGTH_KEYS = ("train.steps", "train.epochs", "train.flops")
 _BOOKKEEPING = (
     "train.log_every", "train.checkpoint_every", "train.keep_every", "train.tensorboard", "train.wandb",
     "train.profile", "train.microbatches", "train.loss_chunk",
@@ -77,7 +77,7 @@ def resumed_settings(
         )
     for key in changed:
         if key.startswith(("train.", "optimizer.", "data.weights")):
-            effect = ", and the learning rate follows the new total" if key in _LENGTHS else ""
+            effect = ", and the learning rate follows the new total" if key in LENGTH_KEYS else ""
             notices[key] = (
                 f"{key} was {before.get(key)} in this run; from here on it is {given[key]}{effect}."
             )
@@ -143,7 +143,7 @@ def _same_model(given: Path, stored: Path) -> bool:
 
 def check_has_steps_left(changes: Mapping[str, str], run: RunDirectory, step: int, steps: int) -> None:
     """Refuse changes to a finished run, which would return its old model as if they had been made."""
-    idle = [key for key in changes if key not in _BOOKKEEPING and not (key in _LENGTHS and steps == step)]
+    idle = [key for key in changes if key not in _BOOKKEEPING and not (key in LENGTH_KEYS and steps == step)]
     if idle:
         raise UserError(
             f"{run.name} has already trained for {step:,} steps, so a change to {idle[0]} would do nothing. "

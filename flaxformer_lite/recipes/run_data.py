@@ -72,12 +72,14 @@ def resumed_data(
         listing, text = list_files(settings, request.records), run.read_data_plan()
         plan = text and stored_plan(_parsed(text, run), settings, listing, wanted)
         has_same_files = bool(plan and not any(source.streaming for source in plan.sources))
+        if not plan and stored.holds_out == "by input":
+            plan = survey(settings, listing, wanted)
         fingerprints = list(zip(trained, validated, strict=True))
-        plan = plan or recovered_plan(
-            settings, listing, wanted, fingerprints, at_even_steps=stored.held_out_at_even_steps
-        )
+        is_even = stored.holds_out == "at even steps"
+        plan = plan or recovered_plan(settings, listing, wanted, fingerprints, at_even_steps=is_even)
         data = _opened(plan, by_key(listing))
-        has_same_files = has_same_files or (text is None and _seems_unchanged(data, settings, run, stored))
+        if text is None and stored.holds_out != "by input":
+            has_same_files = _seems_unchanged(data, settings, run, stored)
     for side, (name, fingerprint) in enumerate(data.fingerprints.items()):
         if fingerprint != stored.text[name] and not has_same_files:
             raise another_run(run, f"its {name} text is not the text in {data.splits[0][side].name}")

@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 from flaxformer_lite.data.settings import Data
+from flaxformer_lite.data.tokens import check_keeps_text
 from flaxformer_lite.errors import UserError, argument, check_whole
 from flaxformer_lite.inference.model import Model, provenance_of
 from flaxformer_lite.recipes.request import Request
@@ -37,6 +38,7 @@ def evaluate_on(model: Model, request: Request, options: Scoring) -> dict[str, A
         options, seed=settings.get("seed", 0), prefix=options.prefix or data.prefix or "",
         tokenized=options.tokenized or data.tokenized,
     )  # fmt: skip
+    check_keeps_text(dataset, model.tokenizer, data.max_left_out)
     shape = RowShape(model.tokenizer, config, options.window or config.context, setting, data)
     return task.prepared([dataset], shape).evaluate(model, dataset, shape, options)
 

@@ -19,7 +19,7 @@ from flaxformer_lite.model.specs import count_parameters
 from flaxformer_lite.model.storing import as_dicts
 from flaxformer_lite.recipes.other_models import checked_fingerprints
 from flaxformer_lite.recipes.request import Request
-from flaxformer_lite.recipes.resuming import check_has_steps_left, rescales_validation
+from flaxformer_lite.recipes.resuming import LENGTH_KEYS, check_has_steps_left, rescales_validation
 from flaxformer_lite.recipes.secrets import remove_stored_secrets
 from flaxformer_lite.runs.branches import Branch
 from flaxformer_lite.runs.events import Callback, Event
@@ -47,6 +47,9 @@ from flaxformer_lite.training.objective import Sums
 from flaxformer_lite.training.optimizers import follows_schedule, rate_factor
 
 logger = logging.getLogger(__name__)
+
+LONG_RUN = 600
+"""A default run of more seconds than this says so."""
 
 
 def run_training(
@@ -113,6 +116,7 @@ class _Loop:
             self.progress = Progress(**upgraded_progress(read_progress(self.newest), size))
         self.flops = spec.workload.flops_per_token(spec.train_rows.length) // spec.task.sequences
         self.speed = Speedometer(peak and peak * len(plan.strategy.devices) / self.flops)
+        self.has_default_length = not (spec.stored or spec.given.intersection(LENGTH_KEYS))
         self.restarted_at = spec.stored.data_restarted_at if spec.stored else None
         if spec.stored and spec.data.fingerprints["training"] != spec.stored.text["training"]:
             self.restarted_at = self.progress.step
@@ -231,7 +235,7 @@ class _Loop:
             flatten(spec.workload.trained.get(TASK, {})),
             reader_names(spec.task, len(spec.validation)),
         )
-        kept = {"began_in_format", "roles_by_rank", "held_out_at_even_steps"}
+        kept = {"began_in_format", "roles_by_rank", "holds_out"}
         run.write_config(
             spec.recipe.settings(),
             spec.tokenizer,
@@ -311,6 +315,7 @@ class _Loop:
         progress, sums = self.progress, trainer.read(result)
         speed = self.speed.after(progress.add(sums, batch_size=self.plan.batch_size, steps=self.plan.steps))
         self.feed.after_step()
+        self._say_if_long()
         if progress.skipped_in_a_row == 1 and self.leads:
             logger.warning(f"Step {progress.step} was skipped: its loss or gradient is not finite.")
         means = {
@@ -320,6 +325,18 @@ class _Loop:
         if progress.unlogged_tokens and (progress.step % self.settings.log_every == 0 or is_last):
             row = progress.take_row() | {name: speed[name] for name in speed.keys() & {"utilization"}}
             self._tell("log", {"step": progress.step, **row, **self._rate(), **self.feed.take_row()})
+
+    def _say_if_long(self) -> None:
+        """Say once, at the start, how long a run of the default length will take."""
+        if not self.has_default_length or (seconds := self.speed.seconds_for(self.plan.steps)) is None:
+            return
+        self.has_default_length = False
+        if seconds > LONG_RUN and self.leads:
+            length = f"{seconds / 3600:,.1f} hours" if seconds > 7200 else f"{seconds / 60:.0f} minutes"
+            logger.warning(
+                f"These {self.plan.steps:,} steps will take about {length}. For a shorter run, stop it and "
+                f"set train.steps: {max(1, round(self.plan.steps * LONG_RUN / seconds)):,} take ten minutes."
+            )
 
     def _rate(self) -> dict[str, float]:
         """Return the learning rate of the last update, if the schedule is ours."""

@@ -80,14 +80,19 @@ class Speedometer:
 
     def __init__(self, peak_tokens_per_second: float | None) -> None:
         self._peak, self._tokens, self._seconds = peak_tokens_per_second, 0.0, 0.0
-        self._clock: float | None = None
+        self._steps, self._clock = 0.0, 0.0
 
     def pause(self) -> None:
-        self._clock = None
+        self._clock = 0.0
+
+    def seconds_for(self, steps: int) -> float | None:
+        """Estimate how long so many steps take, once a few have been timed."""
+        return steps * self._seconds / self._steps if self._steps > 3 else None
 
     def after(self, tokens: float) -> dict[str, float]:
         before, self._clock = self._clock, time.perf_counter()
-        if before is not None:
+        if before:
+            self._steps = 0.95 * self._steps + 1
             self._tokens = 0.95 * self._tokens + tokens
             self._seconds = 0.95 * self._seconds + self._clock - before
         if not self._seconds:

@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import pydantic
@@ -56,7 +56,7 @@ class RunConfig(pydantic.BaseModel):
     format: int = FORMAT
     began_in_format: int = FORMAT
     roles_by_rank: bool = False
-    held_out_at_even_steps: bool = False
+    holds_out: Literal["by input", "by label", "at even steps"] = "by input"
     """These two are habits of earlier releases, which a run keeps if it began with them."""
     task: str | None = None
     """The built-in task that read the data. The recipe names the user's own."""

@@ -20,7 +20,7 @@ def upgraded_config(stored: dict[str, Any]) -> dict[str, Any]:
         recipe=stored["recipe"] | {"task": stored["recipe"].get("task") or task},
         readers=[task] if task else [],
         roles_by_rank=began == 1,
-        held_out_at_even_steps=began <= 2,
+        holds_out="at even steps" if began <= 2 else "by label",
     )
 
 

@@ -147,10 +147,9 @@ class Choice:
         if kind is kinds.LABELS and is_unmeant:
             raise UserError(
                 f"{dataset.name} holds texts with labels, and this model is a decoder. For a classifier, use "
-                "an "
-                "encoder, or size one with model.encoder_layers in place of model.layers. For the decoder to "
-                f"write the labels, say {argument('task')} completion. For the texts alone, name their field "
-                "with --columns (data.columns)."
+                "an encoder, or size one with model.encoder_layers in place of model.layers. For the decoder "
+                f"to write the labels, say {argument('task')} completion. For the texts alone, name their "
+                "field with --columns (data.columns)."
             )
         return reader
 

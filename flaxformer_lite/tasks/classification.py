@@ -40,6 +40,7 @@ from flaxformer_lite.tasks.facts import (
 )
 from flaxformer_lite.tasks.label_scores import confusion_of, correlations, label_scores, warn_if_no_better
 from flaxformer_lite.tasks.scoring import rows_to_score
+from flaxformer_lite.tasks.settings import NO_SETTING
 from flaxformer_lite.tasks.task import Task, laid_out
 from flaxformer_lite.training.loss import Batch, position_losses
 from flaxformer_lite.training.network import Network
@@ -50,14 +51,13 @@ MAX_LABELS = 32_768
 
 
 class _PictureRows(Rows):
-    def __init__(self, pictures: Dataset, shape: RowShape) -> None:
+    def __init__(self, pictures: Dataset, shape: RowShape, numbers: dict[str, int]) -> None:
         self.settings, size = shape.tokenizer.preprocessing, shape.config.picture_size
 
         def read() -> Iterator[np.ndarray]:
             yield from (read_picture(picture.file, size, self.settings) for picture, _ in pictures)
             pictures.check_unchanged()
 
-        numbers = _label_numbers(pictures, shape.config.labels)
         self.labels = np.array([numbers[label] for _, label in pictures], np.int32)
         key = f"pictures {pictures.fingerprint} {size} {self.settings.get('resample')}"
         self.pixels = cached_array(key, np.uint8, read).reshape(-1, size * size, 3)
@@ -77,6 +77,9 @@ class Classification(Task):
     loss_keys, predicts_tokens = ("loss", "label_smoothing"), False
     validated_metrics, validated_examples, evaluation_options = ("macro_f1", "spearman"), 0, ()
     next_command = "classify {} --input FILE"
+
+    names: tuple[str, ...] = dataclasses.field(default=(), metadata=NO_SETTING)
+    """The labels of all the data, of which one split may lack some."""
 
     def accepts(self, kind: kinds.Kind | None, model: Architecture) -> bool:
         return model.layers == 0 or kind is kinds.PICTURES or (kind is kinds.LABELS and not model.layers)
@@ -114,11 +117,15 @@ class Classification(Task):
             return min(max(math.ceil(3 * epoch.steps), 50), 10_000)
         return max(math.ceil(6 * epoch.steps), 200)
 
+    def prepared(self, datasets: Sequence[Dataset], shape: RowShape) -> "Classification":
+        return dataclasses.replace(self, names=tuple(x for each in datasets for x in each.label_counts))
+
     def rows(self, dataset: Dataset, shape: RowShape) -> Rows:
+        labels = shape.config.labels
         if dataset.kind is kinds.PICTURES:
-            return _PictureRows(dataset, shape)
-        is_scorer, limit = len(shape.config.labels) == 1, length_limit(shape.tokenizer, shape.length)
-        values = _scores(dataset) if is_scorer else _label_numbers(dataset, shape.config.labels)
+            return _PictureRows(dataset, shape, _label_numbers(dataset, labels, self.names))
+        is_scorer, limit = len(labels) == 1, length_limit(shape.tokenizer, shape.length)
+        values = _scores(dataset) if is_scorer else _label_numbers(dataset, labels, self.names)
         has_types = shape.config.token_types > 1 and _has_two_texts(dataset)
 
         def example(labelled: Any) -> Columns:
@@ -222,7 +229,7 @@ def _label_names(datasets: Sequence[Dataset], start: ModelConfig | None) -> Sequ
     is_score = (start and len(start.labels) == 1) or first.parts[0].file.columns.get("label") in SCORES
     if first.kind is kinds.LABELS and (are_scores(names) or (is_score and all(map(is_number, names)))):
         return start.labels if start and len(start.labels) == 1 else SCORE
-    if start and len(start.labels) == len(names) and _numbers(names, start.labels):
+    if start and len(start.labels) == len(names) and _numbers(names, start.labels, names):
         return start.labels
     if not 2 <= len(names) <= min(MAX_LABELS, max(10, first.count // 2)):
         limit = f" A classifier has at most {MAX_LABELS:,}." if len(names) > MAX_LABELS else ""
@@ -249,11 +256,15 @@ def _scores(dataset: Dataset) -> dict[str, float]:
     return {name: float(name) for name in dataset.label_counts}
 
 
-def _numbers(names: Sequence[str], labels: Sequence[str]) -> dict[str, int] | None:
-    """Match the data's labels to the model's: by name, in any case, or by number from 0."""
+def _numbers(names: Sequence[str], labels: Sequence[str], every: Sequence[str]) -> dict[str, int] | None:
+    """Match the data's labels to the model's: by name, in any case, or by number from 0.
+
+    Numbers count only if `every` label of the data together spans the model's. Otherwise they may count
+    from 1, or be those of another task.
+    """
     has_names = not all(re.fullmatch(r"LABEL_\d+", label) for label in labels)
-    # Without a 0, they may just as well count from 1. Nor can numbers stand for labels that are numbers.
-    are_places = not (has_names and ("0" not in names or any(map(is_number, labels))))
+    spans = {"0", str(len(labels) - 1)} <= set(every)
+    are_places = not has_names or (spans and not any(map(is_number, labels)))
     places = [str(number) for number in range(len(labels))] if are_places else []
     for spelt, form in ((labels, str), ([label.lower() for label in labels], str.lower), (places, str)):
         known = {label: number for number, label in enumerate(spelt)}
@@ -262,8 +273,9 @@ def _numbers(names: Sequence[str], labels: Sequence[str]) -> dict[str, int] | No
     return None
 
 
-def _label_numbers(dataset: Dataset, labels: Sequence[str]) -> dict[str, int]:
-    if (numbers := _numbers(names := list(dataset.label_counts), labels)) is None:
+def _label_numbers(dataset: Dataset, labels: Sequence[str], every: Sequence[str]) -> dict[str, int]:
+    names = list(dataset.label_counts)
+    if (numbers := _numbers(names, labels, [*every, *names])) is None:
         unknown = next(name for name in names if name not in labels)
         raise UserError(
             f"{dataset.name} has the label {unknown[:40]!r}. The model's are "

@@ -155,7 +155,7 @@ class PolicyGradient(Sampling):
 
     def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
         """pass@k is the chance that one of k replies gets at least 1 from the first reward."""
-        check_left_out([rows := self.rows(dataset, shape)], shape.data, shape.setting)
+        check_left_out([rows := self.rows(dataset, shape)], shape.data.max_left_out, shape.setting)
         size, each = self.group, []
         prompts_at_once = min(len(rows.numbers), max(1, 256 // size))
         for first in range(0, len(rows.numbers), prompts_at_once):

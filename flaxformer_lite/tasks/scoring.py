@@ -12,7 +12,6 @@ import numpy as np
 from flaxformer_lite.data.batches import Arrays, Rows, shaped
 from flaxformer_lite.data.dataset import Corpus, Dataset
 from flaxformer_lite.data.kinds import BATCHES
-from flaxformer_lite.data.settings import Data
 from flaxformer_lite.decoding.decoder import Decoder
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import tracing_on
@@ -45,13 +44,13 @@ def task_batch(task: Task, batch: Arrays, step: Step) -> Arrays:
     return shaped(arrays | {"weights": arrays["weights"].astype(np.float32)}, rows, counts)
 
 
-def check_left_out(rows: Sequence[Rows], data: Data, setting: str) -> None:
-    """Say what these rows left out or cut, and refuse if they left out too much."""
+def check_left_out(rows: Sequence[Rows], most: float, setting: str) -> None:
+    """Say what these rows left out or cut, and refuse if over the share `most` of examples is left out."""
     left_out, examples = sum(each.left_out for each in rows), sum(each.examples for each in rows)
     notes = [note for each in rows for note in each.notes]
-    if left_out > data.max_left_out * examples:
+    if left_out > most * examples:
         raise UserError(
-            f"{left_out:,} of {examples:,} examples do not fit, and at most {data.max_left_out:.0%} may be "
+            f"{left_out:,} of {examples:,} examples do not fit, and at most {most:.0%} may be "
             f"left out. {notes[0]} Raise {setting} if the model allows it, shorten the examples, or set "
             f"data.max_left_out={math.ceil(100 * left_out / examples) / 100:g}."
         )
@@ -60,7 +59,7 @@ def check_left_out(rows: Sequence[Rows], data: Data, setting: str) -> None:
 
 
 def rows_to_score(task: Task, dataset: Dataset, shape: RowShape) -> Rows:
-    check_left_out([rows := task.rows(dataset, shape)], shape.data, shape.setting)
+    check_left_out([rows := task.rows(dataset, shape)], shape.data.max_left_out, shape.setting)
     return rows
 
 

@@ -39,9 +39,10 @@ def system(text):
 def save(path, records):
     """In the format that the name says. A table gets lists as pandas writes them."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix == ".csv":
+    if path.suffix in (".csv", ".tsv"):
         with path.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows([records[0], *(record.values() for record in records)])
+            writer = csv.writer(file, delimiter="," if path.suffix == ".csv" else "\t")
+            writer.writerows([records[0], *(record.values() for record in records)])
     elif path.suffix == ".parquet":
         pq.write_table(pa.Table.from_pylist(records), path)
     else:

@@ -68,7 +68,13 @@ def test_only_completions_count(run, model, tmp_path):
     (tmp_path / "a.jsonl").write_text(
         (json.dumps({"prompt": "The cat sees", "completion": " bread"}) + "\n") * 40
     )
-    fl.train(init=run, data=tmp_path / "a.jsonl", out=tmp_path / "run", overrides=FEW | {"data.overlap": True}, progress=False)
+    fl.train(
+        init=run,
+        data=tmp_path / "a.jsonl",
+        out=tmp_path / "run",
+        overrides=FEW | {"data.overlap": True},
+        progress=False,
+    )
     prompt, completion = model.tokenizer.encode("The cat sees"), model.tokenizer.source_ids(" bread")
     first, *_, last = metrics(tmp_path / "run")
     assert_close(first["valid_loss"], -model.score([prompt + completion])[0][len(prompt) :].mean())

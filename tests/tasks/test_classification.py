@@ -140,7 +140,9 @@ def test_a_classifier_resumes(reader, tmp_path):
 
 
 def test_a_stray_label_gets_a_warning(tmp_path, caplog):
-    (data := tmp_path / "a.csv").write_text("text,label\nSo so,2\n" + "".join(f"Film {n},{n % 2}\n" for n in range(60)))
+    (data := tmp_path / "a.csv").write_text(
+        "text,label\nSo so,2\n" + "".join(f"Film {n},{n % 2}\n" for n in range(60))
+    )
     (recipe := tmp_path / "a.toml").write_text(f"data.train = '{data}'")
     assert fl.describe(recipe)["config"]["labels"] == ("0", "1", "2")
     assert "1 label(s) have only one example, and may be mistakes: '2'" in caplog.text

@@ -121,7 +121,13 @@ def test_a_teacher_that_cannot_teach_is_refused():
     def refused(message, teacher, settings=None, **options):
         options = dict(data=[{"text": story(lines=20)}], init=policy()) | options
         with pytest.raises(fl.UserError, match=message):
-            fl.train({"data.overlap": True} | (settings or {}), teacher=teacher, dry_run=True, progress=False, **options)
+            fl.train(
+                {"data.overlap": True} | (settings or {}),
+                teacher=teacher,
+                dry_run=True,
+                progress=False,
+                **options,
+            )
 
     one, other = (train_sentencepiece([text], 9999, 270) for text in (story(), story().upper()))
     assert one.size == other.size

@@ -1,6 +1,7 @@
 """Tasks that are named, and tasks of the user's own."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -211,6 +212,54 @@ def test_a_task_with_everything_of_its_own_trains_under_lora_resumes_and_loads_w
         [np.mean((np.array(guesses) - [1, 2]) ** 2), np.mean(guesses)],
     )
     assert RunDirectory(tmp_path / "whole").read_config().settings["optimizer.learning_rate"] == 0.05
+
+
+class Vowels(fl.Task):
+    """Says at each letter whether it is a vowel."""
+
+    fields, layout = ("word",), "packed"
+    vowels: str = "aeiou"
+    weight: float = 1.0
+
+    def example(self, record, tokenizer):
+        word = record["word"]
+        return {"tokens": tokenizer.encode(word), "targets": [letter in self.vowels for letter in word]}
+
+    def loss(self, model, batch):
+        return self.weight * (model.states(batch)[..., 0] - batch["targets"]) ** 2
+
+    def metrics(self, model, examples):
+        return {"words": len(examples), "weight": self.weight}
+
+
+WORDS = [{"word": "".join(letters)} for n in (2, 3) for letters in itertools.product("abe", repeat=n)]
+
+
+def test_a_task_of_ones_own_is_packed_and_evaluated_with_its_settings(tmp_path):
+    model = fl.Model(random_params(CONFIG), CONFIG, ByteTokenizer())
+    assert resolved(tmp_path, data=WORDS, task=Vowels).train_rows.count < len(WORDS) / 2
+    scores = fl.evaluate(model, data=WORDS, task=Vowels, overrides={"train.vowels": "b", "train.weight": 2})
+    params, errors = jax.device_get(model.params), []
+    for word in (record["word"] for record in WORDS):
+        states = reference.stack(
+            params["decoder"], CONFIG, params["embedding"][list(word.encode())], None, True
+        )
+        errors += list((states[:, 0] - [letter == "b" for letter in word]) ** 2)
+    assert_close(scores, dict(loss=2 * np.mean(errors), tokens=len(errors), words=len(WORDS), weight=2))
+    with pytest.raises(fl.UserError, match=r"train\.weight"):
+        resolved(tmp_path, {"train.weight": "heavy"}, data=WORDS, task=Vowels)
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_tasks_settings_and_logs_its_metrics(tmp_path):
+    options = dict(data=WORDS, task=Vowels, out=tmp_path, progress=False)
+    fl.train(NEW | {"train.weight": 3}, **options)
+    fl.train({"train.steps": 3, "parallel.strategy": "single"}, **options)
+    assert [(row["step"], row["valid_weight"]) for row in metrics(tmp_path) if "valid_loss" in row] == [
+        (2, 3),
+        (3, 3),
+    ]
+    assert fl.evaluate(tmp_path, data=WORDS, task=Vowels)["weight"] == 3
 
 
 @pytest.mark.slow

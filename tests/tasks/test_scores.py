@@ -1,5 +1,6 @@
 """Every figure covers exactly what was scored."""
 
+import functools
 import json
 import math
 
@@ -75,10 +76,14 @@ def test_text_that_a_tokenizer_cannot_hold_is_counted(tmp_path, caplog, exported
         fl.export(model, out=tmp_path / "hf")
         model = fl.load(tmp_path / "hf")
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "The cat", "completion": " {ő} {"}))
+    batches = functools.partial(fl.batches, tmp_path / "a.jsonl", model.tokenizer, batch_size=1, length=32)
+    for refused in (batches, lambda: fl.evaluate(model, data=tmp_path / "a.jsonl")):
+        with pytest.raises(fl.UserError, match=r"That is 31% of it.*data\.max_left_out=0\.31"):
+            refused()
     for use in (
         lambda: model.score(["the {ő} {"]),
         lambda: model.generate(["the {ő} {"], max_tokens=0),
-        lambda: fl.batches(tmp_path / "a.jsonl", model.tokenizer, batch_size=1, length=32),
+        lambda: batches(overrides={"data.max_left_out": 0.31}),
     ):
         caplog.clear()
         use()

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 
 import pytest
 from hypothesis import given

@@ -6,8 +6,10 @@ import re
 
 from flaxformer_lite.data.files import TextFile
 from flaxformer_lite.data.plan import Table
+from flaxformer_lite.data.readers.record import normalized
 from flaxformer_lite.data.readers.tables import DECLARED, Row, rows_of
 from flaxformer_lite.data.settings import Data
+from flaxformer_lite.data.survey import headings
 from flaxformer_lite.errors import UserError
 
 SAMPLE = 200
@@ -44,7 +46,8 @@ def _delimiter(file: TextFile, data: Data) -> str:
     first = next((line for line in file.lines() if line.strip()), "")
     if declared := DECLARED.fullmatch(first):
         return declared[1]
-    if first.strip(' "\t\xa0').lower() == str((data.columns or ["text"])[0]).strip().lower():
+    alone = (data.columns or ())[:1] or ("text", "prompt", *headings.CONVERSATIONS)
+    if first.strip(' "\t\xa0').lower() in map(normalized, alone):
         return ONE_COLUMN
 
     def agreement(delimiter: str) -> tuple[bool, float, bool]:

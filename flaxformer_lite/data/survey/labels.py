@@ -125,8 +125,7 @@ def _refuse_lists(labels: Sequence[str], origin: str) -> None:
         if len(items) > 1 and (is_bracketed or all(map(str.isdecimal, items)) or known.issuperset(items)):
             raise UserError(
                 f"{origin} has the label {label[:40]!r}, which is a list. A text has one label here. If it "
-                "is "
-                f'one label, or a number, say what it is read as: data.labels=["{label[:40]}=NAME"].'
+                f'is one label, or a number, say what it is read as: data.labels=["{label[:40]}=NAME"].'
             )
 
 

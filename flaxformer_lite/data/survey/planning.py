@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 from flaxformer_lite.data import kinds
 from flaxformer_lite.data.dataset import Dataset, dataset_of
@@ -9,7 +10,7 @@ from flaxformer_lite.data.locations import DEMO, Listed, Listing, Location, by_k
 from flaxformer_lite.data.opening import read_shards
 from flaxformer_lite.data.plan import DataFile, DataPlan, Source
 from flaxformer_lite.data.readers import FORMATS
-from flaxformer_lite.data.settings import PATH_ARGUMENTS, Data
+from flaxformer_lite.data.settings import PATH_ARGUMENTS, READING_KEYS, Data
 from flaxformer_lite.data.streams.shard import Shard
 from flaxformer_lite.data.survey import streaming, validation
 from flaxformer_lite.data.survey.columns import describe_all
@@ -110,19 +111,15 @@ def with_validation(source: Source, context: Context) -> Source:
     return source
 
 
-def settings_of(data: Data, wanted: Wanted) -> str:
-    """Spell out what a plan depends on, besides its files."""
-    return repr(
-        (
-            data.reading,
-            len(data.weights),
-            data.labels,
-            data.verbatim,
-            data.overlap,
-            wanted.fields,
-            wanted.extra_fields,
-        )
+def settings_of(data: Data, wanted: Wanted) -> dict[str, Any]:
+    """Return what a plan depends on besides its files, as JSON. Settings at their defaults are left out."""
+    found = data.model_dump(
+        mode="json", include={*READING_KEYS, "labels", "verbatim", "overlap"}, exclude_defaults=True
     )
+    found |= {"sources": len(data.weights)} if data.weights else {}
+    found |= {"fields": list(wanted.fields)} if wanted.fields else {}
+    extra = wanted.extra_fields
+    return found | ({} if extra == () else {"extra_fields": extra and list(extra)})
 
 
 def idle_setting(data: Data, plan: DataPlan) -> str | None:
