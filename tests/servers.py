@@ -1,6 +1,7 @@
 """A web server on loopback that sends ranges, keeps a log and fails on request. It also imitates the hub."""
 
 import contextlib
+import gzip
 import hashlib
 import http.server
 import json
@@ -31,12 +32,14 @@ class Files(http.server.BaseHTTPRequestHandler):
         server, path = self.server, self.server.folder / name
         fault = server.fault(self.command, name)
         if isinstance(fault, int) or not path.exists():
-            return self.reply(fault or 404, Retry_After=0)
+            return self.reply(fault or 404, server.refusal, Retry_After=0, **server.refusal_headers)
         if path.is_dir():
             links = "".join(f'<a href="{each.name}">{each.name}</a>' for each in path.iterdir())
             return self.reply(200, links.encode(), Content_Type="text/html")
         content = path.read_bytes()
-        headers = dict(ETag=f'"{hashlib.md5(content).hexdigest()}"', cut=fault == "drop")
+        headers = dict(ETag=f'"{server.etag(path)}"', cut=fault == "drop")
+        if server.gzips(self):
+            return self.reply(200, gzip.compress(content), Content_Encoding="gzip", **headers)
         asked = server.ranges and re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         start, stop = (
             (int(asked[1]), min(int(asked[2] or 2**60) + 1, len(content))) if asked else (0, len(content))
@@ -70,6 +73,8 @@ class Files(http.server.BaseHTTPRequestHandler):
             )
         if path.startswith("/api/datasets/me/data"):
             return self.as_json(dict(id="me/data", sha="a" * 40))
+        if path.startswith("/api/"):
+            return self.reply(401, X_Error_Code="RepoNotFound")
         self.send_file(path.removeprefix("/datasets/me/data/resolve/main").lstrip("/"))
 
     do_HEAD = do_GET
@@ -85,12 +90,18 @@ def web_server(folder, handler=Files):
     http.server.ThreadingHTTPServer.request_queue_size = 128
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.folder, server.log, server.ranges, server.fault = folder, [], True, lambda *_: None
+        server.gzips, server.refusal, server.refusal_headers = lambda request: False, b"", {}
+        server.etag = lambda path: hashlib.md5(path.read_bytes()).hexdigest()
         server.address, server.handle_error = f"http://127.0.0.1:{server.server_port}", lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server
         finally:
             server.shutdown()
+
+
+def nginx_etag(path):
+    return f"{int(path.stat().st_mtime):x}-{path.stat().st_size:x}"
 
 
 def documents(shard, count=12):
@@ -105,3 +116,15 @@ def write_shards(folder, shards, count=12):
         lines = (json.dumps({"text": text}) + "\n" for text in documents(shard, count))
         (folder / f"{shard:03}.jsonl").write_text("".join(lines))
     return folder
+
+
+def first_pass(stream):
+    """Every document that the lanes of a stream give before they begin again."""
+    documents = []
+    for lane in range(stream.documents.plan.lanes):
+        for number in range(10**6):
+            with stream.documents.visit(0, lane, number) as visit:
+                if visit.epoch:
+                    break
+                documents += [document for read in visit.blocks for document in read()]
+    return documents

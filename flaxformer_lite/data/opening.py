@@ -14,6 +14,7 @@ from flaxformer_lite.data.dataset import Corpus, Dataset, dataset_of, name_of
 from flaxformer_lite.data.locations import Location
 from flaxformer_lite.data.plan import DataFile, DataPlan, Source
 from flaxformer_lite.data.readers.in_memory import InMemory
+from flaxformer_lite.data.streams.repeats import Repeats
 from flaxformer_lite.data.streams.shard import Document, Shard, leading, size_of
 from flaxformer_lite.data.streams.sources import Documents, Iterated, Shards
 from flaxformer_lite.errors import UserError
@@ -59,16 +60,19 @@ class Ids(Corpus):
 
 def open_splits(plan: DataPlan, locations: Mapping[str, Location]) -> list[tuple[Dataset, Dataset]]:
     """Return the training and the validation dataset of each source."""
-    splits = []
+    splits: list[tuple[Dataset, Dataset]] = []
     for source in plan.sources:
         if source.streaming is None:
             splits.append((dataset_of(source, "train", locations), dataset_of(source, "valid", locations)))
             continue
         documents = documents_of(source, locations)
         stream = Stream(documents.name, kinds.KINDS[source.kind], "", lambda: iter(()), documents=documents)
-        splits.append((stream, valid := validation_of(source, documents, locations)))
-        if source.streaming.skips_repeats:
-            documents.skipped = {"".join(document) for document in valid}
+        splits.append((stream, validation_of(source, documents, locations)))
+    streams = [train.documents for train, _ in splits if isinstance(train, Stream)]
+    if skipping := [documents for documents in streams if documents.plan.skips_repeats]:
+        repeats = Repeats(map("".join, valid) for _, valid in splits if valid.kind is kinds.TEXT)
+        for documents in skipping:
+            documents.repeats = repeats
     return splits
 
 

@@ -24,7 +24,7 @@ class Feed:
         self._since_row, self._in_all, self._has_warned = [0.0, 0.0], [0.0, 0.0], False
 
     def positions(self, seen: int) -> list[dict[str, Any]] | None:
-        """Every host must ask at the same step."""
+        """Return each stream's position, merged over the hosts. All must call this at the same step."""
         if not self._streams:
             return None
         own = [stream.position(count) for stream, count in self._rows.streams(seen)]
@@ -45,7 +45,7 @@ class Feed:
             )
 
     def pause(self) -> None:
-        """Compiling, validating and saving are not part of the time."""
+        """Stop the clock, so that compiling, validating and saving do not count."""
         self._before = None
 
     def take_row(self) -> dict[str, float]:

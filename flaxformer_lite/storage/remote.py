@@ -13,6 +13,7 @@ import re
 import tempfile
 import threading
 import weakref
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
@@ -28,11 +29,14 @@ Result = TypeVar("Result")
 
 WAITS: tuple[float, ...] = (0.5, 1, 2, 4, 8, 15, 30, 60, 60)
 """The seconds between attempts. A server that has never answered gets only the first three."""
-HEAD, FEW = 2**18, 32
+HEAD, TAIL, FEW = 2**18, 2**16, 32
 _CHECKSUMS = ("md5Hash", "crc32c", "blob_id", "ETag")
 _TIMES = ("Last-Modified", "mtime", "created")
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "hf": "pretrained"}
-_ANONYMOUS = {"s3": " For a public bucket, set the environment variable FSSPEC_S3_ANON=true."}
+_LOG_IN = {
+    "s3": ". For a public bucket, set the environment variable FSSPEC_S3_ANON=true",
+    "hf": ". If it is gated or private, ask for access on its page, then log in with: hf auth login",
+}
 
 _answered: set[str] = set()
 unwanted = contextvars.ContextVar("unwanted", default=threading.Event())  # noqa: B039
@@ -53,11 +57,16 @@ class Stamp(NamedTuple):
     @classmethod
     def of(cls, info: Mapping[str, Any]) -> "Stamp":
         kind = next((name for name in (*_CHECKSUMS, *_TIMES) if info.get(name)), "")
-        return cls(info.get("size"), kind, str(info.get(kind, "")).strip('"'))
+        # Google's storage lists the size that it keeps such an object in, and sends it unpacked.
+        size = None if info.get("contentEncoding") == "gzip" else info.get("size")
+        return cls(size, kind, str(info.get(kind, "")).strip('"'))
 
     @property
-    def is_time(self) -> bool:
-        return self.kind in _TIMES
+    def is_checksum(self) -> bool:
+        """An ETag counts only if it looks like a hash. Those of nginx and Apache hold the file's time."""
+        if self.kind == "ETag":
+            return re.fullmatch(r"[0-9a-f]{32,}(-\d+)?", self.value) is not None
+        return self.kind in _CHECKSUMS
 
 
 def file_system(address: str) -> Any:
@@ -67,7 +76,8 @@ def file_system(address: str) -> Any:
         import aiohttp
 
         patience = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)
-        options["client_kwargs"] = dict(timeout=patience, trust_env=True)
+        plain = {"Accept-Encoding": "identity"}  # A range of a compressed reply cannot be unpacked.
+        options["client_kwargs"] = dict(timeout=patience, trust_env=True, headers=plain)
     if protocol == "file":
         options["auto_mkdir"] = True
     if protocol == "hf":
@@ -113,20 +123,27 @@ def _diagnosis(error: BaseException, address: str) -> tuple[str, bool, float]:
     status = (
         getattr(reply, "status", None) or getattr(reply, "status_code", None) or getattr(error, "code", 0)
     )
-    if isinstance(error, FileNotFoundError | IsADirectoryError) or status == 404:
-        return "it is not there", False, 0
-    if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in type(error).__name__:
-        hint = _ANONYMOUS.get(address.partition("://")[0], "")
-        return f"access is denied, or credentials are missing.{hint}".rstrip("."), False, 0
-    if isinstance(status, int) and status >= 400:
-        asked = str((getattr(reply, "headers", None) or {}).get("Retry-After", ""))
-        return (
-            f"status {status}",
-            status in (408, 429) or status >= 500,
-            int(asked) if asked.isdecimal() else 0,
-        )
+    protocol = address.partition("://")[0]
     words = redacted_text(str(getattr(error, "strerror", None) or error).replace(address, shown(address)))
-    return (words.partition("\n")[0][:200] or type(error).__name__).rstrip("."), is_remote(address), 0
+    if found := re.match(r"(Forbidden|Bad Request): .*\n|(?=Bucket is requester pays)", words):
+        status, words = 403 if found[1] == "Forbidden" else 400, words[found.end() :]  # From gcsfs.
+    words = words.partition("\n")[0][:400].rstrip(".")
+    reason = f" ({words})" if words and protocol in ("gs", "gcs", "s3") else ""
+    if isinstance(error, FileNotFoundError | IsADirectoryError) or status == 404:
+        return "it is not there" + (_LOG_IN["hf"] if protocol == "hf" and error.__cause__ else ""), False, 0
+    if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in type(error).__name__:
+        return f"access is denied, or credentials are missing{reason}{_LOG_IN.get(protocol, '')}", False, 0
+    if isinstance(status, int) and status >= 400:
+        headers = getattr(reply, "headers", None) or {}  # The hub gives its wait in RateLimit.
+        asked = re.search(
+            r"(?:^|t=)(\d+)(?:$|[;,])", headers.get("Retry-After") or headers.get("RateLimit", "")
+        )
+        return (
+            f"status {status}{reason}",
+            status in (408, 429) or status >= 500,
+            int(asked[1]) if asked else 0,
+        )
+    return words or type(error).__name__, is_remote(address), 0
 
 
 def _name_of(address: str) -> str:
@@ -184,7 +201,7 @@ class _Copy:
 
 
 class Ranges:
-    """One reader's hold on a file. From a server that sends no ranges, it is downloaded whole."""
+    """This reads byte ranges of a file. From a server that sends none, the file is downloaded whole."""
 
     def __init__(self, file: RemoteFile) -> None:
         self.file, size = file, file.known_stamp().size
@@ -204,7 +221,8 @@ class Ranges:
     def _fetched(self, start: int, length: int) -> bytes:
         def attempt() -> bytes:
             try:
-                data = self._read(start, length)
+                if len(data := self._read(start, length)) > length:
+                    raise ValueError("it ignores range requests")  # fsspec takes a short gzip for a range.
             except ValueError as error:
                 if "range requests" not in str(error):
                     raise
@@ -227,6 +245,11 @@ class Ranges:
             self._open = file_system(address).open(address, "rb", cache_type="none", **known)
         self._open.seek(start)
         return self._open.read(length)
+
+    def checksum_of_ends(self) -> int:
+        """Hash the first and last bytes. A gzip's end has its checksum, and a Parquet file's its index."""
+        head = self.read(0, HEAD)
+        return zlib.crc32(head + self.read(max(len(head), self.size - TAIL), TAIL))
 
     def as_file(self, buffer: int) -> IO[bytes]:
         return io.BufferedReader(_Cursor(self), buffer)
@@ -298,6 +321,8 @@ def matching(pattern: str) -> list[RemoteFile]:
     found = retried(pattern, lambda: system.glob(pattern, detail=True))
     for folder in [path for path, info in found.items() if info["type"] == "directory"]:
         found |= retried(pattern, functools.partial(system.find, folder, detail=True))
+    if not found and pattern.startswith("hf://"):  # `glob` hides that the repository is out of reach.
+        retried(pattern, lambda: system.resolve_path(pattern))
     return _files(pattern, found)
 
 

@@ -8,6 +8,7 @@ import os
 import re
 import threading
 import time
+import types
 
 import fsspec
 import numpy as np
@@ -28,7 +29,7 @@ from flaxformer_lite.tokenizing.plain import ByteTokenizer, IdTokenizer
 from tests.data.inputs import halves as split
 from tests.data.inputs import opened
 from tests.helpers import story
-from tests.servers import documents, web_server, write_shards
+from tests.servers import documents, nginx_etag, web_server, write_shards
 
 BYTES, LENGTH, OPENED = ByteTokenizer(), 16, []
 
@@ -158,7 +159,7 @@ def test_the_first_batch_takes_as_many_requests_for_any_number_of_shards(tmp_pat
 
 @pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "parquet"])
 def test_it_resumes_exactly_without_the_shards_that_were_used(tmp_path, form):
-    for number in range(40):
+    for number in range(56):
         (tmp_path / f"{number:02}.{form}").write_bytes(FORMS[form](documents(number, 30)))
     with web_server(tmp_path) as server:
         pattern = f"{server.address}/*.{form}"
@@ -256,18 +257,82 @@ def test_a_shard_that_has_changed_is_noticed(tmp_path, caplog):
     assert "001.jsonl, have been copied or written again" in caplog.text
 
 
-def test_the_hub_gives_what_the_disk_does(tmp_path, monkeypatch):
-    write_shards(tmp_path / "sample", 20)
-    (tmp_path / "sample/README.md").write_text("About")
+@pytest.mark.parametrize("while_reading", [False, True])
+def test_behind_nginx_a_touched_shard_gets_a_notice_and_a_changed_one_is_refused(
+    tmp_path, monkeypatch, caplog, while_reading
+):
+    def go_on(edit):
+        batches(rows := stream(f"{server.address}/*.jsonl"), 3)
+        finish(rows)
+        position, later = json.loads(json.dumps(rows.position(24))), path.stat().st_mtime + 9
+        path.write_bytes(edit(path.read_bytes()))
+        os.utime(path, (later, later))
+        if not while_reading:
+            (rows := stream(f"{server.address}/*.jsonl")).seek(position, 24)
+        monkeypatch.setattr(sources, "RECHECK_SECONDS", 0 if while_reading else 60)
+        return batches(rows, 3, first=3)
+
+    path = write_shards(tmp_path, 2, count=30) / "000.jsonl"
+    expected = batches(stream(tmp_path), 6)[3:]
+    with web_server(tmp_path) as server:
+        server.etag = nginx_etag
+        assert (go_on(bytes) == expected).all() and re.search(r"000\.jsonl.* written again", caplog.text)
+        with pytest.raises(fl.UserError, match=r"000\.jsonl has changed"):
+            go_on(lambda content: content.replace(b"<0.29>", b"<0.99>"))  # In no chunk that a lane was in.
+
+
+@pytest.mark.parametrize(
+    "gzips",
+    [
+        lambda request: "gzip" in request.headers.get("Accept-Encoding", ""),
+        lambda request: request.command == "GET",
+        lambda request: True,
+    ],
+    ids=["if it may", "but lists sizes", "always"],
+)
+def test_a_server_that_gzips_and_ignores_ranges_is_read(tmp_path, monkeypatch, gzips):
+    monkeypatch.setattr(remote, "HEAD", 3000)
+    monkeypatch.setattr(remote, "WAITS", ())
+    for number, count in enumerate((200, 200, 5)):
+        (tmp_path / f"{number}.jsonl").write_bytes(FORMS["jsonl"](documents(number, count)))
+    with web_server(tmp_path) as server:
+        server.gzips, server.ranges = gzips, False
+        far, near = stream(f"{server.address}/{{0..2}}.jsonl"), stream(tmp_path)
+        assert far.count == near.count and (batches(far, 20) == batches(near, 20)).all()
+        assert split(f"{server.address}/0.jsonl")[0].fingerprint == split(tmp_path / "0.jsonl")[0].fingerprint
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    write_shards(tmp_path / "sample", 4)
     with web_server(tmp_path) as server:
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         monkeypatch.setattr("huggingface_hub.HfFileSystem.cachable", False)
         monkeypatch.setitem(fsspec.config.conf, "hf", dict(endpoint=server.address, token=False))
-        monkeypatch.setattr("flaxformer_lite.data.streams.sources.RECHECK_SECONDS", 0)
-        for name in ("sample", "sample/*.jsonl"):
-            assert (
-                batches(stream(f"hf://datasets/me/data/{name}"), 9) == batches(stream(tmp_path / name), 9)
-            ).all()
+        yield server
+        finish(*OPENED)
+
+
+def test_the_hub_gives_what_the_disk_does(hub, tmp_path, monkeypatch):
+    (tmp_path / "sample/README.md").write_text("About")
+    monkeypatch.setattr(sources, "RECHECK_SECONDS", 0)
+    for name in ("sample", "sample/*.jsonl"):
+        far, near = stream(f"hf://datasets/me/data/{name}"), stream(tmp_path / name)
+        assert (batches(far, 9) == batches(near, 9)).all()
+
+
+@pytest.mark.parametrize("name", ["data/sample", "data/sample/000.jsonl", "private/*.jsonl", "private/train"])
+@pytest.mark.parametrize("streams", [None, True])
+def test_a_gated_or_private_data_set_gives_a_hint_to_log_in(hub, name, streams):
+    hub.fault, hub.refusal_headers = lambda *_: 401, dict(X_Error_Code="GatedRepo")
+    with pytest.raises(fl.UserError, match="hf auth login"):
+        split(f"hf://datasets/me/{name}", stream=streams)
+
+
+def test_a_server_is_given_the_time_that_it_asks_for():
+    for headers in ({"Retry-After": "250"}, {"RateLimit": '"api";r=0;t=250'}):
+        (error := OSError()).response = types.SimpleNamespace(status_code=429, headers=headers)
+        assert remote._diagnosis(error, "hf://datasets/me/data") == ("status 429", True, 250)
 
 
 @pytest.mark.parametrize("header", [(20240520, 1, "<u2"), (20240801, 7, "<u4"), (None, None, "<u2")])
@@ -294,6 +359,8 @@ def test_shards_of_ids_are_read_as_they_are(tmp_path, header):
 
 def test_an_endless_generator_is_streamed_and_a_short_one_is_read_whole(monkeypatch):
     monkeypatch.setattr("flaxformer_lite.data.readers.in_memory.LONG", 50_000)
+    monkeypatch.setattr(streaming, "SAMPLE", 50_000)
+    monkeypatch.setattr(streaming, "MAX_BYTES", 5000)
 
     def records(count=None):
         return ({"text": f"<{n}>"} for n in itertools.islice(itertools.count(), count))

@@ -18,7 +18,7 @@ from flaxformer_lite.storage.directory import RunDirectory
 from tests.helpers import TINY, assert_close, assert_identical, command, metrics, sets, story
 from tests.servers import web_server, write_shards
 
-STEPS = {"train.steps": 120, "train.checkpoint_every": 10}
+STEPS = {"train.steps": 120, "train.checkpoint_every": 10, "data.stream": True}
 
 
 def logged(run):

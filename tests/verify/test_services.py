@@ -5,6 +5,7 @@ Each is given keys or told to be anonymous before its first call, or it would as
 
 import base64
 import email
+import gzip
 import hashlib
 import json
 import os
@@ -16,6 +17,7 @@ import wandb
 
 import flaxformer_lite as fl
 from flaxformer_lite.storage.directory import RunDirectory
+from tests.data.inputs import halves, text_of
 from tests.helpers import TINY, assert_identical, contents
 from tests.servers import Files, web_server, write_shards
 
@@ -26,7 +28,9 @@ class GoogleStorage(Files):
     def about(self, name):
         content = (self.server.folder / name).read_bytes()
         checksum = base64.b64encode(hashlib.md5(content).digest()).decode()
-        return dict(kind="storage#object", bucket="b", name=name, size=str(len(content)), md5Hash=checksum)
+        about = dict(kind="storage#object", bucket="b", name=name, size=str(len(content)), md5Hash=checksum)
+        packed = dict(size=str(len(gzip.compress(content))), contentEncoding="gzip")
+        return about | packed if self.server.gzips(self) else about
 
     def do_GET(self):
         address, folder = urllib.parse.urlsplit(self.path), self.server.folder
@@ -34,6 +38,8 @@ class GoogleStorage(Files):
             urllib.parse.unquote(address.path.partition("/o/")[2]),
             dict(urllib.parse.parse_qsl(address.query)),
         )
+        if status := self.server.fault(self.command, name):
+            return self.reply(status, self.server.refusal)
         if name and not (folder / name).is_file():
             return self.reply(404, b"{}")
         if name:
@@ -68,15 +74,46 @@ class GoogleStorage(Files):
         self.reply(204)
 
 
+@pytest.fixture
+def google(tmp_path, monkeypatch):
+    with web_server(tmp_path / "google", GoogleStorage) as server:
+        for protocol in ("gs", "gcs"):
+            monkeypatch.setitem(fsspec.config.conf, protocol, dict(token="anon", endpoint_url=server.address))
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("status", "reason"),
+    [
+        (403, "The billing account is disabled"),
+        (401, "Anonymous caller"),
+        (400, "Bucket is a requester pays"),
+    ],
+)
+@pytest.mark.parametrize(
+    "given", [dict(data="gs://b/web"), dict(data="gs://b/*.txt"), dict(out="gs://b/run")]
+)
+def test_a_refusal_by_googles_storage_gives_its_reason_at_once(google, monkeypatch, given, status, reason):
+    monkeypatch.setattr("flaxformer_lite.storage.remote.WAITS", (0.001,))
+    google.fault = lambda *_: status
+    google.refusal = json.dumps({"error": dict(code=status, message=f"{reason} bucket.")}).encode()
+    with pytest.raises(fl.UserError, match=reason[-14:]) as raised:
+        fl.train(TINY, **given, progress=False)
+    assert "again" not in str(raised.value)
+
+
+@pytest.mark.parametrize("stream", [None, True])
+def test_objects_that_googles_storage_keeps_gzipped_are_read(google, stream):
+    folder, google.gzips = write_shards(google.folder / "web", 3), lambda _: True
+    far, near = halves("gs://b/web", stream=stream), halves(folder, stream=stream)
+    assert far[0].size == near[0].size and text_of(far[1]) == text_of(near[1])
+
+
 @pytest.fixture(params=["s3", "gs"])
-def bucket(request, tmp_path, monkeypatch):
+def bucket(request, monkeypatch):
     if request.param == "gs":
-        with web_server(tmp_path / "google", GoogleStorage) as server:
-            for protocol in ("gs", "gcs"):
-                monkeypatch.setitem(
-                    fsspec.config.conf, protocol, dict(token="anon", endpoint_url=server.address)
-                )
-            yield "gs://b"
+        request.getfixturevalue("google")
+        yield "gs://b"
         return
     from moto.server import ThreadedMotoServer
 
@@ -94,9 +131,11 @@ def test_a_run_streams_from_a_bucket_and_resumes_there_on_another_machine(bucket
     system, folder = fsspec.filesystem(bucket.partition(":")[0]), write_shards(tmp_path / "shards", 20)
     for path in folder.iterdir():
         system.pipe_file(f"{bucket}/web/{path.name}", path.read_bytes())
-    expected = fl.train(TINY | {"data.stream": True}, data=folder, out=tmp_path / "run", progress=False)
+    expected = fl.train(
+        streamed := TINY | {"data.stream": True}, data=folder, out=tmp_path / "run", progress=False
+    )
     given = dict(out=f"{bucket}/runs/a", progress=False)
-    fl.train(TINY, data=f"{bucket}/web/*.jsonl", callbacks=[lambda e: e.step > 5 and e.stop()], **given)
+    fl.train(streamed, data=f"{bucket}/web/*.jsonl", callbacks=[lambda e: e.step > 5 and e.stop()], **given)
     monkeypatch.setenv("FLAXFORMER_LITE_CACHE", str(tmp_path / "cache"))
     fl.train(TINY, data=f"{bucket}/web", **given)
     assert_identical(fl.load(given["out"]).params, expected.params)

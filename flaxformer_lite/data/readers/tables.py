@@ -46,11 +46,23 @@ def read(file: TextFile, plan: DataFile) -> Iterator[Record]:
                     f"{file.name} must have the header {', '.join(table.header)}, as the others do."
                 )
             fields = dict(zip(names, itertools.chain(row.cells, itertools.repeat("")), strict=False))
+            if table.header:  # Of a stream, the survey has seen only the first rows.
+                check_width(row, table, file.name)
             if len(row.cells) > len(names):
                 beyond = enumerate(row.cells[len(names) :], len(names) + 1)
                 fields |= {str(number): cell for number, cell in beyond if cell.strip()}
             given = {titles.get(name, name): cell for name, cell in fields.items()} if titles else None
             yield Record("Line", row.line, file.name, fields, given=given)
+
+
+def check_width(row: Row, table: Table, name: str) -> None:
+    """Refuse a row with extra cells. An unquoted delimiter moves the rest of a text into the next column."""
+    if "".join(row.cells[len(table.names) :]).strip():
+        raise UserError(
+            f"Line {row.line} of {name} has {len(row.cells)} columns where {len(table.names)} are expected. "
+            f"Put double quotes around a cell that holds {table.delimiter!r}, or set data.delimiter, "
+            "data.quote or data.escape."
+        )
 
 
 def rows_of(file: TextFile, table: Table) -> Iterator[Row]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, Integer
 
+from flaxformer_lite.data.settings import OVERLAP_HINT
 from flaxformer_lite.data.streams.shard import Document, leading
 from flaxformer_lite.data.streams.sources import Documents
 from flaxformer_lite.errors import UserError
@@ -50,13 +51,13 @@ class Mark(NamedTuple):
 def chunks(
     source: Documents, encode: Encode, seed: int, lane: int, start: Place
 ) -> Generator[Chunk, None, None]:
-    """Earlier visits and blocks are not opened. Earlier chunks of a block are read, but not tokenized."""
+    """Yield a lane's chunks from `start` on. Earlier ones of that block are read, but not tokenized."""
     idle = 0
     for number in itertools.count(start[0]):
         if (idle := idle + 1) > 64 * max(len(source.files), 1):
             raise UserError(
                 f"{source.name} is too short to stream: nothing is left to fill a row, once validation and "
-                "its repeats are out."
+                f"its repeats are out. {OVERLAP_HINT}"
             )
         with source.visit(seed, lane, number) as visit:
             for block, read in enumerate(visit.blocks):
@@ -93,7 +94,7 @@ class Lane:
         self._coming = collections.deque([self._thread.submit(next, ahead)])
 
     def take(self, rows: Int[np.ndarray, " rows"]) -> Int[np.ndarray, "rows width"]:
-        """The mark moves to the first of them."""
+        """Return the tokens of these rows, and move the mark to the first of them."""
         first, mark = int(rows.min()), self.mark
         assert first >= mark.row
         if not self._held:
@@ -132,7 +133,7 @@ class Lane:
         self.waited += time.perf_counter() - began
 
     def read_ahead(self) -> None:
-        """Called once every lane has what it needs now, so that the first step does not wait for more."""
+        """Prepare the next chunks. Call this once every lane has what the present step needs."""
         while len(self._coming) < 2:
             self._coming.append(self._thread.submit(next, self._chunks))
 

@@ -99,7 +99,7 @@ class Streamed(Rows):
         return np.concatenate(parts)
 
     def _rows_of_ids(self, documents: list[Document], random: np.random.RandomState) -> np.ndarray:
-        """Whole rows in a random order, so that none joins ids that the file keeps apart."""
+        """Shuffle the ids as whole rows, so that no row joins ids that the file keeps apart."""
         ids = checked_ids(np.asarray(documents[0]), self.tokenizer)
         count, spare = divmod(max(len(ids) - 1, 0), self.length)
         starts = random.randint(spare + 1) + self.length * random.permutation(count)
@@ -110,12 +110,12 @@ class Streamed(Rows):
         return sum(lane.waited for lane in self._lanes.values())
 
     def position(self, seen: int) -> dict[str, Any]:
-        """As JSON, after `seen` of its rows. Other hosts know more of the lanes that they read."""
+        """Return the position after `seen` rows, as JSON. Other hosts know more of their own lanes."""
         marks = [self._lanes[n].mark if n in self._lanes else mark for n, mark in enumerate(self._marks)]
         return dict(rows=seen + self._shift, marks=marks, stamps=self.source.stamps())
 
     def seek(self, position: dict[str, Any], seen: int) -> None:
-        """`seen` differs from the position's own count where a mixture's weights have changed."""
+        """Go to a position. `seen` differs from its count of rows if a mixture's weights have changed."""
         self.source.expect(position["stamps"])
         self.close()
         self._marks = [Mark(row, tuple(place), *rest) for row, place, *rest in position["marks"]]
@@ -151,5 +151,8 @@ def merged(positions: Sequence[dict[str, Any]]) -> dict[str, Any]:
     marks = [
         max(each, key=lambda mark: mark[0]) for each in zip(*(p["marks"] for p in positions), strict=True)
     ]
-    stamps = [next(filter(None, each), None) for each in zip(*(p["stamps"] for p in positions), strict=True)]
+    stamps = [
+        max(each, key=lambda stamp: sum(part is not None for part in stamp or ()))
+        for each in zip(*(p["stamps"] for p in positions), strict=True)
+    ]
     return positions[0] | dict(marks=marks, stamps=stamps)

@@ -84,6 +84,8 @@ class Shard(TextFile):
 
     @property
     def blocks(self) -> int:
+        if not self.ranges.size:
+            return 0
         if self.format == "parquet":
             return self._parquet.num_row_groups
         return -(-self.ranges.size // BLOCK) if self.ids or self._has_lines else 1

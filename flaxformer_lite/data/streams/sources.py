@@ -12,7 +12,7 @@ import logging
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,10 @@ from flaxformer_lite.data.dataset import name_of
 from flaxformer_lite.data.plan import DataFile, Streaming
 from flaxformer_lite.data.readers.in_memory import InMemory
 from flaxformer_lite.data.settings import OVERLAP_HINT
+from flaxformer_lite.data.streams.repeats import Repeats
 from flaxformer_lite.data.streams.shard import Document, Shard, after, before, leading
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.remote import RemoteFile, Stamp
+from flaxformer_lite.storage.remote import Ranges, RemoteFile, Stamp
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +33,12 @@ RECHECK_SECONDS = 60.0
 MAX_REPEATS = 100_000
 KEPT_BYTES = 2**30
 """So much of a generator's text is kept in a temporary file, for further passes."""
+_SEEMS_THE_SAME = "Nothing that was compared differs, so the run goes on."
 
 
 @dataclasses.dataclass(frozen=True)
 class Visit:
-    """The blocks that a lane reads of one shard."""
+    """A visit holds the blocks that a lane reads of one shard."""
 
     name: str
     epoch: int
@@ -44,15 +46,12 @@ class Visit:
 
 
 class Documents(abc.ABC):
-    """Documents that are read in lanes.
-
-    What a lane reads depends only on the seed, so hosts share them out.
-    """
+    """A stream's documents are read in lanes. Each depends only on the seed, so hosts can share them out."""
 
     fingerprint: str
     holds_ids = False
-    skipped: Collection[str] = ()
-    """No lane yields a document that equals one of these."""
+    repeats = Repeats()
+    """No lane yields this validation text."""
 
     def __init__(self, files: Sequence[DataFile], plan: Streaming) -> None:
         self.files, self.plan, self.name = files, plan, name_of([file.name for file in files])
@@ -85,6 +84,9 @@ class Shards(Documents):
     ) -> None:
         super().__init__(files, plan)
         self._remote, self.holds_ids, self._checked = remote, holds_ids, [time.monotonic()] * len(files)
+        self._ends: list[int | None] = [None] * len(files)
+        """Each shard that was opened, and has no checksum of its own, has one of its ends here."""
+        self._was_listed = [file.stamp is not None for file in remote]
         names = [file.name.rpartition("/")[2] for file in files]  # The shards may move to another place.
         self.fingerprint = hashlib.sha256(ascii([names, files[0].columns["text"]]).encode()).hexdigest()
 
@@ -104,13 +106,18 @@ class Shards(Documents):
         self._check(index, RECHECK_SECONDS)
         with Shard(self._remote[index], self.files[index]) as shard:
             shard.check_holds(self.holds_ids)
+            if self._ends[index] is None and not self._remote[index].known_stamp().is_checksum:
+                self._ends[index] = shard.ranges.checksum_of_ends()
+            if not (shard.ranges.size or self._was_listed[index]):  # The survey has named the others.
+                logger.warning(f"The shard {shard.name} is empty.")
+            self._was_listed[index] = True
             yield shard
 
     def _read(self, index: int, shard: Shard, block: int) -> Iterator[Document]:
         try:
-            for document in after(shard.documents(block), 0 if block else _held(self.files[index])):
+            for document in after(shard.documents(block), _held(self.files[index], block)):
                 self._check(index, RECHECK_SECONDS)
-                if self.holds_ids or document not in self.skipped:
+                if not isinstance(document, str) or (document := self.repeats.removed_from(document)):
                     yield document
         except UserError:
             self._check(index, 0, or_fail=False)  # That would be the real cause.
@@ -123,13 +130,14 @@ class Shards(Documents):
     def held_out(self) -> list[Document]:
         documents = []
         for back in range(len(self.files)):
-            if size := _held(self.files[index := (self.plan.probe - back) % len(self.files)]):
+            if spans := self.files[index := (self.plan.probe - back) % len(self.files)].held_out:
                 with self._opened(index) as shard:
-                    documents += before(shard.documents(0), size)
+                    for block, (start, stop) in enumerate(spans):
+                        documents += before(shard.documents(block), stop - start)
         return documents
 
     def sample(self, size: int) -> list[Document]:
-        chosen = np.unique(np.linspace(0, len(self.files) - 1, LANES).round().astype(int)).tolist()
+        chosen = evenly_spaced(len(self.files), LANES)
 
         def of(index: int) -> list[Document]:
             with self._opened(index) as shard:
@@ -140,19 +148,39 @@ class Shards(Documents):
             return [document for documents in threads.map(of, chosen) for document in documents]
 
     def stamps(self) -> list[Any]:
-        return [file.stamp for file in self._remote]
+        return [
+            file.stamp and [*file.stamp, ends] for file, ends in zip(self._remote, self._ends, strict=True)
+        ]
 
     def expect(self, stamps: Sequence[Any]) -> None:
-        def is_rewritten(file: RemoteFile, stamp: Any) -> bool:
-            return bool(stamp) and _is_rewritten(file.name, Stamp(*stamp), file.known_stamp())
+        def is_touched(index: int, stamp: Any) -> bool:
+            if not stamp:
+                return False
+            if stamp[3:] and stamp[3] is not None:
+                self._ends[index] = stamp[3]
+            return self._is_touched(index, Stamp(*stamp[:3]), self._remote[index].known_stamp())
 
         with concurrent.futures.ThreadPoolExecutor(LANES) as threads:
-            files = list(itertools.compress(self.files, threads.map(is_rewritten, self._remote, stamps)))
+            files = list(itertools.compress(self.files, threads.map(is_touched, itertools.count(), stamps)))
         if files:
             logger.warning(
                 f"{len(files):,} shard(s), such as {files[0].name}, have been copied or written again since "
-                "the checkpoint. Their sizes are the same, so they are taken to hold the same."
+                f"the checkpoint. {_SEEMS_THE_SAME}"
             )
+
+    def _is_touched(self, index: int, before: Stamp, now: Stamp) -> bool:
+        """Refuse a shard whose content has changed, and say whether it has only been written again."""
+        if before == now:
+            return False
+        file, ends = self._remote[index], self._ends[index]
+        is_changed = before.size != now.size and None not in (before.size, now.size)
+        is_changed |= before.kind == now.kind and before.is_checksum and now.is_checksum
+        if not is_changed and ends is not None:
+            with contextlib.closing(Ranges(RemoteFile(file.address, dict(size=now.size)))) as ranges:
+                is_changed = ranges.checksum_of_ends() != ends
+        if is_changed:
+            raise UserError(f"The shard {file.name} has changed since this run began. Put the original back.")
+        return True
 
     def _check(self, index: int, seconds: float, *, or_fail: bool = True) -> None:
         file, now = self._remote[index], time.monotonic()
@@ -167,8 +195,9 @@ class Shards(Documents):
             if or_fail:
                 raise
             return
-        if _is_rewritten(file.name, file.stamp, stamp):
-            raise UserError(f"{file.name} was written while it was being read.")
+        if self._is_touched(index, file.stamp, stamp):
+            file.stamp = stamp
+            logger.warning(f"{file.name} has been written again during this run. {_SEEMS_THE_SAME}")
 
 
 class Iterated(Documents):
@@ -207,7 +236,7 @@ class Iterated(Documents):
     def _training(self) -> Iterator[Document]:
         repeats = 0
         for text in after(self._documents(), _held(self.files[0])):
-            repeats = repeats + 1 if text in self.skipped else 0
+            repeats = 0 if (text := self.repeats.removed_from(str(text))) else repeats + 1
             if repeats > MAX_REPEATS:  # It may never end.
                 raise UserError(
                     f"The records of {self.name} only repeat those that are held out. {OVERLAP_HINT}"
@@ -228,20 +257,18 @@ class Iterated(Documents):
         return leading(self._training(), size)
 
 
+def evenly_spaced(count: int, most: int) -> list[int]:
+    """Choose at `most` so many of `count` indices, from the first to the last."""
+    return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(int)).tolist()
+
+
 def iterable_fingerprint(texts: Iterator[str]) -> str:
     return hashlib.sha256(ascii(leading(itertools.islice(texts, 100), 3 * 2**20)).encode()).hexdigest()
 
 
-def _held(file: DataFile) -> int:
-    """Return the bytes or ids that are held out, at the start of a shard's first block."""
-    return file.held_out[0][1] if file.held_out else 0
-
-
-def _is_rewritten(name: str, before: Stamp, now: Stamp) -> bool:
-    """Refuse a shard that has certainly changed. Where only its time differs, it may be a copy."""
-    if before.size != now.size or (before.kind == now.kind and before != now and not now.is_time):
-        raise UserError(f"The shard {name} has changed since this run began. Put the original back.")
-    return before.kind == now.kind and before != now
+def _held(file: DataFile, block: int = 0) -> int:
+    """Count the bytes or ids that are held out at the start of a block. Span n of a shard is block n's."""
+    return sum(stop - start for start, stop in file.held_out[block : block + 1])
 
 
 @functools.lru_cache(maxsize=4 * LANES)

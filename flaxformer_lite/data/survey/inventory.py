@@ -3,7 +3,7 @@
 import collections
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from flaxformer_lite.data import kinds
@@ -43,8 +43,14 @@ def take_stock(source: Source, context: Context) -> Source:
     ):
         what = "is empty" if source.kind == kinds.TEXT.name else f"holds no {kinds.KINDS[source.kind].unit}s"
         raise UserError(f"{files[0].name} {what}.")
+    warn_of_empty([file.name for file in files if not file.size], context)
     warn_of_unused(files, context)
     return source.with_files(files)
+
+
+def warn_of_empty(names: Sequence[str], context: Context) -> None:
+    if names:
+        context.warn(f"{len(names):,} file(s) are empty, such as {names[0]}.")
 
 
 def warn_of_unused(files: Iterable[DataFile], context: Context) -> None:

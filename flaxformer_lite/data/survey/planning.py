@@ -37,7 +37,10 @@ def survey(data: Data, listing: Listing, wanted: Wanted, plan_source: PlanSource
         sources = [plan_source(index, files, context) for index, files in enumerate(groups)]
     else:
         sources = [with_validation(described(files, context, data.stream), context) for files in groups]
-        sources = sources if data.overlap else validation.without_repeats(sources, context)
+        if not data.overlap and not all(source.streaming for source in sources):
+            texts = [source for source in sources if source.streaming and source.kind == kinds.TEXT.name]
+            streamed = [streaming.validation_ahead(source, context) for source in texts]
+            sources = validation.without_repeats(sources, streamed, context)
     return _plan(sources, context)
 
 

@@ -1,14 +1,16 @@
 """The plan of a run that resumes: the stored one or, failing that, one with the same examples held out."""
 
+import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from flaxformer_lite.data import kinds
 from flaxformer_lite.data.dataset import dataset_of
-from flaxformer_lite.data.locations import Listing, by_key
-from flaxformer_lite.data.opening import STREAMED, documents_of, validation_of
+from flaxformer_lite.data.locations import Listing, Location, by_key
+from flaxformer_lite.data.opening import STREAMED
 from flaxformer_lite.data.plan import DataFile, DataPlan, Source
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.survey import planning, streaming, validation
@@ -18,7 +20,8 @@ from flaxformer_lite.errors import UserError
 
 def stored_plan(plan: DataPlan, data: Data, listing: Listing, wanted: Wanted) -> DataPlan | None:
     """Return the stored plan under the files' present names, or None if it is not the plan of these files."""
-    locations, files = by_key(listing), [file for source in plan.sources for file in source.files]
+    plan = _under_present_keys(plan, locations := by_key(listing))
+    files = [file for source in plan.sources for file in source.files]
     if plan.settings != planning.settings_of(data, wanted) or locations.keys() - {file.key for file in files}:
         return None
     for file in files:
@@ -31,6 +34,25 @@ def stored_plan(plan: DataPlan, data: Data, listing: Listing, wanted: Wanted) ->
         for source in plan.sources
     ]
     return plan.replace(sources=tuple(sources))
+
+
+def _under_present_keys(plan: DataPlan, locations: Mapping[str, Location]) -> DataPlan:
+    """Find a stream's shards by their names, since a range, a folder and a list give them different keys."""
+    shards = [file for source in plan.sources if source.streaming for file in source.of("train", "valid")]
+    if all(file.key in locations for file in shards):
+        return plan
+
+    def identity(file: DataFile | Location) -> tuple[str, str]:
+        return file.key.partition(".")[0], os.path.basename(file.name)
+
+    keys = collections.defaultdict(list)
+    for location in reversed(list(locations.values())):
+        keys[identity(location)].append(location.key)
+
+    def moved(file: DataFile) -> DataFile:
+        return file.replace(key=found.pop()) if (found := keys[identity(file)]) else file
+
+    return plan.replace(sources=tuple(x.replace(files=tuple(map(moved, x.files))) for x in plan.sources))
 
 
 def recovered_plan(
@@ -74,6 +96,7 @@ def _candidates(
         yield notes, source
     elif is_streamed:
         yield notes, streaming.hold_out_beginning(source, notes, is_capped=False)
+        yield notes, planning.with_validation(source, notes)
         # A web server lists no sizes, and the last shard was taken for the largest.
         yield from _by_probe(files, trial(), len(source.of("train")) - 1)
     else:
@@ -110,5 +133,5 @@ def _held_out(source: Source, context: Context, at_even_steps: bool) -> Source:
 
 def _validation_fingerprint(source: Source, context: Context) -> str:
     if source.streaming:
-        return validation_of(source, documents_of(source, context.locations), context.locations).fingerprint
+        return streaming.validation_ahead(source, context).fingerprint
     return dataset_of(source, "valid", context.locations).fingerprint

@@ -1,28 +1,28 @@
 """Whether a source is streamed, in how many lanes, and what of it is held out."""
 
 import concurrent.futures
+import dataclasses
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
-import numpy as np
-
 from flaxformer_lite.data import kinds
+from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.files import TextFile
-from flaxformer_lite.data.opening import BYTES_PER_TOKEN
+from flaxformer_lite.data.opening import BYTES_PER_TOKEN, documents_of, validation_of
 from flaxformer_lite.data.plan import DataFile, Source, Streaming
 from flaxformer_lite.data.readers import FORMATS
 from flaxformer_lite.data.readers.in_memory import LONG, InMemory
 from flaxformer_lite.data.readers.record import Record
 from flaxformer_lite.data.streams.shard import Document, Shard, leading, size_of
-from flaxformer_lite.data.streams.sources import LANES
+from flaxformer_lite.data.streams.sources import LANES, evenly_spaced
 from flaxformer_lite.data.survey.columns import describe
 from flaxformer_lite.data.survey.context import Context
-from flaxformer_lite.data.survey.inventory import fields_of, warn_of_unused
+from flaxformer_lite.data.survey.inventory import fields_of, warn_of_empty, warn_of_unused
 from flaxformer_lite.data.survey.validation import MAX_BYTES
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.storage.remote import RemoteFile
+from flaxformer_lite.storage.remote import Ranges, RemoteFile
 
 LARGE, SMALL = 2**28, 2**20
 """By default, files are streamed if they hold LARGE bytes and, on a local disk, are not SMALL on average."""
@@ -78,35 +78,53 @@ def with_validation_limit(source: Source, context: Context) -> Source:
 def hold_out_beginning(source: Source, context: Context, *, is_capped: bool = True) -> Source:
     """Hold out the beginning of the probed shard or, where shards are tiny, of a few.
 
-    `is_capped` keeps that within a tenth of the text, even if the first document is longer.
+    `is_capped` keeps that within a tenth of the text, even if the first document is longer. Without it, this
+    holds out what runs that stored no plan did, which was from one block.
     """
     files, plan, holds_ids = source.of("train"), source.streaming, source.kind == kinds.IDS.name
     assert plan is not None
     tenth, held = max(1, plan.size // 10), list[DataFile]()
     if is_capped and not plan.is_size_known:
-        tenth = max(1, size_of(_beginning(files[0], context, 10 * MAX_BYTES)) // 10)
+        tenth = max(1, size_of(_beginning(files[0], context, 10 * MAX_BYTES, 1)[0]) // 10)
     left = min(MAX_BYTES // (BYTES_PER_TOKEN if holds_ids else 1), tenth)
     for back in range(max(1, min(LANES, len(files) // 10))):
         if left <= 0:
             break
-        taken = _beginning(file := files[(plan.probe - back) % len(files)], context, left)
+        file = files[(plan.probe - back) % len(files)]
+        blocks = _beginning(file, context, left, None if is_capped and not holds_ids else 1)
+        taken = list(itertools.chain.from_iterable(blocks))
         size = min(size_of(taken), left) if holds_ids else size_of(taken)
         left -= size if holds_ids else sum(map(len, taken))
         if is_capped and size > tenth:
             whole = [end for end in itertools.accumulate(size_of([each]) for each in taken) if end <= tenth]
             size, left = whole[-1] if whole and (held or 2 * whole[-1] > tenth) else 0 if held else tenth, 0
         tenth -= size
-        held.append(file.replace(held_out=((0, size),) if size else ()))
+        edges = [edge for edge in itertools.accumulate(map(size_of, blocks), initial=0) if edge < size]
+        held.append(file.replace(held_out=tuple(itertools.pairwise([*edges, size]))))
     return source.with_files(held)
 
 
-def _beginning(file: DataFile, context: Context, size: int) -> list[Document]:
+def validation_ahead(source: Source, context: Context) -> Dataset:
+    """Read a stream's validation text, without using up a generator."""
+    locations = dict(context.locations)
+    for file in source.of("train")[:1]:
+        if isinstance(origin := locations[file.key].origin, InMemory):
+            locations[file.key] = dataclasses.replace(locations[file.key], origin=origin.lookahead())
+    return validation_of(source, documents_of(source, locations), locations)
+
+
+def _beginning(file: DataFile, context: Context, size: int, most: int | None) -> list[list[Document]]:
+    """Read the first `size` characters or ids of a file, from at `most` so many blocks, block by block."""
     if isinstance(origin := context.locations[file.key].origin, InMemory):
-        return leading(
-            filter(None, (r.text(file.columns["text"]) for r in origin.lookahead().read(file))), size
-        )
+        texts = (record.text(file.columns["text"]) for record in origin.lookahead().read(file))
+        return [leading(filter(None, texts), size)]
+    blocks = []
     with Shard(context.locations[file.key].file, file) as shard:
-        return leading(shard.documents(0) if shard.blocks else (), size)
+        for block in range(shard.blocks)[:most]:
+            blocks.append(leading(shard.documents(block), size))
+            if (size := size - sum(map(len, blocks[-1]))) <= 0:
+                break
+    return blocks
 
 
 def _iterable(file: DataFile, records: InMemory, context: Context, wanted: bool | None) -> Source | None:
@@ -135,9 +153,7 @@ def _shards(
     if wanted is False and not may_hold_ids:
         return None
     locations = [context.locations[file.key] for file in files]
-    measured = np.unique(
-        np.linspace(0, len(files) - 1, min(len(files), MEASURED)).round().astype(int)
-    ).tolist()
+    measured = evenly_spaced(len(files), MEASURED)
     with concurrent.futures.ThreadPoolExecutor(LANES) as threads:
         sizes = list(threads.map(lambda index: locations[index].file.known_stamp().size or 0, measured))
     total = statistics.fmean(sizes) * len(files)
@@ -148,6 +164,10 @@ def _shards(
     if not ((is_wanted := is_due if wanted is None else wanted) or may_hold_ids):
         return None
 
+    if any(locations[index].file.known_stamp().size is None for index in measured):
+        measured = evenly_spaced(len(files), LANES)  # A server that gives no sizes must send these whole.
+        sizes = [Ranges(locations[index].file).size for index in measured]
+        total = statistics.fmean(sizes) * len(files)
     probe = max(zip(sizes, measured, strict=True))[1] if probe is None else probe
     with Shard(locations[probe].file, files[probe]) as shard:
         if shard.ids:
@@ -166,13 +186,8 @@ def _shards(
         else:
             return None
         is_striped = len(files) < 8 * LANES and shard.blocks >= 2 * LANES
-        size = max(1, round(per_byte * (total or shard.ranges.size * len(files))))
-    if empty := [
-        files[i].name
-        for i, size in zip(measured, sizes, strict=True)
-        if locations[i].file.known_stamp().size == 0
-    ]:
-        context.warn(f"{len(empty):,} shard(s) are empty, such as {empty[0]}.")
+        size = max(1, round(per_byte * total))
+    warn_of_empty([each.name for each in locations if each.file.stamp and each.file.stamp.size == 0], context)
     count = len(files) if len(files) < 2 * LANES and not is_striped else LANES
     planned = _like([described], files, context)
     planned[probe] = planned[probe].replace(fields=described.fields, unused_fields=described.unused_fields)

@@ -9,7 +9,7 @@ from typing import Any
 from flaxformer_lite.data.files import TextFile
 from flaxformer_lite.data.plan import Note, Table
 from flaxformer_lite.data.readers.record import COLUMNS_HINT, normalized
-from flaxformer_lite.data.readers.tables import Row, rows_of
+from flaxformer_lite.data.readers.tables import Row, check_width, rows_of
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.survey import headings
 from flaxformer_lite.data.survey.dialects import ONE_COLUMN, find_dialect, sample_rows
@@ -64,7 +64,7 @@ def _layout(file: TextFile, data: Data, notes: list[Note]) -> Table:
 
 
 def _check_rows(file: TextFile, table: Table, data: Data, notes: list[Note], *, is_ragged: bool) -> None:
-    width, strays, headers, joining, is_from_a_writer = len(table.names), [], 0, [], False
+    strays, headers, joining, is_from_a_writer = [], 0, [], False
     for row in rows_of(file, table):
         headers += row.is_header(table.header)
         if row.line < table.first_line:
@@ -76,13 +76,8 @@ def _check_rows(file: TextFile, table: Table, data: Data, notes: list[Note], *, 
                 joining.append(row)
             else:
                 is_from_a_writer = True
-        # An unquoted delimiter inside a sentence would move the rest of it into the next column.
-        if not is_ragged and "".join(row.cells[width:]).strip():
-            raise UserError(
-                f"Line {row.line} of {file.name} has {len(row.cells)} columns where {width} are expected. "
-                f"Put double quotes around a cell that holds {table.delimiter!r}, or set data.delimiter, "
-                "data.quote or data.escape."
-            )
+        if not is_ragged:
+            check_width(row, table, file.name)
     if joining and not is_from_a_writer and data.quoted is None:
         first, last = joining[0].line, joining[0].line + joining[0].raw.count("\n")
         raise UserError(

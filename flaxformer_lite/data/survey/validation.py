@@ -11,13 +11,12 @@ from flaxformer_lite.data.dataset import Dataset, Part, dataset_of
 from flaxformer_lite.data.files import CHUNK
 from flaxformer_lite.data.plan import Source, Spans, spans_of
 from flaxformer_lite.data.settings import OVERLAP_HINT
+from flaxformer_lite.data.streams.repeats import PASSAGE
 from flaxformer_lite.data.survey.context import Context
 from flaxformer_lite.data.survey.labels import are_scores
 from flaxformer_lite.errors import UserError, argument
 
 MAX_EXAMPLES, MAX_BYTES = 1000, 500_000
-PASSAGE = 500
-"""So many bytes of consecutive lines count as a repeat of a validation file's text."""
 
 
 def hold_out(source: Source, context: Context, *, by_input: bool) -> Source:
@@ -69,16 +68,16 @@ def stratified(groups: Sequence[Sequence[int]], share: float) -> list[int]:
     return held
 
 
-def without_repeats(sources: Sequence[Source], context: Context) -> list[Source]:
-    """Leave out of every source's training whatever repeats any source's validation."""
+def without_repeats(sources: Sequence[Source], streamed: Sequence[Dataset], context: Context) -> list[Source]:
+    """Leave out of every source's training whatever repeats any source's validation, `streamed` or not."""
     whole = [source for source in sources if not source.streaming]
-    valid = [dataset_of(source, "valid", context.locations) for source in whole]
+    valid = [dataset_of(source, "valid", context.locations) for source in whole] + list(streamed)
     kept = {}
     for source in whole:
         train = dataset_of(source, "train", context.locations)
         others = [each for each in valid if (each.kind is kinds.TEXT) == (train.kind is kinds.TEXT)]
         is_one_document = [part.file.format for part in train.parts] == ["text"] and len(source.files) == 1
-        if len(whole) == 1 and not source.of("valid") and (train.kind is not kinds.TEXT or is_one_document):
+        if len(valid) == 1 and not source.of("valid") and (train.kind is not kinds.TEXT or is_one_document):
             continue  # Equal inputs were held out together.
         find = _repeated_text if train.kind is kinds.TEXT else _repeated_inputs
         found = train.remember(f"repeats {[each.key for each in others]}", lambda: find(train, others))  # noqa: B023
@@ -184,6 +183,9 @@ def _repeated_text(train: Dataset, valid: Sequence[Dataset]) -> dict[str, Spans]
     parts = [part for dataset in valid for part in dataset.parts]
     by_passage = any(part.file.split == "valid" for part in parts)
     known, held = set[bytes](), set[tuple[str, int]]()
+    for streamed in (dataset for dataset in valid if not dataset.parts):
+        by_passage = True
+        known.update(digest for *_, digest in _passages_in(streamed, True))
     for part in parts:
         for start, stop, digest in _passages(part, part.file.split == "valid"):
             if any(a < stop and start < b for a, b in _spans(part)):
@@ -202,8 +204,12 @@ def _repeated_text(train: Dataset, valid: Sequence[Dataset]) -> dict[str, Spans]
 
 def _passages(part: Part, by_lines: bool) -> Iterator[tuple[int, int, bytes]]:
     """Yield the span and the hash of each document in a file and, if asked, of each run of PASSAGE bytes."""
+    return _passages_in(Part(part.file, part.contents).documents(), by_lines)
+
+
+def _passages_in(documents: Iterable[Iterable[str]], by_lines: bool) -> Iterator[tuple[int, int, bytes]]:
     offset = 0
-    for document in Part(part.file, part.contents).documents():
+    for document in documents:
         begin, whole, window, size = offset, hashlib.blake2b(digest_size=12), collections.deque[bytes](), 0
         for line in _lines(document) if by_lines else map(str.encode, document):
             whole.update(line)
