@@ -1,7 +1,6 @@
 """Talking to a model in a terminal."""
 
 import contextlib
-import json
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -45,8 +44,9 @@ def chat(
     """Talk to a model, a line for each turn. Ctrl-C stops a reply, and Ctrl-D ends the conversation."""
     from flaxformer_lite.inference.model import chat_of
     from flaxformer_lite.tokenizing.chat import check_variables
+    from flaxformer_lite.tokenizing.variables import parse_variables
 
-    variables = dict(map(_variable, variable or ()))
+    variables = parse_variables(map(typed_text, variable or ()))
     session = chat_of(load(model, checkpoint, dtype, parts, tensor))
     options: dict[str, Any] = dict(
         max_tokens=max_tokens,
@@ -81,17 +81,6 @@ def chat(
         for notice in cut:
             say(f"Warning: {notice}")
         messages = [*turn, {"role": "assistant", "content": "".join(pieces)}]
-
-
-def _variable(setting: str) -> tuple[str, Any]:
-    """The value is JSON, or else text. `False` is no JSON, but as text it would count as true."""
-    name, equals, value = typed_text(setting).partition("=")
-    if not (name and equals):
-        raise UserError(f"--variable takes NAME=VALUE, as in enable_thinking=false, not {setting!r}.")
-    try:
-        return name, json.loads(value.lower() if value.lower() in ("true", "false") else value)
-    except (ValueError, RecursionError):
-        return name, value
 
 
 def _turns() -> Iterator[str]:

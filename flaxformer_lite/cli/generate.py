@@ -39,7 +39,7 @@ def generate(
     max_tokens: Annotated[int, Option(help="Stop after this many tokens.")] = 200,
     temperature: Annotated[float, Option(help="0 is greedy; higher is wilder.")] = 0.8,
     top_k: Annotated[int | None, Option(help="Draw from this many of the likeliest tokens.")] = None,
-    top_p: Annotated[float, Option(help="Draw from the likeliest tokens that make up this share.")] = 1.0,
+    top_p: Annotated[float | None, Option(help="Draw from the likeliest tokens up to this share.")] = None,
     repetition_penalty: Annotated[float, Option(help="Above 1, tokens already seen are less likely.")] = 1.0,
     seed: Annotated[int | None, Option(help="The same seed gives the same text.")] = None,
     chat: Annotated[bool, Option("--chat", help="Put the prompt into the model's chat template.")] = False,
@@ -84,16 +84,18 @@ def _written(
 ) -> Iterator[Any]:
     """What `model.generate` gives for the whole list, or with `n` what `sample` does, a block at a time."""
     from flaxformer_lite.inference.abilities import require
-    from flaxformer_lite.inference.generation import make_options
+    from flaxformer_lite.inference.generation import make_options, truncation
     from flaxformer_lite.inference.model import chat_of, continuations, prompt_ids
 
     require(model.config, "generate")
-    options = make_options(**given)
+    options = make_options(**given | truncation(model.tokenizer, given["top_k"], given["top_p"]))
 
     def ids(each: "Asked") -> list[int]:
         try:
             if each.messages:
-                return chat_of(model).prompt(each.messages, options.max_tokens, tools=each.tools)
+                return chat_of(model).prompt(
+                    each.messages, options.max_tokens, tools=each.tools, variables=each.variables
+                )
             return prompt_ids(model, [each.value], chat=chat)[0]
         except UserError as error:
             raise UserError(f"{each.place}: {error.wording}") from error

@@ -12,6 +12,7 @@ from flaxformer_lite.data.conversations import (
     holds_messages,
     read_messages,
     read_tools,
+    read_variables,
     with_system,
 )
 from flaxformer_lite.data.files import TextFile, open_file, warn_of_encoding
@@ -37,6 +38,7 @@ class Asked(NamedTuple):
     """As it was given, to be printed beside the result."""
     messages: list[dict[str, Any]] | None = None
     tools: Any = None
+    variables: dict[str, Any] | None = None
 
 
 def read_prompts(name: str | None, encoding: str | None) -> list[Asked]:
@@ -120,4 +122,4 @@ def _asked(record: Record) -> Asked:
     messages = with_system(record, read_messages(record, value, field))
     if not isinstance(tools := read_tools(record), list | None):
         raise UserError(f"{record.place}: tools must be a list.")
-    return Asked(record.place, field, value, messages, tools)
+    return Asked(record.place, field, value, messages, tools, **read_variables(record))

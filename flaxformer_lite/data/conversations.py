@@ -24,6 +24,7 @@ SYSTEMS, CONTEXTS = ("system", "system_prompt"), ("input", "context")
 _ROLE_IN_TEXT = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 _WEIGHTS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+_VARIABLES = "chat_template_kwargs"
 _REPLY = "\n\nAssistant:"
 
 
@@ -38,7 +39,7 @@ def conversation(record: Record, field: str) -> dict[str, Any]:
 
 
 def exchange(record: Record, asked: str, replied: str) -> dict[str, Any]:
-    """A prompt and its reply, each as text or as messages. Replies within the prompt are not learnt."""
+    """Read a prompt and its reply, each as text or as messages. Replies within the prompt are not learnt."""
     prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in _prompt(record, asked)]
     return _conversation(record, [*_history(record), *prompt, *_side(record, replied, "assistant")])
 
@@ -55,7 +56,7 @@ def _conversation(record: Record, messages: Messages) -> dict[str, Any]:
                     f"{record.place}: the weight of message {number} must be 0 or 1, not {weight[:20]}."
                 )
             message["weight"] = _WEIGHTS[weight]
-    return {"messages": with_system(record, messages), "tools": read_tools(record)}
+    return {"messages": with_system(record, messages), "tools": read_tools(record)} | read_variables(record)
 
 
 def preference(record: Record) -> dict[str, Any]:
@@ -66,7 +67,8 @@ def preference(record: Record) -> dict[str, Any]:
     if {chosen[-1]["role"], rejected[-1]["role"]} != {"assistant"}:
         raise UserError(f"{record.place}: chosen and rejected must each end with the assistant's reply.")
     prompt = with_system(record, [*_history(record), *chosen[:-1]])
-    return {"prompt": prompt, "chosen": chosen[-1:], "rejected": rejected[-1:], "tools": read_tools(record)}
+    example = dict(prompt=prompt, chosen=chosen[-1:], rejected=rejected[-1:], tools=read_tools(record))
+    return example | read_variables(record)
 
 
 def prompt(record: Record, field: str, extra_fields: Collection[str] | None) -> dict[str, Any]:
@@ -92,11 +94,12 @@ def prompt(record: Record, field: str, extra_fields: Collection[str] | None) -> 
     }
     taken = set(map(normalized, columns))
     record.used |= {name for name in record.fields if name in taken or name.partition(".")[0] in taken}
-    return dict(prompt=given, messages=messages, tools=tools, asks=field in QUESTIONS, columns=columns)
+    example = dict(prompt=given, messages=messages, tools=tools, asks=field in QUESTIONS, columns=columns)
+    return example | read_variables(record)
 
 
 def _with_prompt(record: Record, side: Messages) -> Messages:
-    """The whole conversation. A reply either follows the prompt's field or repeats it."""
+    """Return one side's whole conversation. A reply either follows the prompt's field or repeats it."""
     field = next((name for name in ("question", "prompt", "instruction", "input") if record.has(name)), None)
     has_question = len(side) > 1 and side[0]["role"] in ("system", "developer", "user")
     if field is None and has_question:
@@ -117,7 +120,7 @@ def _with_prompt(record: Record, side: Messages) -> Messages:
 
 
 def _transcripts(record: Record) -> list[Messages] | None:
-    """Anthropic's form: each side is one text, in which `Human:` and `Assistant:` begin the turns."""
+    """Read Anthropic's form, where each side is one text whose turns begin `Human:` or `Assistant:`."""
     values = [record.get(name) for name in ("chosen", "rejected")]
     if not all(
         isinstance(x, str) and x.lstrip().startswith("Human:") and _REPLY in x.replace("\r", "")
@@ -155,14 +158,14 @@ def _side(record: Record, field: str, role: str) -> Messages:
 
 
 def holds_messages(value: Any) -> bool:
-    """A list does, and so does a list written out in a cell. Other JSON is a text like any other."""
+    """Say whether a value is a list of messages, or one written out in a cell. Other JSON is text."""
     if isinstance(value, str):
         return bool(re.match(r"\s*\[\s*\{", value) and _ROLE_IN_TEXT.search(value))
     return isinstance(value, list | tuple)
 
 
 def _history(record: Record) -> Messages:
-    """Earlier turns: messages, or Alpaca's pairs of a question and its answer."""
+    """Read the earlier turns: messages, or Alpaca's pairs of a question and its answer."""
     if not record.has("history") or not (turns := _unpacked(record, record.get("history"), "history")):
         return []
     if not isinstance(turns, list | tuple) or not isinstance(turns[0], dict):
@@ -175,7 +178,7 @@ def _history(record: Record) -> Messages:
 
 
 def with_system(record: Record, messages: Messages) -> Messages:
-    """A system message that is there already stays. A field that says something else is left unused."""
+    """Put the record's system prompt first, unless the messages begin with one of their own."""
     if (field := next(filter(record.has, SYSTEMS), None)) is None:
         return messages
     if messages[0]["role"] != "system":
@@ -190,7 +193,7 @@ def _message(role: str, content: str) -> dict[str, Any]:
 
 
 def read_messages(record: Record, value: Any, field: str) -> Messages:
-    """OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
+    """Read messages with OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
     value, messages = _unpacked(record, value, field), []
     if not isinstance(value, list | tuple) or not value or not all(isinstance(item, dict) for item in value):
         raise UserError(f'{record.place}: {field} must be a list like [{{"role": "user", "content": "Hi"}}].')
@@ -220,6 +223,18 @@ def read_messages(record: Record, value: Any, field: str) -> Messages:
 
 def read_tools(record: Record) -> Any:
     return _unpacked(record, record.get("tools") or None, "tools") if record.has("tools") else None
+
+
+def read_variables(record: Record) -> dict[str, Any]:
+    """Read a record's own variables for the chat template, from TRL's field, as `variables` if it has any."""
+    names = [name for name in record.fields if name.partition(".")[0] == _VARIABLES and record.has(name)]
+    if not names:
+        return {}
+    record.used.update(names)
+    given = next(x for name, x in (record.given or record.fields).items() if normalized(name) == _VARIABLES)
+    if not isinstance(given := _unpacked(record, given, _VARIABLES), dict):
+        raise UserError(f'{record.place}: {_VARIABLES} must be like {{"enable_thinking": true}}.')
+    return {"variables": {name: x for name, x in given.items() if x is not None}}  # Parquet fills in nulls.
 
 
 def _unpacked(record: Record, value: Any, field: str) -> Any:

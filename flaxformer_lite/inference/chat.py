@@ -15,7 +15,7 @@ from flaxformer_lite.decoding.decoder import Decoder
 from flaxformer_lite.decoding.generate import PrefixCache
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference.abilities import require
-from flaxformer_lite.inference.generation import Options, make_options, stream_one
+from flaxformer_lite.inference.generation import Options, make_options, stream_one, truncation
 from flaxformer_lite.tokenizing.chat import Message, Template, check_variables, render, turn_ends
 from flaxformer_lite.tokenizing.dropped import dropped_from_prompt
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, warn_of_loss
@@ -39,10 +39,9 @@ class Chat:
         theirs = dict(
             max_tokens=advice.get("max_new_tokens", 512),
             temperature=advice.get("temperature", 1.0) if advice.get("do_sample") else 0.0,
-            top_k=advice.get("top_k") or None,
-            top_p=advice.get("top_p", 1.0),
             repetition_penalty=advice.get("repetition_penalty", 1.0),
         )
+        given |= truncation(self.tokenizer, asked.get("top_k"), asked.get("top_p"))
         return make_options(**dict(seed=None, stop=()) | theirs | given)
 
     def reply(
@@ -79,9 +78,9 @@ class Chat:
         tools: Any = None,
         variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """What the model reads before a reply. The oldest turns are left out, whole, until the rest fit."""
+        """Tokenize the prompt for a reply. The oldest turns are left out, whole, until the rest fit."""
         if variables is not None:
-            check_variables(self.tokenizer, variables, tools)
+            check_variables(self.tokenizer, variables)
         warn_of_loss(self.tokenizer, [messages[-1]["content"]])
         template, context = Template(self.tokenizer, variables=variables), self.decoder.config.context
         messages, tools = template.prepared(messages, tools)
@@ -106,18 +105,17 @@ class Chat:
             )
         if dropped := len(starts) - turns:
             logger.warning(f"The context is full, so the model no longer sees the first {dropped} turn(s).")
-        if new := [
-            name for name in dropped_from_prompt(template, newest(turns), tools) if name not in self._said
-        ]:
-            self._said.update(new)
-            logger.warning(
-                f"The model's chat template does not write {', '.join(new)}, so the model cannot see it."
-            )
+        lacking = dropped_from_prompt(template, newest(turns), tools)
+        if lacking.essential:
+            raise UserError(f"{lacking.refusal} Leave that out, or put it into the user's message.")
+        for phrase in set(lacking.phrases) - self._said:
+            self._said.add(phrase)
+            logger.warning(f"In this conversation, {phrase}.")
         return ids(turns)
 
 
 def ending_at_turns(decoder: Decoder, tokenizer: Tokenizer) -> Decoder:
-    """The decoder, stopping at every token that may end a turn."""
+    """Make a decoder stop at every token that may end a turn."""
     ends = sorted(token for token in turn_ends(tokenizer) if token < decoder.config.vocab_size)
     allowed, is_end = (
         jax.numpy.asarray(mask).at[jax.numpy.array(ends, int)].set(True)
@@ -127,7 +125,7 @@ def ending_at_turns(decoder: Decoder, tokenizer: Tokenizer) -> Decoder:
 
 
 def _most(limit: int, fits: Callable[[int], bool]) -> int:
-    """The largest count up to `limit` that fits, or else 1. It doubles, so as to try few that are large."""
+    """Find the largest count up to `limit` that fits, or else 1. Doubling tries few that are large."""
     tried = min(16, limit)
     while fits(tried):
         if tried == limit:

@@ -53,6 +53,14 @@ def make_options(max_tokens: Any, seed: Any, stop: Any, **sampling: Any) -> Opti
     return Options(make_sampler(**sampling), check_whole("max_tokens", max_tokens, 0), seed, stops)
 
 
+def truncation(tokenizer: Tokenizer, top_k: int | None, top_p: float | None) -> dict[str, Any]:
+    """Fill in `top_k` and `top_p` from the model's `generation_config.json`. A `top_k` of 0 keeps all."""
+    advice = tokenizer.generation
+    if top_k is None:  # A config that is made for sampling counts on transformers' default.
+        top_k = advice.get("top_k", 50 if advice.get("do_sample") or "top_p" in advice else 0)
+    return dict(top_k=top_k or None, top_p=advice.get("top_p", 1.0) if top_p is None else top_p)
+
+
 def sample_all(
     decoder: Decoder,
     tokenizer: Tokenizer,

@@ -15,7 +15,14 @@ from flaxformer_lite.errors import UserError, check_whole
 from flaxformer_lite.inference import encoding, transcription
 from flaxformer_lite.inference.abilities import require
 from flaxformer_lite.inference.chat import Chat, ending_at_turns
-from flaxformer_lite.inference.generation import Options, Sample, make_options, sample_all, stream_one
+from flaxformer_lite.inference.generation import (
+    Options,
+    Sample,
+    make_options,
+    sample_all,
+    stream_one,
+    truncation,
+)
 from flaxformer_lite.inference.saving import save_model
 from flaxformer_lite.inference.scoring import conversation_log_probs, pair_log_probs, text_log_probs
 from flaxformer_lite.inference.stored import Provenance
@@ -78,7 +85,7 @@ class Model:
         max_tokens: int = 200,
         temperature: float = 0.8,
         top_k: int | None = None,
-        top_p: float = 1.0,
+        top_p: float | None = None,
         repetition_penalty: float = 1.0,
         seed: int | None = None,
         chat: bool = False,
@@ -96,9 +103,8 @@ class Model:
             seed,
             stop,
             temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
             repetition_penalty=repetition_penalty,
+            **truncation(self.tokenizer, top_k, top_p),
         )
         prompts = _listed(prompts, "generate")
         ids = prompt_ids(self, prompts, chat=chat, max_tokens=options.max_tokens)
@@ -136,7 +142,7 @@ class Model:
         max_tokens: int = 200,
         temperature: float = 0.8,
         top_k: int | None = None,
-        top_p: float = 1.0,
+        top_p: float | None = None,
         repetition_penalty: float = 1.0,
         seed: int | None = None,
         chat: bool = False,
@@ -149,9 +155,8 @@ class Model:
             seed,
             stop,
             temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
             repetition_penalty=repetition_penalty,
+            **truncation(self.tokenizer, top_k, top_p),
         )
         (ids,) = prompt_ids(self, [prompt], chat=chat, max_tokens=options.max_tokens)
         return stream_one(_writer(self, chat or _is_conversation(prompt)), self.tokenizer, ids, options)

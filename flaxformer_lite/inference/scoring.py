@@ -15,6 +15,7 @@ from flaxformer_lite.decoding.decoder import Decoder, bucket, pad_rows
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import tracing_on
 from flaxformer_lite.tokenizing.chat import Template
+from flaxformer_lite.tokenizing.dropped import dropped_in_training
 from flaxformer_lite.tokenizing.replies import reply_sequences
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 from flaxformer_lite.training.loss import Batch
@@ -67,7 +68,9 @@ def conversation_log_probs(
         raise UserError(
             f"{record.place} has no reply from the assistant, so there is nothing in it to score."
         )
-    for ids, counted in reply_sequences(Template(tokenizer), messages):
+    if (dropped := dropped_in_training(template := Template(tokenizer), messages)).essential:
+        raise UserError(f"{record.place} cannot be scored whole. {dropped.refusal}")
+    for ids, counted in reply_sequences(template, messages):
         if len(ids) - 1 > context:
             raise UserError(f"{record.place} has {len(ids):,} tokens, more than the context of {context:,}.")
         rows, _ = pad_rows([ids[:-1], ids[1:], counted[1:]], bucket(len(ids) - 1, context))

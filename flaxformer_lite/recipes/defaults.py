@@ -1,5 +1,6 @@
 """Settings fitted to the data, for whatever the user left unsaid. docs/recipes.md lists the rules."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Sequence
@@ -62,7 +63,10 @@ def default_settings(
     size = sum(dataset.size for dataset in data) or ASSUMED_BYTES
     settings = _for_tuning(given, start) if start else _for_a_new_model(given, task, size)
     sizes = (settings[f"model.{name}"] for name in ("width", "layers", "context"))
-    settings |= task.suggest(Facts(data, size, given, start.config if start else None, *sizes))
+    facts = Facts(data, size, given, start.config if start else None, *sizes)
+    if known := start or teacher:
+        facts = dataclasses.replace(facts, read_tokenizer=known.read_tokenizer)
+    settings |= task.suggest(facts)
     is_muon = given.get("optimizer.kind") != "adamw" and not given.get("optimizer.function")
     if not (start or is_muon or given.get("preset") == "original"):
         settings["optimizer.learning_rate"] = 0.4 / (settings | given)["model.width"]

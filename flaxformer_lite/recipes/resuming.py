@@ -24,6 +24,7 @@ _FIXED = (
     "tokenizer.add",
     "train.only",
     "train.group_size",
+    "train.variables",
     "lora.",
     "preset",
     "train.seed",

@@ -141,6 +141,9 @@ def checked_settings(settings: Mapping[str, Any], own_types: Mapping[str, Any] |
     `own_types` has the keys of the user's task. Until that is known, keys that a task may have are let pass.
     """
     types = KEY_TYPES | dict(own_types or {})
+    if nested := {key: x for key, x in settings.items() if key.startswith("train.variables.")}:
+        others = {key: value for key, value in settings.items() if key not in nested}
+        settings = others | {"train.variables": unflatten(nested)["train"]["variables"]}
     return {
         key: value if own_types is None and is_task_key(key) else _checked(key, value, types)
         for key, value in settings.items()

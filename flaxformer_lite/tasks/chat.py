@@ -16,16 +16,10 @@ from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference.model import Model
 from flaxformer_lite.tasks.facts import Architecture, Facts, RowShape, Scoring, Settings
 from flaxformer_lite.tasks.scoring import rows_to_score, token_scores
-from flaxformer_lite.tasks.task import Task, laid_out
-from flaxformer_lite.tokenizing.chat import (
-    Template,
-    date_of,
-    undeclared_ends,
-    with_date,
-    with_template,
-    with_turn_ends,
-)
-from flaxformer_lite.tokenizing.dropped import dropped_in_training
+from flaxformer_lite.tasks.task import laid_out
+from flaxformer_lite.tasks.templated import Templated, first_examples, variables_of
+from flaxformer_lite.tokenizing.chat import Template, undeclared_ends, with_template, with_turn_ends
+from flaxformer_lite.tokenizing.dropped import dropped_in_training, has_reasoning
 from flaxformer_lite.tokenizing.replies import reply_sequences
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
@@ -36,7 +30,7 @@ CONTEXT = 2048
 
 
 @dataclasses.dataclass(frozen=True)
-class Chat(Task):
+class Chat(Templated):
     name, layout = "chat", "packed"
     reads: ClassVar[Sequence[kinds.Kind]] = (kinds.CONVERSATIONS, *kinds.TWO_TEXTS, kinds.LABELS)
     next_command = "chat {}"
@@ -45,29 +39,30 @@ class Chat(Task):
         return kind in (kinds.CONVERSATIONS, kinds.INSTRUCTIONS)
 
     def suggest(self, facts: Facts) -> Settings:
+        own = [dataset for dataset in facts.data if dataset.kind in self.reads]  # A mixture has others too.
+        messages = (m for x in first_examples(own) for t in self._conversations(x) for m in t["messages"])
+        settings = self.suggest_variables(facts, has_reasoning=any(map(has_reasoning, messages)))
         if facts.start is None:
-            return {"model.context": CONTEXT} if facts.is_free else {}
+            return settings | ({"model.context": CONTEXT} if facts.is_free else {})
+        if facts.data and facts.has_lora and not facts.given.get("train.only"):
+            _check_can_learn_to_stop(facts.read_tokenizer())
         context = facts.context if facts.start.positions == "learned" else max(facts.context, CONTEXT)
         length = min(facts.given.get("model.context", context), CONTEXT)
-        return {"model.context": context, "train.sequence_length": length}
+        return settings | {"model.context": context, "train.sequence_length": length}
 
     def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data) -> Tokenizer:
-        tokenizer = with_date(with_template(tokenizer))
+        tokenizer = self.configured_tokenizer(with_template(tokenizer))
         for token in undeclared_ends(tokenizer):
-            logger.warning(
-                f"The chat template ends a turn with {tokenizer.piece(token)}, which this model does not "
-                "declare as an end, so it may be a base model. The tuned model will stop there too. LoRA "
-                "teaches such a token poorly: tune all the weights, or start from a chat model."
-            )
+            logger.info(f"The tuned model will also stop at {tokenizer.piece(token)}, which ends its turns.")
         return with_turn_ends(tokenizer)
 
     def rows(self, dataset: Dataset, shape: RowShape) -> Rows:
-        shape = dataclasses.replace(shape, tokenizer=with_date(with_template(shape.tokenizer)))
-        template = Template(shape.tokenizer, date=date_of(shape.tokenizer))
+        template = self.template(with_template(shape.tokenizer))
+        shape = dataclasses.replace(shape, tokenizer=template.tokenizer)
         rows = laid_out(
             self, dataset, shape, lambda x: self._sequences(x, template, shape.length), shape.length
         )
-        key = f"dropped {self.name} {shape.length} {shape.tokenizer.fingerprint}"
+        key = f"dropped {self.name} {self.allow_dropped} {shape.length} {shape.tokenizer.fingerprint}"
         for phrase, count in dataset.remember(key, lambda: self._dropped(dataset, template, rows)).items():
             rows.notes += (
                 f"{dataset.name}: in {count:,} {dataset.kind.unit}{'s' if count > 1 else ''}, {phrase}.",
@@ -75,17 +70,17 @@ class Chat(Task):
         return rows
 
     def _sequences(self, example: Any, template: Template, limit: int) -> Columns | list[Columns]:
-        """A conversation may need several sequences, if the template rewrites earlier turns."""
+        """Tokenize a conversation. It needs several sequences if the template rewrites earlier turns."""
         (talk,) = self._conversations(example)
         replies = [m for m in talk["messages"][1:] if m["role"] == "assistant" and m.get("weight", 1)]
         size = sum(len(reply["content"].encode()) for reply in replies)
-        sequences = enumerate(reply_sequences(template, **talk, limit=limit))
+        sequences = enumerate(reply_sequences(template.given(variables_of(example)), **talk, limit=limit))
         return [next_tokens(*sequence) | {BYTES: 0 if number else size} for number, sequence in sequences]
 
     def _conversations(self, example: Any) -> list[dict[str, Any]]:
         """Return an example's `messages`, perhaps with `tools` and the index of the `first` that counts."""
         if isinstance(example, dict):
-            return [example]
+            return [dict(messages=example["messages"], tools=example["tools"])]
         turns = {"user": kinds.first_side(example), "assistant": example[1]}
         return [{"messages": [{"role": role, "content": text} for role, text in turns.items()]}]
 
@@ -95,9 +90,10 @@ class Chat(Task):
         for index, example in enumerate(dataset):
             try:
                 talks = self._conversations(example) if index in kept else []
-                counts.update(
-                    {phrase: 1 for talk in talks for phrase in dropped_in_training(template, **talk)}
-                )
+                found = [dropped_in_training(template.given(variables_of(example)), **talk) for talk in talks]
+                for dropped in found:
+                    self.check_dropped(dropped)
+                counts.update({phrase for dropped in found for phrase in dropped.phrases})
             except UserError as error:
                 raise UserError(
                     f"{dataset.name}, {dataset.kind.unit} {index + 1}: {error.wording}"
@@ -120,3 +116,13 @@ class Chat(Task):
             texts, max_tokens=min(model.config.context // 2, 64), temperature=0, chat=True
         )
         return "\n".join(f"> {prompt}\n{reply.strip()}" for prompt, reply in zip(texts, replies, strict=True))
+
+
+def _check_can_learn_to_stop(tokenizer: Tokenizer | None) -> None:
+    if tokenizer and tokenizer.chat_template() and (ends := undeclared_ends(tokenizer)):
+        raise UserError(
+            f"The chat template ends a turn with {tokenizer.piece(min(ends))}, which this model does not "
+            "declare as an end, so it may be a base model. LoRA would not train that token's embedding, "
+            "and the model might never stop. Start from a chat model, leave out lora.rank, or train the "
+            "tables too with train.only=embedding (embedding,output if they are not tied)."
+        )

@@ -45,6 +45,8 @@ class Facts:
     layers: int
     context: int
     """These three are the starting model's or the preset's, or else they suit the size of the data."""
+    read_tokenizer: Callable[[], Tokenizer | None] = lambda: None
+    """Reads the tokenizer of the starting model, or else the teacher's."""
 
     @property
     def is_free(self) -> bool:

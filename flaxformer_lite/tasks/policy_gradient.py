@@ -20,6 +20,7 @@ from pydantic import Field
 from flaxformer_lite.data.batches import Arrays
 from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.decoding.generate import Draw
+from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference.model import Model, decoder_of
 from flaxformer_lite.inference.scoring import on_network
 from flaxformer_lite.tasks.facts import Facts, RowShape, Scoring, Settings, Step
@@ -53,8 +54,8 @@ class PolicyGradient(Sampling):
     """The reward functions, and the names of built-in ones."""
 
     name, needs = "reward", ("init", "reward")
-    validation_keys = ("max_tokens", "temperature", "chat", "reward_weights")
-    evaluation_keys = (*validation_keys, "group_size", "seed")
+    validation_keys = ("max_tokens", "temperature", "chat", "reward_weights", "variables")
+    evaluation_keys = (*validation_keys, "group_size", "seed", "allow_dropped")
 
     @property
     def group(self) -> int:
@@ -169,6 +170,8 @@ class PolicyGradient(Sampling):
             ends = [(len(reply.draw.ids), not reply.draw.finished) for reply in replies]
             each.append(np.vstack([np.transpose(ends), self.rewards(replies, Step(0, options.seed, False))]))
         lengths, is_cut, *scores = np.hstack(each)
+        if np.isnan(totals := self.rewards.total(np.array(scores))).all():
+            raise UserError(f"Every reward gave None or NaN for every reply to {dataset.name}.")
         failed = (~(scores[0] >= 1)).reshape(-1, size).sum(axis=1).tolist()
         # Of all ways to choose k of a prompt's replies, the share in which not all fail (Chen et al. 2021).
         passes = {
@@ -179,7 +182,7 @@ class PolicyGradient(Sampling):
         sizes = dict(
             reply_tokens=float(lengths.mean()), cut_off=float(is_cut.mean()), prompts=len(rows.numbers)
         )
-        found = {"reward": float(np.nanmean(self.rewards.total(np.array(scores))))} | passes | others | sizes
+        found = {"reward": float(np.nanmean(totals))} | passes | others | sizes
         return found | ({"left_out": rows.left_out} if rows.left_out else {})
 
 

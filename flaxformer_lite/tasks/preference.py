@@ -17,6 +17,7 @@ from flaxformer_lite.tasks.chat import Chat
 from flaxformer_lite.tasks.facts import Architecture, Facts, RowShape, Scoring, Settings
 from flaxformer_lite.tasks.scoring import rows_to_score
 from flaxformer_lite.tasks.task import START
+from flaxformer_lite.tasks.templated import variables_of
 from flaxformer_lite.tokenizing.chat import Template
 from flaxformer_lite.tokenizing.replies import reply_sequences
 from flaxformer_lite.training.loss import Batch
@@ -30,7 +31,7 @@ class Preference(Chat):
     dpo_beta: Annotated[float, Field(gt=0)] = 0.1
 
     name, reads, layout = "preference", (kinds.PREFERENCES,), "padded"  # type: ignore[assignment]
-    predicts_tokens, evaluation_keys = False, ()
+    predicts_tokens, evaluation_keys = False, ("variables", "allow_dropped")
     passes = sequences = 2
 
     def accepts(self, kind: kinds.Kind | None, model: Architecture) -> bool:
@@ -49,7 +50,7 @@ class Preference(Chat):
     def _sequences(self, example: Any, template: Template, limit: int) -> Columns:
         columns: dict[str, Any] = {}
         for side, talk in zip(_SIDES, self._conversations(example), strict=True):
-            (sequence,) = reply_sequences(template, **talk, limit=limit)
+            (sequence,) = reply_sequences(template.given(variables_of(example)), **talk, limit=limit)
             columns |= next_tokens(*sequence, prefix=f"{side}_")
         return columns
 
@@ -75,7 +76,7 @@ class Preference(Chat):
         return loss, {"accuracy": chosen > rejected, "tokens": tokens}
 
     def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
-        """There is no reference here, so this is how often the chosen reply is simply the likelier one."""
+        """Count how often the chosen reply is the likelier one, since there is no reference model here."""
         rows, wins = rows_to_score(self, dataset, shape), 0.0
         for batch in batches_for_scoring(rows):
             chosen, rejected = (

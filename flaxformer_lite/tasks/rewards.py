@@ -15,8 +15,9 @@ import numpy as np
 from jaxtyping import Float
 
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.tasks.answers import answer_field, built_in_reward, has_answer
+from flaxformer_lite.tasks.answers import answer_field, built_in_reward, has_answer, needs_math_verify
 from flaxformer_lite.tasks.facts import Step
+from flaxformer_lite.tasks.formulas import require_math_verify
 from flaxformer_lite.tasks.sampling import Prompt, Reply
 
 logger = logging.getLogger(__name__)
@@ -96,7 +97,14 @@ class Rewards:
     def __call__(self, replies: Sequence[Reply], step: Step) -> Float[np.ndarray, "rewards replies"]:
         """Return each function's scores, with NaN where it does not apply."""
         scores = np.array([self._scores(reward, replies, step) for reward in self.each], np.float64)
-        if (unscored := np.isnan(scores).all(axis=0)).any():
+        if any(reward.answers and np.isnan(row).any() for reward, row in zip(self.each, scores, strict=True)):
+            try:
+                require_math_verify("A reply gives its answer as a formula.")
+            except UserError as error:
+                if not step.has_weights:  # This is `evaluate`, whose figures would be too low.
+                    raise
+                self._say(f"{error} Until then, the reward answer leaves such replies out.", "formula")
+        elif (unscored := np.isnan(scores).all(axis=0)).any():
             prompt = replies[int(unscored.argmax())].prompt
             self._say(
                 f"Every reward gave None for a reply to {str(prompt)!r}. Such a reply is left out.", "None"
@@ -138,7 +146,7 @@ class Rewards:
         return [math.nan if score is None else float(score) for score in scores]
 
     def _raised(self, reward: Reward, replies: Sequence[Reply], step: Step, error: Exception) -> RewardError:
-        """The function is given the replies one by one, to find one that it fails on in the same way."""
+        """Word a function's error. It is given the replies one by one, to find one that causes it."""
         where = f"on {len(replies)} replies together, the first {_about(replies[0])}"
         for reply in replies:
             try:
@@ -152,13 +160,13 @@ class Rewards:
     def _call(self, reward: Reward, replies: Sequence[Reply], step: Step) -> Any:
         examples = [reply.prompt.example for reply in replies]
         columns = {name: [example["columns"].get(name) for example in examples] for name in self._columns}
+        # The built-in reward must know that a reply which was cut off is still reasoning.
+        texts = [(reply.prompt.opened if reward.answers else "") + reply.text for reply in replies]
         arguments = {name: values for name, values in columns.items() if name != "prompt"} | dict(
             prompts=[example["prompt"] for example in examples],
             completions=[
-                reply.text
-                if isinstance(example["prompt"], str)
-                else [dict(role="assistant", content=reply.text)]
-                for reply, example in zip(replies, examples, strict=True)
+                text if isinstance(example["prompt"], str) else [dict(role="assistant", content=text)]
+                for text, example in zip(texts, examples, strict=True)
             ],
             completion_ids=[list(reply.draw.ids) for reply in replies],
             trainer_state=types.SimpleNamespace(global_step=step.updates, max_steps=step.steps),
@@ -193,6 +201,10 @@ def _check_answers(prompts: Sequence[Prompt], field: str, name: str) -> None:
             raise UserError(
                 f"In {name}, the {field} to {str(prompt)!r} is {str(value)[:40]!r}. "
                 "It must be one number or text."
+            )
+        if needs_math_verify(value):
+            require_math_verify(
+                f"In {name}, the {field} to {str(prompt)!r} is the formula {str(value)[-40:]!r}."
             )
 
 

@@ -28,7 +28,8 @@ from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.tasks.facts import Epoch, Facts, RowShape, Settings, Step
 from flaxformer_lite.tasks.settings import NO_SETTING, Temperature
 from flaxformer_lite.tasks.task import Task
-from flaxformer_lite.tokenizing.chat import Template, date_of, with_date
+from flaxformer_lite.tasks.templated import Templated, variables_of
+from flaxformer_lite.tokenizing import thoughts
 from flaxformer_lite.tokenizing.dropped import dropped_from_prompt
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, warn_of_loss
 from flaxformer_lite.training.costs import cache_bytes
@@ -47,6 +48,8 @@ SHOWN = 3
 class Prompt:
     ids: tuple[int, ...]
     example: dict[str, Any]
+    opened: str = ""
+    """The tag that opens the model's reasoning, if the prompt ends with one."""
 
     def __str__(self) -> str:
         given = self.example["prompt"]
@@ -98,7 +101,7 @@ class Prompts:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sampling(Task):
+class Sampling(Templated):
     """A row holds its prompt, with padding before it, and then `max_tokens` places for the reply."""
 
     temperature: Temperature = 1.0
@@ -134,13 +137,15 @@ class Sampling(Task):
             settings, context = settings | {"model.attention_dropout": 0.0}, min(context, LONGEST)
         length = given.get("train.sequence_length") or context
         settings |= {"train.sequence_length": length, "train.max_tokens": max(1, min(256, length // 2))}
-        return settings | ({"model.context": context} if facts.is_free else {})
+        return (
+            settings | self.suggest_variables(facts) | ({"model.context": context} if facts.is_free else {})
+        )
 
     def default_steps(self, epoch: Epoch) -> int:
         return super().default_steps(epoch) if epoch.is_tuning else max(math.ceil(3 * epoch.steps), 200)
 
     def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data) -> Tokenizer:
-        return with_date(tokenizer)
+        return self.configured_tokenizer(tokenizer)
 
     def prepared(self, datasets: Sequence[Dataset], shape: RowShape) -> Task:
         room = shape.length - self.reply_length + 1
@@ -163,6 +168,11 @@ class Sampling(Task):
             if own.left_out:
                 own.notes = (f"{dataset.name}: left out {own.left_out:,} prompt(s) that are {too_long}.",)
         ends = sorted({token for _, tokens in found for token in tokens})
+        if self.variables and not ends:
+            raise UserError(
+                "These prompts are continued as they stand, so train.variables has no effect. Leave it out, "
+                "or put them into the chat template with train.chat=true."
+            )
         allowed, _ = shape.tokenizer.vocabulary_masks(shape.config.vocab_size)
         allowed = allowed | np.isin(np.arange(len(allowed)), ends)
         return dataclasses.replace(
@@ -179,7 +189,7 @@ class Sampling(Task):
 
     def _tokenized(self, dataset: Dataset, tokenizer: Tokenizer) -> tuple[list[Prompt], set[int]]:
         """Tokenize the prompts. Also return the chat template's end tokens, if any went through it."""
-        template, prompts, dropped = None, [], dict[str, None]()
+        template, prompts, notes = None, [], dict[str, None]()
         for example in dataset:
             given = example["messages"] or example["prompt"]
             if not isinstance(given, str) and self.chat is False:
@@ -187,17 +197,18 @@ class Sampling(Task):
             if isinstance(given, str):
                 if not (example["asks"] and tokenizer.chat_template() if self.chat is None else self.chat):
                     ids = (*tokenizer.prefix, *tokenizer.encode(given)) or (tokenizer.start_id,)
-                    prompts.append(Prompt(ids, example))
+                    prompts.append(Prompt(ids, example, thoughts.opened_by(given)))
                     continue
                 given = [{"role": "user", "content": given}]
-            template = template or Template(tokenizer, date=date_of(tokenizer))
-            messages, tools = template.prepared(given, example["tools"])
-            prompts.append(
-                Prompt(tuple(template.encode(template.write(messages, tools, reply=True))), example)
-            )
-            dropped |= dict.fromkeys(dropped_from_prompt(template, messages, tools))
-        if dropped:
-            logger.warning(f"{dataset.name}: the model's chat template does not write {', '.join(dropped)}.")
+            template = template or self.template(tokenizer)
+            own = template.given(variables_of(example))
+            messages, tools = own.prepared(given, example["tools"])
+            text = own.write(messages, tools, reply=True)
+            prompts.append(Prompt(tuple(own.encode(text)), example, thoughts.opened_by(text)))
+            self.check_dropped(dropped := dropped_from_prompt(own, messages, tools))
+            notes |= dict.fromkeys(dropped.phrases)
+        for note in notes:
+            logger.warning(f"{dataset.name}: {note}.")
         warn_of_loss(tokenizer, filter(None, dataset.pieces()))
         return prompts, set(template.ends if template else ())
 

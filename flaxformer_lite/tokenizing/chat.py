@@ -1,6 +1,7 @@
 """A conversation as token ids, through the model's own template. Training and talking both come here."""
 
 import contextlib
+import copy
 import datetime
 import functools
 import json
@@ -9,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from flaxformer_lite.errors import UserError, suggestion
+from flaxformer_lite.tokenizing import thoughts
 from flaxformer_lite.tokenizing.kinds import make_tokenizer
 from flaxformer_lite.tokenizing.tokenizer import TEMPLATE_FILE, Tokenizer
 
@@ -31,6 +33,8 @@ PLAIN_TEMPLATE = (
 
 _BREAK = "\ufdd0"
 """A code point that Unicode reserves for a program's own use. It is put inside markers that users wrote."""
+_FILLED_IN = ("messages", "tools", "add_generation_prompt", "strftime_now")
+_QUESTION = {"role": "user", "content": "Q"}
 
 
 class Template:
@@ -50,17 +54,31 @@ class Template:
             **tokenizer.template_variables,
             **self.escaped(variables or {}),
         }
+        self._variants: dict[str, Template] = {}
+
+    def given(self, variables: Mapping[str, Any] | None) -> "Template":
+        """Return this template with one conversation's own variables laid over the others."""
+        if not variables:
+            return self
+        if (key := repr(variables)) not in self._variants:
+            variant = copy.copy(self)
+            variant._variables, variant._variants = self._variables | self.escaped(variables), {}
+            self._variants = dict(list(self._variants.items())[-8:]) | {key: variant}
+        return self._variants[key]
 
     def prepared(self, messages: Sequence[Message], tools: Any) -> tuple[list[Message], Any]:
-        """The messages and the tools, as `write` takes them."""
+        """Escape the messages and the tools, and put calls and reasoning in the form that `write` reads."""
 
         def prepare(message: Message) -> Message:
             kept = {name: value for name, value in message.items() if name != "weight"}
             if isinstance(calls := _parsed(kept.get("tool_calls")), list | tuple):
                 kept["tool_calls"] = [self._with_arguments(call) for call in calls]
-            return kept
+            if message["role"] != "assistant":
+                return self.escaped(kept)
+            kept = self._with_reasoning(kept)
+            return self.escaped(kept) | {"content": self._escaped_reply(kept.get("content"))}
 
-        return self.escaped(list(map(prepare, messages))), self.escaped(tools)
+        return list(map(prepare, messages)), self.escaped(tools)
 
     def escaped(self, value: Any) -> Any:
         """Escape the special tokens in every string of `value`, so that users' text cannot spell one."""
@@ -71,12 +89,11 @@ class Template:
         return list(map(self.escaped, value)) if isinstance(value, list | tuple) else value
 
     def write(self, messages: Sequence[Message], tools: Any = None, *, reply: bool = False) -> str:
-        """The text of a conversation. With `reply`, it ends where the assistant's next words begin."""
+        """Render a conversation. With `reply`, the text ends where the assistant's next words begin."""
         source = _source(self.tokenizer, tools)
         try:
-            return _compiled(source).render(
-                messages=messages, tools=tools, add_generation_prompt=reply, **self._variables
-            )
+            conversation = dict(messages=messages, tools=tools, add_generation_prompt=reply)
+            return _compiled(source).render(self._variables | conversation)
         except Exception as error:  # A template can raise anything.
             raise UserError(f"The model's chat template failed: {error}") from error
 
@@ -85,7 +102,7 @@ class Template:
 
     @functools.cached_property
     def ends(self) -> set[int]:
-        """The tokens that may end an assistant's turn.
+        """Find the tokens that may end an assistant's turn.
 
         A base model often has its chat model's template, and does not declare the token that ends its turns.
         """
@@ -101,6 +118,66 @@ class Template:
         )
         is_new = last[:1] == earlier[:1] and not declared.intersection(earlier)
         return declared.union(last[:1]) if is_new else declared
+
+    @property
+    def reasoning_switch(self) -> str | None:
+        """Name the variable that would let the model reason, if the prompt now forbids that."""
+
+        def forbids(template: Template) -> bool:
+            return thoughts.is_closed_by(template._probe([_QUESTION], reply=True))
+
+        names = ("enable_thinking", "thinking") if forbids(self) else ()
+        return next((name for name in names if not forbids(self.given({name: True}))), None)
+
+    def _probe(self, messages: Sequence[Message], *, reply: bool = False) -> str:
+        """Write an invented conversation, or return nothing if the template refuses it."""
+        with contextlib.suppress(UserError):
+            return self.write(messages, reply=reply)
+        return ""
+
+    def _escaped_reply(self, text: Any) -> Any:
+        """A reply keeps the special tokens of its reasoning and its calls, but cannot begin or end a turn."""
+        if not isinstance(text, str):
+            return self.escaped(text)
+        return self.markers.sub(lambda m: _BREAK.join(m[0]) if m[0] in self._turn_markers else m[0], text)
+
+    @functools.cached_property
+    def _turn_markers(self) -> set[str]:
+        talk = [_QUESTION, {"role": "assistant", "content": "A"}, _QUESTION]
+        text = self._probe(talk, reply=True) + self._probe([{"role": "system", "content": "S"}, *talk])
+        silent = {*self.ends, self.tokenizer.start_id, *self.tokenizer.unused_ids}
+        found = {*self.markers.findall(text), *(n for n, i in self.tokenizer.markers.items() if i in silent)}
+        return found - {*thoughts.TAGS, *thoughts.TAGS.values()}
+
+    @functools.cached_property
+    def _reasoning_field(self) -> str | None:
+        """Find the key from which the template reads a message's reasoning."""
+        reply = {"role": "assistant", "content": "A"} | {name: f"({name})" for name in thoughts.FIELDS}
+        text = self._probe([_QUESTION, reply])
+        return next((name for name in thoughts.FIELDS if f"({name})" in text), None)
+
+    def _with_reasoning(self, reply: dict[str, Any]) -> dict[str, Any]:
+        """Move a reply's reasoning to where this template reads it."""
+        if field := next(filter(reply.get, thoughts.FIELDS), None):
+            thought = reply[field]
+            rest = {n: x for n, x in reply.items() if n not in thoughts.FIELDS or (x and x != thought)}
+            read = self._reasoning_field or field
+            return rest | {field if read in rest else read: thought}
+        text = str(reply.get("content"))
+        if any(tag in text and tag in self._misread_tags for tag in thoughts.TAGS.values()):
+            thought, answer = thoughts.split_thought(text)
+            return reply | {str(self._reasoning_field): thought.strip(), "content": answer.lstrip()}
+        return reply
+
+    @functools.cached_property
+    def _misread_tags(self) -> set[str]:
+        """Find the closing tags of inline reasoning that the template drops, or puts after an empty block."""
+        found = set()
+        for opening, closing in thoughts.TAGS.items() if self._reasoning_field else ():
+            text = self._probe([_QUESTION, {"role": "assistant", "content": f"{opening}(T){closing}A"}])
+            if "(T)" not in text or text.rpartition("Q")[2].count(closing) > 1:
+                found.add(closing)
+        return found
 
     def _with_arguments(self, call: Any) -> Any:
         """OpenAI's files hold a call's arguments as JSON text, which most templates would encode again."""
@@ -119,41 +196,57 @@ class Template:
     def _encodes_arguments(self) -> bool:
         """A few templates want text: given an object, they fail, or print it as Python does."""
 
-        def written(arguments: Any) -> str | None:
+        def written(arguments: Any) -> str:
             call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": arguments}}
-            reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-            with contextlib.suppress(UserError):
-                return self.write([{"role": "user", "content": "a"}, reply])
-            return None
+            return self._probe([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
 
         text = written({"a": 1})
-        return written('{"a": 1}') is None if text is None else "{'a': 1}" not in text
+        return "{'a': 1}" not in text if text else not written('{"a": 1}')
 
 
 def render(
     tokenizer: Tokenizer, messages: Sequence[Message], *, tools: Any = None, reply: bool = False
 ) -> list[int]:
-    """The ids of a conversation. With `reply`, they end where the assistant's next words begin."""
+    """Tokenize a conversation. With `reply`, the ids end where the assistant's next words begin."""
     template = Template(tokenizer)
     return template.encode(template.write(*template.prepared(messages, tools), reply=reply))
 
 
-def check_variables(tokenizer: Tokenizer, variables: Any, tools: Any = None) -> None:
+def variable_names(tokenizer: Tokenizer) -> set[str]:
+    """List the variables that the tokenizer's template reads, and that a user may set."""
+    read = (_names_read(tokenizer.chat_template(tools=tools) or "") for tools in (False, True))
+    return set().union(*read) - {*_FILLED_IN, *tokenizer.template_variables}
+
+
+def check_variables(tokenizer: Tokenizer, variables: Any) -> None:
     """Refuse a variable that the template never reads, or that the conversation itself sets."""
     if not isinstance(variables, Mapping):
         raise UserError('variables must be a dict like {"enable_thinking": False}.')
-    ours = {"messages", "tools", "add_generation_prompt", "strftime_now", *tokenizer.template_variables}
-    read = _names_read(_source(tokenizer, tools)) - ours if variables else set()
     for name in variables:
-        if name in ours:
+        if name in (*_FILLED_IN, *tokenizer.template_variables):
             raise UserError(f"The template's variable {name!r} is filled in for you, and cannot be set.")
-        if name not in read:
+        if name not in (read := variable_names(tokenizer)):
             hint = suggestion(str(name), sorted(read)) if read else "It has none to set."
             raise UserError(f"The model's chat template never reads the variable {name!r}. {hint}")
 
 
+def with_variables(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> Tokenizer:
+    """Write the variables into the template as its defaults, so that runs and all exports keep them."""
+    check_variables(tokenizer, variables)
+    defaults = "".join(
+        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
+        for name, value in variables.items()
+    )
+    if not variables or (source := _source(tokenizer, None)).startswith(defaults):
+        return tokenizer
+    if (for_tools := _source(tokenizer, True)) != source:  # One file stands for both templates.
+        first, second = (text.removesuffix("\n") + "{{ '' }}" for text in (for_tools, source))
+        source = f"{{% if tools %}}\n{first}{{% else %}}\n{second}{{% endif %}}"
+    return tokenizer.with_files({TEMPLATE_FILE: (defaults + source).encode()})
+
+
 def with_template(tokenizer: Tokenizer) -> Tokenizer:
-    """The tokenizer, with the plain template if it has none."""
+    """Give a tokenizer the plain template, if it has none."""
     if tokenizer.chat_template():
         return tokenizer
     if tokenizer.template_variables.get("eos_token") not in tokenizer.markers:
@@ -162,7 +255,7 @@ def with_template(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def with_date(tokenizer: Tokenizer) -> Tokenizer:
-    """The tokenizer, with today's date if its template asks for one and it has none yet."""
+    """Give a tokenizer today's date, if its template asks for one and it has none yet."""
     sources = (tokenizer.chat_template(tools=tools) or "" for tools in (False, True))
     if DATE_FILE in tokenizer.files or not any("strftime_now" in source for source in sources):
         return tokenizer
@@ -175,7 +268,7 @@ def date_of(tokenizer: Tokenizer) -> datetime.datetime | None:
 
 
 def with_turn_ends(tokenizer: Tokenizer) -> Tokenizer:
-    """The tokenizer, declaring the token that ends a turn, so that exports of the model stop there too."""
+    """Declare the token that ends a turn as an end token, so that exports of the model stop there too."""
     if not (new := undeclared_ends(tokenizer)) or not tokenizer.origin:
         return tokenizer
     special = {**tokenizer.origin, "eos": [*tokenizer.end_ids, *sorted(new)], "added_ends": sorted(new)}
@@ -194,7 +287,7 @@ def undeclared_ends(tokenizer: Tokenizer) -> set[int]:
 
 
 def turn_ends(tokenizer: Tokenizer) -> set[int]:
-    """The tokens that may end an assistant's turn."""
+    """Find the tokens that may end an assistant's turn."""
     return Template(tokenizer).ends
 
 
@@ -208,7 +301,7 @@ def _source(tokenizer: Tokenizer, tools: Any) -> str:
 
 
 def _parsed(value: Any) -> Any:
-    """What JSON text holds. Anything else stays as it is."""
+    """Parse JSON text. Anything else stays as it is."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(value) if isinstance(value, str) else value
     return value

@@ -7,16 +7,17 @@ character that does not come out names a text that the model never sees.
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.tokenizing import thoughts
 from flaxformer_lite.tokenizing.chat import Message, Template
 from flaxformer_lite.tokenizing.replies import Talk, Turn, counted_replies
 
 _WHOLE = ("arguments", "parameters")
 """Templates write these in their own words, so one counts as written if any of it is."""
-_BETWEEN_TAGS = re.compile(r"(<[^<>]*>)")
+_BETWEEN_TAGS = re.compile(r"(<\|channel>thought|<[^<>]*>|\[/?THINK\])")
 """A template may drop a part of a message, such as what stands between <think> and </think>."""
 
 
@@ -29,17 +30,29 @@ class Field(NamedTuple):
         return f"`{'.'.join(self.path)}`" + (f" of {self.role} messages" if self.role else "")
 
 
-def dropped_from_prompt(template: Template, messages: Sequence[Message], tools: Any) -> list[str]:
-    """What the prompt for a reply lacks, of prepared messages. Earlier thinking is dropped on purpose."""
-    missing = _missing(messages, tools, lambda *marked: template.write(*marked, reply=True))
-    thoughts = [Field("assistant", (name,)) for name in ("content", "reasoning_content", "thinking")]
-    return list(dict.fromkeys(str(field) for _, field in missing if field not in thoughts))
+class Dropped(NamedTuple):
+    essential: list[str]
+    """The fields without which a conversation means something else."""
+    phrases: list[str]
+    """A phrase for everything that is left out, including ids and other metadata."""
+    advice: str = ""
+
+    @property
+    def refusal(self) -> str:
+        return (
+            f"The model's chat template leaves out all or part of {', '.join(self.essential)}.{self.advice}"
+        )
+
+
+def dropped_from_prompt(template: Template, messages: Sequence[Message], tools: Any) -> Dropped:
+    """Find what the prompt for a reply lacks, of prepared messages."""
+    return _judged(_missing(messages, tools, lambda *marked: template.write(*marked, reply=True)), ())
 
 
 def dropped_in_training(
     template: Template, messages: Sequence[Message], *, tools: Any = None, first: int = 0
-) -> list[str]:
-    """A phrase for each thing that reaches none of the conversation's sequences."""
+) -> Dropped:
+    """Find what reaches none of a conversation's sequences, and what of a counted reply is not learnt."""
     replies = counted_replies(messages, first)
     used, counted = messages[: replies[-1] + 1], set(replies)
 
@@ -50,31 +63,48 @@ def dropped_in_training(
 
         return _missing(*template.prepared(used, tools), write)
 
-    if any(messages[place].get("tool_calls") for place in replies):
-        for place, (_, path) in missing(lambda turn: turn.reply):
-            if (
-                place in counted
-                and path[0] == "tool_calls"
-                and path[-1] in ("tool_calls", "name", "arguments")
-            ):
-                raise UserError(
-                    f"The model's chat template cannot write the tool_calls of message {place + 1}, so the "
-                    'call would not be learnt. Tune a model whose template can, or give it "weight": 0.'
-                )
-    phrases = []
-    if fields := sorted({str(field) for _, field in missing(lambda turn: turn.prompt + turn.reply)}):
-        phrases.append(f"the model's chat template leaves out all or part of {', '.join(fields)}")
+    found = missing(lambda turn: turn.prompt + turn.reply)
+    if any(messages[place].get("tool_calls") or has_reasoning(messages[place]) for place in replies):
+        # These may show in a later prompt, or after the end token, and still not be learnt.
+        found += [(i, f) for i, f in missing(lambda turn: turn.reply) if i in counted and _is_essential(f)]
+    dropped = _judged(found, counted)
     if len(used) < len(messages):
-        phrases.append("the messages after the last reply that counts are not used")
+        dropped.phrases.append("the messages after the last reply that counts are not used")
     if any(m["role"] != "assistant" and m.get("weight") for m in used):
-        phrases.append("only the assistant's messages are learnt, whatever the `weight` of the others")
-    return phrases
+        dropped.phrases.append(
+            "only the assistant's messages are learnt, whatever the `weight` of the others"
+        )
+    if dropped.essential and any(has_reasoning(messages[place]) for place in replies):
+        if switch := template.reasoning_switch:
+            return dropped._replace(advice=f" To learn the reasoning, set train.variables={switch}=true.")
+        if any(field.path[0] in thoughts.FIELDS for _, field in found):
+            return dropped._replace(advice=" Reasoning may go into `content`, between <think> and </think>.")
+    return dropped
+
+
+def has_reasoning(message: Message) -> bool:
+    inline, _ = thoughts.split_thought(message["content"])
+    return message["role"] == "assistant" and any([inline.strip(), *map(message.get, thoughts.FIELDS)])
+
+
+def _judged(missing: Sequence[tuple[int, Field]], counted: Collection[int]) -> Dropped:
+    """Sort the missing fields. Templates drop the reasoning of replies that are not `counted` on purpose."""
+    earlier = [Field("assistant", (name,)) for name in ("content", *thoughts.FIELDS)]
+    fields = sorted({field for place, field in missing if place in counted or field not in earlier})
+    phrase = f"the model's chat template leaves out all or part of {', '.join(map(str, fields))}"
+    return Dropped([str(field) for field in fields if _is_essential(field)], [phrase] if fields else [])
+
+
+def _is_essential(field: Field) -> bool:
+    if field.path[0] in ("tools", "tool_calls"):
+        return field.path[-1] in ("tools", "tool_calls", "name", "arguments")
+    return field.path[0] in ("content", *thoughts.FIELDS)
 
 
 def _missing(
     messages: Sequence[Message], tools: Any, write: Callable[[Sequence[Message], Any], str]
 ) -> list[tuple[int, Field]]:
-    """The fields that `write` drops, each with the place of its message."""
+    """List the fields that `write` drops, each with the place of its message."""
 
     def missing(marks: _Marks) -> list[tuple[int, Field]]:
         written = set(write(marks.messages, marks.tools))

@@ -2,13 +2,13 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from flaxformer_lite.errors import UserError, import_extra
-from flaxformer_lite.tokenizing.tokenizer import Tokenizer, fallback_byte
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer, checked_ids, fallback_byte
 
 _UNSEEN = [byte for byte in range(256) if not chr(byte).isprintable() or byte == 32]
 _BYTES = {chr(256 + _UNSEEN.index(byte) if byte in _UNSEEN else byte): byte for byte in range(256)}
@@ -112,6 +112,15 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return self._ready().decode(ids, skip_special_tokens=True)
+
+    def decode_written(self, ids: Iterable[int]) -> str:
+        if not self.chat_template():
+            return self.decode(ids)
+        silent = {self.start_id, *self.end_ids, *self.unused_ids}
+        kept = [
+            token for token in checked_ids(ids, self.size) if token not in silent or self._decode([token])
+        ]
+        return self._ready().decode(kept, skip_special_tokens=False)
 
     @functools.cached_property
     def markers(self) -> Mapping[str, int]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from flaxformer_lite.decoding.decoder import common_length
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.tokenizing import thoughts
 from flaxformer_lite.tokenizing.chat import Message, Template
 
 Counted = tuple[list[int], list[bool]]
@@ -33,7 +34,7 @@ class Turn(NamedTuple):
 
 
 def counted_replies(messages: Sequence[Message], first: int = 0) -> list[int]:
-    """The places of the assistant's messages from `first` on, less those whose `weight` is 0."""
+    """List the places of the assistant's messages from `first` on, less those whose `weight` is 0."""
     for number, message in enumerate(messages, 1):
         if message.get("weight", 1) not in (0, 1):
             raise UserError(f"message {number} has the weight {message['weight']!r}. It must be 0 or 1.")
@@ -46,7 +47,10 @@ def counted_replies(messages: Sequence[Message], first: int = 0) -> list[int]:
 def reply_sequences(
     template: Template, messages: Sequence[Message], *, tools: Any = None, first: int = 0, limit: int = 2**31
 ) -> list[Counted]:
-    """If the last reply needs more than `limit` places, only its sequence is made, to show how long it is."""
+    """Tokenize a conversation for training, with the replies from the message `first` on counted.
+
+    If the last reply needs more than `limit` places, only its sequence is made, to show how long it is.
+    """
     replies, talk = counted_replies(messages, first), Talk(template, *template.prepared(messages, tools))
     last = _encoded(template, [talk.turn(replies[-1])])
     if len(replies) == 1 or len(last[0][0]) - 1 > limit:
@@ -71,12 +75,12 @@ class Talk:
         self.template, self.messages, self.tools = template, list(messages), tools
 
     def turn(self, place: int) -> Turn:
-        """A reply with its whole prompt."""
+        """Return a reply with its whole prompt."""
         prompt = self._prompt(self.messages[:place])
         return Turn(place, prompt, *self._reply(self.messages[: place + 1], prompt))
 
     def chains(self, replies: Sequence[int]) -> list[list[Turn]]:
-        """The turns of each sequence.
+        """Group the turns into sequences.
 
         To write every prompt in full takes quadratic time. So what each turn adds is found in an excerpt, and
         the sum is checked against the last prompt in full. Only if that fails is each one written in full.
@@ -114,7 +118,23 @@ class Talk:
         return self.template.write(messages, self.tools, reply=True)
 
     def _reply(self, messages: list[Message], prompt: str) -> tuple[str, str]:
-        """The last message as the model must write it after `prompt`, and the marker that ends it."""
+        """Return the last message as the model must write it after `prompt`, and the marker that ends it."""
+        *earlier, last = messages
+        inline, answer = thoughts.split_thought(last["content"])
+        if thoughts.is_closed_by(prompt):  # No reasoning can follow, so it counts as dropped.
+            last = {name: x for name, x in last.items() if name not in thoughts.FIELDS}
+            last["content"] = answer.lstrip() if answer != last["content"] else answer
+        reply, end = self._rendered_reply([*earlier, last], prompt)
+        if tag := thoughts.opened_by(prompt):
+            reply = reply.lstrip().removeprefix(tag).lstrip() if reply.lstrip().startswith(tag) else reply
+            if (closing := thoughts.TAGS[tag]) not in reply:
+                # The template writes no reasoning in this reply, and the model must still close the block.
+                thought = inline if closing in last["content"] else ""
+                thought = next(filter(None, map(last.get, thoughts.FIELDS)), thought)
+                reply = str(thought).lstrip() + closing + reply
+        return reply, end
+
+    def _rendered_reply(self, messages: list[Message], prompt: str) -> tuple[str, str]:
         if (whole := self.template.write(messages, self.tools)).startswith(prompt):
             return self._until_end(whole[len(prompt) :])
         # The template has rewritten something, so compare only what follows the message before the reply.
@@ -130,12 +150,7 @@ class Talk:
         if whole.startswith(prompt):
             return self._until_end(whole[len(prompt) :])
         asked, written = (re.findall(r"<[^<>]*>|\w+|.", text, re.DOTALL) for text in (prompt, whole))
-        same = common_length(asked, written)
-        reply, end = self._until_end("".join(written[same:]))
-        if (opened := "".join(asked[same:]).strip()) and not last.get("tool_calls"):
-            # The prompt opens something, such as <think>, that the template drops from a finished reply.
-            reply = last["content"].lstrip().removeprefix(opened).lstrip()
-        return reply, end
+        return self._until_end("".join(written[common_length(asked, written) :]))
 
     def _until_end(self, text: str) -> tuple[str, str]:
         ids = self.template.tokenizer.markers
@@ -171,7 +186,7 @@ def _encoded(template: Template, turns: Sequence[Turn]) -> list[Counted]:
 
 
 def _continuation(template: Template, text: str) -> list[int]:
-    """The ids of text that follows other text. Alone, some tokenizers would put a space before it."""
+    """Encode text that follows other text. Alone, some tokenizers would put a space before it."""
     for before in "\n0.a":
         lead, whole = template.encode(before), template.encode(before + text)
         if lead and whole[: len(lead)] == lead:

@@ -69,6 +69,10 @@ class Tokenizer(abc.ABC):
         """The text of `ids`. Start, end and padding tokens have none."""
         return self._decode(checked_ids(ids, self.size))
 
+    def decode_written(self, ids: Iterable[int]) -> str:
+        """Decode what a model wrote. A chat model's special tokens for reasoning and calls are kept."""
+        return self.decode(ids)
+
     def source_ids(self, text: str) -> list[int]:
         """What an encoder reads."""
         return [*self.encode(text), *self.end_ids[:1]]
@@ -221,21 +225,22 @@ def stream_text(
     A token's text can depend on the one before (a space) or after (half a character), so a few are
     decoded again each time, and an unfinished character is held back.
     """
+    decode = tokenizer.decode_written
 
     def tail(ids: Sequence[int]) -> list[int]:
         tails = [list(ids[-length:]) for length in range(8, 12)]
-        return next((ids for ids in tails if not tokenizer.decode(ids).startswith("\ufffd")), tails[0])
+        return next((ids for ids in tails if not decode(ids).startswith("\ufffd")), tails[0])
 
     window = tail(prompt)
-    shown, text = len(tokenizer.decode(window)), ""
+    shown, text = len(decode(window)), ""
     for burst in bursts:
         window += burst
-        text = tokenizer.decode(window)
+        text = decode(window)
         if len(whole := text.rstrip("\ufffd")) > shown:
             yield whole[shown:]
             shown = len(whole)
         if shown == len(text) and len(window) > 64:
             window = tail(window)
-            shown, text = len(tokenizer.decode(window)), ""
+            shown, text = len(decode(window)), ""
     if text[shown:]:
         yield text[shown:]

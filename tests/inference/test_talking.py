@@ -1,6 +1,7 @@
 """A template's variables, replies that are cut, and what a long conversation costs."""
 
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import flaxformer_lite as fl
 from flaxformer_lite.decoding import generate
+from flaxformer_lite.inference import generation
 from flaxformer_lite.inference.model import chat_of, decoder_of
 from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.tokenizing.chat import Template, render
@@ -37,6 +39,21 @@ def prompts(monkeypatch):
     return found
 
 
+def dictate(monkeypatch, ids):
+    """Make every model write these ids, whose last is its end token. Returns the prompts that it reads."""
+    prompts = []
+
+    def write(decoder, draws, *_, **__):
+        for draw in draws:
+            prompts.append(list(draw.prompt))
+            draw.ids, draw.finished = list(ids), True
+        yield
+
+    for module in ("inference.generation", "tasks.sampling"):
+        monkeypatch.setattr(f"flaxformer_lite.{module}.write_draws", write)
+    return prompts
+
+
 def test_variables_reach_the_template_and_stay_text(prompts, invoke, monkeypatch):
     model = talker(THINKING)
     monkeypatch.setattr("flaxformer_lite.cli.chat.load", lambda *_: model)
@@ -64,12 +81,41 @@ def test_a_variable_without_effect_is_refused(variables, message):
         talker(THINKING).chat(talk("a"), variables=variables)
 
 
-def test_what_the_template_drops_is_said_once(prompts, caplog):
+def test_a_prompt_that_loses_text_is_refused_and_lost_metadata_is_said_once(prompts, caplog):
     model = talker("no system")
-    for _ in range(2):
+    with pytest.raises(fl.UserError, match=r"`tools.function.name`, `content` of system messages"):
         model.chat(talk("a", system="S"), tools=TOOLS)
+    with pytest.raises(fl.UserError, match=r"cannot be scored whole.*`content` of system messages"):
+        model.score([talk("a", "b", system="S")])
+    for _ in range(2):
+        model.chat([talk("a")[0] | {"name": "Al"}])
     [said] = caplog.messages
-    assert "`content` of system messages" in said and "`tools.function.name`" in said
+    assert "`name` of user messages" in said
+
+
+@pytest.mark.parametrize(
+    ("advice", "given", "expected"),
+    [
+        ({"do_sample": True, "top_p": 0.9}, {}, (50, 0.9)),
+        ({"top_p": 0.9}, {}, (50, 0.9)),
+        ({"do_sample": True, "top_k": 0}, {}, (None, None)),
+        ({"top_p": 0.9}, {"top_k": 0, "top_p": 1}, (None, None)),
+        ({}, {}, (None, None)),
+    ],
+)
+def test_top_k_is_transformers_where_a_model_samples_and_names_none(
+    advice, given, expected, monkeypatch, invoke
+):
+    model, samplers = talker(), []
+    files = {"generation_config.json": json.dumps(advice).encode()}
+    model = dataclasses.replace(model, tokenizer=model.tokenizer.with_files(files))
+    monkeypatch.setattr("flaxformer_lite.cli.generate.load", lambda *_: model)
+    monkeypatch.setattr(generation, "write_draws", lambda *given, **_: samplers.append(given[2]) or ())
+    model.chat(talk("a"), temperature=1, **given)
+    model.generate(["a"], **given)
+    for more in ([], ["--json"]):
+        invoke("generate", "-", "--prompt", "a", *more, *(f"--top-{k[-1]}={x}" for k, x in given.items()))
+    assert [(sampler.top_k, sampler.top_p) for sampler in samplers] == [expected] * 4
 
 
 def test_a_reply_that_is_cut_says_why_and_one_that_ends_says_nothing(caplog):

@@ -40,6 +40,7 @@ OTHER = dict(
         label_smoothing=0.3, consistency=0.5, loss_chunk=4, dpo_beta=0.7, only=["*norm"],
         temperature=0.5, max_tokens=3, chat=True, group_size=2, kl=0.3, reward_weights=[2.0],
         teacher_weight=0.9, teacher_dtype="int8", mask_rate=0.4, span_length=1.0,
+        variables="enable_thinking=true",
     ),
     optimizer=dict(
         kind="adamw", learning_rate=0.3, adam_learning_rate=0.2, momentum=0.5, beta1=0.5, beta2=0.5,
@@ -54,6 +55,7 @@ OTHER = {f"{section}.{name}": value for section, values in OTHER.items() for nam
 # These name files and code, or act around the step. Tests of their own show their effect, or the data's.
 ELSEWHERE = ("data.", "init", "teacher", "preset", "tokenizer.path", "train.flops", "train.keep_every")
 ELSEWHERE += ("train.log_every", "train.checkpoint_every", "train.tensorboard", "train.wandb")
+ELSEWHERE += ("train.allow_dropped",)
 ELSEWHERE += ("train.profile", "parallel.cpu_devices", "parallel.distributed", "parallel.coordinator")
 
 SHAPE = TINY | {"model.layers": 2, "model.tie_output": False, "model.scale_embeddings": False}

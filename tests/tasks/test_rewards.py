@@ -1,7 +1,10 @@
 """Learning from rewards, checked on a policy that is small enough to enumerate."""
 
+import asyncio
+import concurrent.futures
 import itertools
 import json
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +13,18 @@ import optax
 import pytest
 
 import flaxformer_lite as fl
+from flaxformer_lite.recipes.completing import complete
 from flaxformer_lite.recipes.request import make_request
+from flaxformer_lite.recipes.resolving import resolve
 from flaxformer_lite.runs.plan import plan_training
 from flaxformer_lite.storage.directory import RunDirectory
-from flaxformer_lite.tasks.answers import is_right
+from flaxformer_lite.tasks.answers import is_right, needs_math_verify
+from flaxformer_lite.tasks.facts import Step
 from flaxformer_lite.tokenizing.chat import render, with_template
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from tests import reference
 from tests.helpers import assert_close, assert_identical, metrics, random_params, sets
+from tests.inference.test_talking import dictate, talker
 
 CONFIG = fl.ModelConfig(vocab_size=260, width=8, heads=2, layers=1, context=64, ff_width=8, output_bias=True)
 A, B, END = 97, 98, 256
@@ -172,10 +179,8 @@ def test_a_failing_reward_is_named_and_the_saved_run_resumes_bit_for_bit(at, onc
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
-        (
-            lambda prompts: [float("nan") if p == "3:" else 1 for p in prompts],
-            "returned nan for the prompt '3:'",
-        ),
+        (lambda prompts: [np.inf if p == "3:" else 1 for p in prompts], "returned inf for the prompt '3:'"),
+        (lambda prompts: [None] * len(prompts), "None or NaN for every reply"),
         (
             lambda prompts: [1 / (p != "5:") for p in prompts],
             "raised ZeroDivisionError .* for the prompt '5:'",
@@ -245,10 +250,112 @@ def test_several_rewards_get_what_trl_gives_and_pass_at_k_counts_subsets():
         ("Paris, or Rome", "Paris", False),
         ("<answer> Rome </answer> and so on", "Rome", True),
         ("", "0", False),
+        ("\\boxed{3 \\frac{2}{7}}", "3\\frac{2}{7}", True),
+        ("\\boxed{1\\frac{1}{2}}", "1.5", True),
+        ("\\boxed{1\\frac{1}{2}}", "5.5", False),
+        ("\\boxed{\\frac{32}{7}}", "3\\frac{2}{7}", False),
+        ("\\boxed{35}", "35^\\circ", True),
+        ("\\boxed{35^\\circ}", "35", True),
+        ("\\boxed{64}", "64\\text{ square units}", True),
+        ("\\boxed{(1,2)}", "(1, 2)", True),
+        ("\\boxed{5x}", "5", False),
+        ("\\boxed{x<5}", "5", False),
+        ("<think>perhaps \\boxed{5}</think>The answer is 7.", "7", True),
+        ("2.5e3", "3", False),
+        ("2.5e3", "2500", True),
+        ("10^3", "3", False),
+        ("1 000", "1000", True),
+        ("–5", "5", False),
+        ("–5", "-5", True),
+        ("\\boxed{4\\ \\text{apples}}", "4", True),
+        ("0.00001", "1e-05", True),
+        ("red\ngreen", "red\ngreen", True),
+        ("<think>It may be 7", "7", False),
+        ("<|channel>thought\n\\boxed{5}<channel|>7", "7", True),
+        ("It is 5x", "5", False),
+        ("It is 5cm, or so.", "5", True),
+        ("So it is 2\\sqrt{2}.", "2", False),
+        ("So it is \\sqrt{8}.", "2\\sqrt2", True),
+        ("She needs $\\frac{3}{4}$ of a cup.", "0.75", True),
+        ("The point is (1, 2).", "(1,2)", True),
+        ("\\boxed{1 + x}", "x+1", True),
+        ("\\boxed{\\frac{\\sqrt{2^{2^{1}}}}{4}}", "0.5", True),
+        ("\\boxed{50\\%}", "50%", True),
+        ("eat", "tea", False),
+        ("3, 2, 1", "1,2,3", False),
+        ("1, 2, 3", "1,2,3", True),
+        ("2:30", "1:15", False),
     ],
 )
 def test_the_final_answer(reply, expected, is_it):
     assert is_right(reply, expected) == is_it
+
+
+def test_formulas_are_compared_in_any_thread():
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(is_right, ["\\boxed{2^5}", "\\boxed{2^6}"], [32, 32])) == [True, False]
+
+
+def test_without_math_verify_formulas_are_refused_and_plain_answers_are_not(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+
+    def data(answer):
+        return [{"prompt": f"{n}", "answer": answer} for n in range(4)]
+
+    for plain in ("1e-05", "$1,000", "Route 66", "(B)", "2024-01-05", "well-known", "\\text{Al}", "C++"):
+        assert not needs_math_verify(plain)
+    with pytest.raises(fl.UserError, match=r"is the formula.*extra 'math'"):
+        train(tmp_path, data=data("\\frac{1}{2}"), reward="answer", dry_run=True)
+    assert is_right("\\boxed{\\frac{1}{2}}", 0.5) is None and is_right("\\boxed{\\$1{,}000}", 1000)
+    dictate(monkeypatch, [*b"\\boxed{2^3}", END])
+    with pytest.raises(fl.UserError, match=r"A reply gives its answer as a formula.*extra 'math'"):
+        fl.evaluate(policy(), data=data(8), reward="answer")
+
+
+def test_a_reply_that_stops_within_its_reasoning_has_no_answer(monkeypatch):
+    for text, expected in ((b"7", 0), (b"5</think>7", 1)):
+        dictate(monkeypatch, [*text, END])
+        data = [{"question": "q", "answer": 7}]
+        assert fl.evaluate(talker("opens a thought"), data=data, reward="answer")["reward"] == expected
+
+
+@pytest.mark.parametrize("missing", [None, float("nan")])
+def test_a_reply_that_nothing_scores_is_left_out_of_its_group(missing, monkeypatch):
+    dictate(monkeypatch, [A, END])
+    request = make_request(
+        SHORT, files={"data": PROMPTS}, init=policy(), reward=lambda: [-1, -2, -3, missing]
+    )
+    spec = complete(resolve(request))
+    rows = spec.train_rows.take(np.arange(4)) | {"rows": np.arange(4)}
+    batch = spec.task.batch(rows, Step(0, 0, True, make_model=lambda _: policy()))
+    assert batch["_advantages"].tolist() == [-1 + 2.5, -2 + 2, -3 + 1.5, 0]
+    assert batch["weights"].ravel().tolist() == [1, 1, 1, 0]
+
+
+SEMAPHORE = asyncio.Semaphore(1)
+
+
+def test_an_asynchronous_reward_keeps_its_event_loop(monkeypatch):
+    async def one():
+        async with SEMAPHORE:  # It joins a loop only when someone has to wait.
+            return await asyncio.sleep(0, 1.0)
+
+    async def reward(completions):
+        return await asyncio.gather(*(one() for _ in completions))
+
+    dictate(monkeypatch, [A, END])
+    assert [fl.evaluate(policy(), data=PROMPTS, reward=reward)["reward"] for _ in range(3)] == [1] * 3
+
+
+def test_a_tables_column_of_numbers_reaches_a_reward_as_from_json(tmp_path, monkeypatch):
+    (table := tmp_path / "a.csv").write_text("prompt,Count,share,code\n1,2,0.5,007\n2,-3,,12\n")
+    seen = {}
+    dictate(monkeypatch, [A, END])
+    fl.evaluate(
+        policy(), data=table, reward=lambda **given: seen.update(given) or [0] * len(given["prompts"])
+    )
+    found = [seen[name][::8] for name in ("prompts", "Count", "share", "code")]
+    assert found == [["1", "2"], [2, -3], [0.5, None], ["007", "12"]]
 
 
 @pytest.mark.slow
@@ -294,7 +401,11 @@ def test_the_command_shows_the_reward_and_warns_when_nothing_can_be_learnt(tmp_p
         ({"train.max_tokens": 64}, {}, "Every prompt in data= is too long"),
         ({"train.reward_weights": [1, 2]}, {}, "2 number.* 1 reward"),
         ({"train.teacher_weight": 0.3}, {}, "has no effect on the task reward"),
-        ({}, dict(data=[{"prompt": "a", "answer": ""}] * 3, reward="answer"), "the answer to 'a' is ''"),
+        (
+            {},
+            dict(data=[{"prompt": a, "answer": ""} for a in "abc"], reward="answer"),
+            "the answer to '.' is ''",
+        ),
         ({}, dict(data=[{"a": "b"}] * 3), "no field of prompts"),
     ],
 )

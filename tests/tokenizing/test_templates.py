@@ -42,6 +42,10 @@ TEMPLATES = {
     ),
     "forgets thoughts": turns("{{ m.content if loop.last or m.role != 'assistant' else " + ANSWER + " }}"),
     "opens a thought": turns("{{ " + ANSWER + " }}", "assistant:<think>\n"),
+    "switches thoughts": turns(
+        "{{ '<think>' ~ m.reasoning ~ '</think>' if m.role == 'assistant' }}{{ m.content }}",
+        "assistant:<think>{{ '</think>' if not enable_thinking }}",
+    ),
     "numbers turns": turns("{{ loop.index if m.role == 'user' }}{{ m.content }}"),
     "calls": calling("{{ c.function.arguments | tojson }}"),
     "calls as text": calling("{{ '' + c.function.arguments }}"),
@@ -74,10 +78,10 @@ def call(arguments='{"lamp": 0}', **more):
     return {"role": "assistant", "content": "", "tool_calls": calls, **more}
 
 
-def learnt(tokenizer, messages, **options):
+def learnt(tokenizer, messages, variables=None, **options):
     """The ids before each stretch that counts and the stretch's own, shortest prompt first."""
     found = []
-    for ids, counted in reply_sequences(Template(tokenizer), messages, **options):
+    for ids, counted in reply_sequences(Template(tokenizer).given(variables), messages, **options):
         edges = [
             i for i, (a, b) in enumerate(zip([False, *counted], [*counted, False], strict=True)) if a != b
         ]
@@ -103,7 +107,7 @@ def test_each_reply_follows_the_prompt_that_talking_gives_it(name, written, is_s
         for n in range(count)
     ]
     assert len(reply_sequences(Template(tokenizer), messages)) == (1 if is_shared else count)
-    assert dropped_in_training(Template(tokenizer), messages) == []
+    assert not dropped_in_training(Template(tokenizer), messages).phrases
 
 
 def test_only_the_reply_that_is_rewritten_parts_the_sequence():
@@ -146,21 +150,33 @@ def test_a_calls_arguments_are_encoded_once(name, arguments):
     assert reply == [*'dim{"lamp": "é</s>"}'.encode(), 256]
 
 
-def test_a_call_that_cannot_be_written_is_refused_unless_it_does_not_count():
-    template = Template(templated("no tools"))
-    with pytest.raises(fl.UserError, match="cannot write the tool_calls of message 2"):
-        dropped_in_training(template, [*talk("Dim it."), call()], tools=TOOLS)
-    too_late = Template(templated(turns("{{ m.content }}</s>{{ m.tool_calls }}")))
-    with pytest.raises(fl.UserError, match="cannot write the tool_calls of message 2"):
-        dropped_in_training(too_late, [*talk("Dim it."), call(), *talk("And?", "Done.")])
-    said = " ".join(
-        dropped_in_training(template, [*talk("Dim it."), call(weight=0), *talk("And?", "Done.")], tools=TOOLS)
+def test_a_call_that_is_not_written_is_essential_and_an_id_is_not():
+    def dropped(name, messages, **options):
+        return dropped_in_training(Template(templated(name)), messages, **options)
+
+    lost = "`tool_calls.function.name` of assistant messages"
+    assert {lost, "`tools.function.name`"} < {
+        *dropped("no tools", [*talk("Dim it."), call()], tools=TOOLS)[0]
+    }
+    too_late = turns("{{ m.content }}</s>{{ m.tool_calls }}")
+    assert lost in dropped(too_late, [*talk("Dim it."), call(), *talk("And?", "Done.")]).essential
+    assert not dropped("plain", [*talk("Dim it."), call()], tools=TOOLS).phrases
+    assert dropped("checks ids", [*talk("Dim it."), call(name="Al")])[:2] == (
+        [],
+        ["the model's chat template leaves out all or part of `name` of assistant messages"],
     )
-    assert "`tool_calls.function.name` of assistant" in said and "`tools.function.name`" in said
-    assert dropped_in_training(Template(templated("plain")), [*talk("Dim it."), call()], tools=TOOLS) == []
-    assert dropped_in_training(Template(templated("checks ids")), [*talk("Dim it."), call(name="Al")]) == [
-        "the model's chat template leaves out all or part of `name` of assistant messages"
-    ]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [{"content": "<think>T</think>A"}, {"reasoning_content": "T"}, {"thinking": "T", "reasoning": "T"}],
+)
+@pytest.mark.parametrize("name", ["opens a thought", "switches thoughts"])
+def test_reasoning_is_learnt_in_one_closed_block_wherever_the_data_has_it(name, reply):
+    tokenizer, variables = templated(name), {"enable_thinking": True}
+    [(_, ids)] = learnt(tokenizer, [*talk("Q"), {"role": "assistant", "content": "A"} | reply], variables)
+    [(_, plain)] = learnt(tokenizer, talk("Q", "A"), variables)
+    assert (ids, plain) == ([*b"T</think>A", 256], [*b"</think>A", 256])
 
 
 def test_a_template_without_an_end_token_is_refused():
@@ -199,17 +215,19 @@ def test_changing_any_text_changes_the_tokens_or_is_named(name, example):
     try:
         before, _ = reply_sequences(template, **example), dropped_in_training(template, **example)
     except fl.UserError as error:
-        assert "tool_calls" in str(error) or "weight" in str(error)
+        assert "weight" in str(error)
         return
     for *path, key in texts_in(example):
         changed = copy.deepcopy(example)
         holder = functools.reduce(lambda value, step: value[step], path, changed)
         holder[key] = "z" + holder[key]
         if reply_sequences(template, **changed) == before:
-            said = " ".join(dropped_in_training(template, **changed))
+            said = " ".join(dropped_in_training(template, **changed).phrases)
             field = "tools" if path[0] == "tools" else [*path, key][2]
             later = changed["messages"][path[1] :] if path[0] == "messages" else talk("a", "b")
             is_after = not any(m["role"] == "assistant" and m.get("weight", 1) for m in later)
+            if later[0]["role"] == "assistant" and later[0].get("weight") == 0 and field == "content":
+                continue  # Templates drop the reasoning of earlier replies on purpose.
             assert ("after the last reply" if is_after else f"`{field}") in said, (path, key)
 
 

@@ -35,22 +35,21 @@ def test_a_call_is_written_as_transformers_writes_its_object_or_is_refused(token
         [*talk("Dim it."), call({"lamp": 0})], chat_template=source, tokenize=False
     )
     assert theirs.decode(prompt + reply) == expected
-    with pytest.raises(fl.UserError, match="cannot write the tool_calls"):
+    with pytest.raises(fl.UserError, match=r"tool_calls.function.name"):
         rows_of([{"messages": [*talk("Dim it."), call()], "tools": TOOLS}], ours)
 
 
 def test_a_resumed_run_keeps_its_date_and_its_export_stops_where_turns_end(base, tmp_path, monkeypatch):  # noqa: F811
-    records = [{"messages": talk("a", "b")}] * 2
+    records = [{"messages": talk(question, "b")} for question in "ac"]
     for steps in (1, 2):
         set_year(monkeypatch, 2000 + steps)
         settings = {
             "train.steps": steps,
             "train.batch_size": 1,
             "parallel.strategy": "single",
-            "lora.rank": 1,
         }
         tuned = fl.train(settings, init=base, data=records, out=tmp_path / "run", progress=False)
-    ids, _ = rows_of(records, tuned.tokenizer).sequences.read(0, 0)
+    ids = rows_of(records, tuned.tokenizer).store.read(0)["tokens"]
     assert tuned.tokenizer.decode(ids).startswith("2001-02-03")
     fl.export(tuned, out=tmp_path / "out")
     assert hf.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [256, 257]
