@@ -32,10 +32,13 @@ logger = logging.getLogger(__name__)
 CONFIG, WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 _UNDERSTOOD = (
     "peft_type task_type base_model_name_or_path r lora_alpha use_rslora target_modules exclude_modules "
-    "layers_pattern "
-    "layers_to_transform fan_in_fan_out lora_dropout inference_mode auto_mapping peft_version megatron_core "
-    "qalora_group_size revision"
+    "layers_pattern layers_to_transform fan_in_fan_out lora_dropout inference_mode auto_mapping peft_version "
+    "megatron_core qalora_group_size revision modules_to_save trainable_token_indices ensure_weight_tying"
 )
+_WRAPPERS = re.compile(r"\b(token_adapter|base_layer|modules_to_save)\.")
+_LINEAR, _EMBEDDING = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
+_ROWS = "trainable_tokens_delta"
+"""Despite their name, these rows replace those of the table."""
 
 Factors = tuple[Float[np.ndarray, "rank inputs"], Float[np.ndarray, "outputs rank"]]
 """PEFT's A and B. A weight changes by a multiple of BA."""
@@ -63,10 +66,15 @@ def open_pretrained(name: str) -> Pretrained:
 
 
 class _Adapted(Pretrained):
-    """Each adapter is merged into its tensor as that is read."""
+    """A model with a PEFT adapter, which is merged into each tensor as that is read.
+
+    Besides LoRA's factors, an adapter may hold whole tensors, and rows of the tables of tokens.
+    """
 
     def __init__(self, own: Repository) -> None:
-        self.own, options = own, own.json(CONFIG)
+        self.own, self.options = own, (options := own.json(CONFIG))
+        self.names: dict[str, str] = {}
+        self._is_untied = False
         usual: dict[str, Any] = dict(peft_type=["LORA"], bias=["none"], init_lora_weights=[True, "gaussian"])
         for name, value in options.items():
             if value and (value not in usual[name] if name in usual else name not in _UNDERSTOOD.split()):
@@ -91,45 +99,112 @@ class _Adapted(Pretrained):
         except UserError as error:
             raise UserError(f"The adapter {own.name} is for {base}, as its {CONFIG} says. {error}") from error
         kept = [name for name in stored if not self._is_left_out(name.removeprefix(_PREFIX))]
-        self.names = {unwrapped(name.removeprefix(_PREFIX)): name for name in kept}
         if len(kept) < len(stored):
             logger.warning(f"What the adapter {own.name} changes in the towers of {base} is left out too.")
-        links = [
-            link
-            for link in self.family.all_links(self.config)
-            if link.ours[0].endswith((".kernel", "output"))
-        ]
-        self.targets = [name for link in links for name in link.names(self.config) if self._halves(name)]
-        places = {half for name in self.targets for half in self._halves(name)}
-        if strays := sorted(set(kept) - places):
+        self.names = {
+            unwrapped(_WRAPPERS.sub("", name.removeprefix(_PREFIX))): name
+            for name in kept
+            if ".original_module." not in name
+        }
+        self._fit_tables()
+        links = self.family.all_links(self.config)
+        linear = [link for link in links if link.ours[0].endswith((".kernel", "output"))]
+        self.targets = [name for link in linear for name in link.names(self.config) if self._halves(name)]
+        whole = [name for link in links for name in link.names(self.config)]
+        places = {self._key(name, leaf) for name in self.targets for leaf in _LINEAR}
+        self.holds_more = self.names.keys() != places
+        places |= set(map(self._key, whole)) | set(self._table_keys())
+        if strays := sorted(self.names[key] for key in self.names.keys() - places):
+            raise UserError(f"The adapter {own.name} has {strays[0]}, for which {base} has no place.")
+
+    @property
+    def _table(self) -> str:
+        return str(self.family.links(self.config)[0].theirs)
+
+    def _table_keys(self) -> list[str]:
+        leaves = {self._table: _EMBEDDING, self.family.head: _LINEAR}
+        keys = (self._key(name, leaf) for name in leaves for leaf in ("weight", _ROWS, *leaves[name]))
+        return list(filter(None, keys))
+
+    def _fit_tables(self) -> None:
+        """Take the size of the vocabulary from the adapter, and untie tables that it makes differ."""
+        if not self._table_keys():
+            return
+        if self.config.layers and self.config.encoder_layers and self._is_copied(self._table):
             raise UserError(
-                f"The adapter {own.name} has {strays[0]}, which is not LoRA on a linear layer of {base}."
+                f"The adapter {self.own.name} has the shared embeddings in modules_to_save, which is not "
+                "implemented. Merge it in PEFT, with merge_and_unload."
             )
+        table, config = self.tensor(self._table), self.config
+        head = self.tensor(self.family.head) if config.layers or config.masked_head else table
+        if len(head) != len(table):
+            raise UserError(
+                f"The adapter {self.own.name} has embeddings for {len(table):,} tokens and outputs for "
+                f"{len(head):,}. Train it in PEFT with both tables in modules_to_save."
+            )
+        self._is_untied = config.tie_output and not np.array_equal(table, head)
+        self.config = dataclasses.replace(
+            config, vocab_size=len(table), tie_output=config.tie_output and not self._is_untied
+        )
+
+    def _is_copied(self, name: str) -> bool:
+        """PEFT trains a copy of each of `modules_to_save`, which no other module shares."""
+        return name.removesuffix(".weight").endswith(tuple(self.options.get("modules_to_save") or ()))
+
+    def _key(self, name: str, leaf: str = "weight") -> str | None:
+        """Find the adapter's own version of a tensor, or another `leaf` of the same module."""
+        name = re.sub("weight$", leaf, name) if name.endswith("weight") or leaf == "weight" else ""
+        return next(filter(self.names.get, (name, name.removeprefix(self.family.optional_prefix))), None)
+
+    def _own(self, key: str) -> np.ndarray:
+        return read_tensor(self.path, self.names.get(key, _PREFIX + key)).astype(np.float32)
+
+    def _place(self, name: str) -> str | None:
+        return super()._place(name) or (name if self._is_untied and name == self.family.head else None)
 
     def _halves(self, name: str) -> list[str]:
-        stems = (
-            name.removesuffix("weight"),
-            name.removesuffix("weight").removeprefix(self.family.optional_prefix),
-        )
-        stem = next((stem for stem in stems if f"{stem}lora_A.weight" in self.names), None)
-        halves = [f"{stem}lora_{half}.weight" for half in "AB"] if stem else []
-        return [self.names.get(half, _PREFIX + half) for half in halves]
+        for a, b in (_LINEAR, _EMBEDDING):
+            if key := self._key(name, a):
+                return [key, key.removesuffix(a) + b]
+        return []
 
     def factors(self, name: str) -> Factors:
-        a, b = (read_tensor(self.path, half).astype(np.float32) for half in self._halves(name))
+        a, b = map(self._own, self._halves(name))
         return a, b
 
     def tensor(self, name: str) -> np.ndarray:
-        weight = super().tensor(name)
+        if not self.names:  # The base is being opened.
+            return super().tensor(name)
+        is_tied = name == self.family.head and (self.config.tie_output or self._is_untied)
+        shared = [self._table] if is_tied and not self._is_copied(self._table) else []
+        key = next(filter(None, map(self._key, [name, *shared])), None)
+        weight = self._own(key) if key else super().tensor(self._table if is_tied else name)
+        if has_rows := next((each for each in (name, *shared) if self._key(each, _ROWS)), None):
+            weight = self._with_rows(weight, has_rows)
         if not self._halves(name):
             return weight
         a, b = self.factors(name)
-        flipped = (
-            self.family.name == "GPT-2" and name != self.family.head
-        )  # Its weights are [inputs, outputs].
+        # An embedding is [inputs, outputs], and so are GPT-2's other weights.
+        flipped = name != self.family.head and (self.family.name == "GPT-2" or name == self._table)
         if len(a) != b.shape[1] or (len(b), a.shape[1])[:: -1 if flipped else 1] != weight.shape:
             raise UserError(f"The adapter {self.own.name} does not fit {name} in {self.name}.")
         return weight.astype(np.float32) + self.scale * ((b @ a).T if flipped else b @ a)
+
+    def _with_rows(self, table: np.ndarray, name: str) -> np.ndarray:
+        """Put in the rows of `trainable_token_indices`, which may lie past the end of the table."""
+        rows, ids = self._own(str(self._key(name, _ROWS))), self.options.get("trainable_token_indices") or []
+        if isinstance(ids, dict):  # A tied head follows the embeddings, unless it has an entry.
+            names = [each.removesuffix(".weight") for each in (name, self._table)]
+            ids = next((ids[module] for each in names for module in ids if each.endswith(module)), [])
+        size = len(table) + len({token for token in ids if token >= len(table)})
+        if rows.shape != (len(ids), table.shape[1]) or not all(0 <= token < size for token in ids):
+            raise UserError(
+                f"trainable_token_indices of the adapter {self.own.name} do not fit {name} in {self.name}. "
+                "Save it in PEFT with save_embedding_layers=True."
+            )
+        table = np.pad(table.astype(np.float32), ((0, size - len(table)), (0, 0)))
+        table[ids] = rows
+        return table
 
     def fingerprint(self) -> str:
         return f"{super().fingerprint()} + {self.scale:g} {file_digest(self.path)}"
@@ -164,6 +239,11 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
         )
         factors[str(link.theirs)] = [(a.T, b.T if family.name == "GPT-2" else link.to_theirs(b))]
     if isinstance(base := _open_base(adapter, trained_config, tokenizer), _Adapted):
+        if base.holds_more:
+            raise UserError(
+                f"This run began from {adapter.base}, which holds tokens or whole layers beside its LoRA "
+                "factors. Export the whole model."
+            )
         for name in base.targets:
             a, b = base.factors(name)
             factors.setdefault(name, []).append((a, b * (base.scale / scale)))

@@ -15,6 +15,10 @@ from flaxformer_lite.tokenizing.sentencepiece import SPACE_MARK, SentencePieceTo
 from flaxformer_lite.tokenizing.tokenizer import TEMPLATE_FILE, Tokenizer
 
 _PROBE = "The 12 cats' café:\n\n  ran, and the dog said no."
+_QWENS_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
 
 
 def tokenizer_files(
@@ -86,6 +90,17 @@ def tokenizer_files(
         "tokenizer.json": content.encode(),
         "tokenizer_config.json": json.dumps(options, indent=2).encode(),
     }
+
+
+def has_qwens_rules(files: Mapping[str, bytes]) -> bool:
+    """Return whether tokenizer.json normalizes and splits text as transformers' Qwen2Tokenizer does."""
+    description = json.loads(files["tokenizer.json"])
+    steps = (description.get("pre_tokenizer") or {}).get("pretokenizers", ())
+    rules = [step.get("pattern", step["type"]) for step in steps]
+    return description.get("normalizer") == {"type": "NFC"} and rules == [
+        {"Regex": _QWENS_WORDS},
+        "ByteLevel",
+    ]
 
 
 def without_paths(options: Mapping[str, Any]) -> Json:

@@ -42,6 +42,7 @@ def read_tokenizer(repository: Repository, family: Family, settings: Json, confi
 
     files = {"special_ids.json": json.dumps(special).encode()}
     kept = (*_SAMPLING, *(_SEARCH if family.steers_search else ()))
+    kept += ("prefix", "split_sentences") if given else ()  # Our own, which an export holds.
     if config.mel_bins and given and not given.keys() & {"language", "task"}:
         given = {"forced_decoder_ids": settings.get("forced_decoder_ids")} | given  # As in transformers.
     if advice := {
@@ -98,9 +99,10 @@ def adapted_tokenizer(base: Tokenizer, adapter: Repository) -> Tokenizer:
         files[TEMPLATE_FILE] = template.read_bytes()
     if not own or not isinstance(base, HuggingFaceTokenizer):
         return base.with_files(files)
+    options = json.loads(files.get("tokenizer_config.json", b"{}"))
     if path := adapter.file("tokenizer.json"):
         files["tokenizer.json"] = path.read_bytes()
-    options = json.loads(files.get("tokenizer_config.json", b"{}"))
+        options.pop("added_tokens_decoder", None)  # It would hide the tokens that the adapter adds.
     if not own.get("chat_template"):
         own.pop("chat_template", None)
     files["tokenizer_config.json"] = json.dumps(options | own).encode()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,13 @@ from flaxformer_lite.errors import UserError, import_extra
 from flaxformer_lite.layers.parameters import Params, flatten
 from flaxformer_lite.model.config import EXECUTION_FIELDS, ModelConfig
 from flaxformer_lite.model.specs import model_specs
-from flaxformer_lite.pretrained.families import FAMILIES
+from flaxformer_lite.pretrained.families import FAMILIES, LLAMA, QWEN2
 from flaxformer_lite.pretrained.families.hybrids.layer_types import with_mixers_resolved
 from flaxformer_lite.pretrained.family import Family, Link
 from flaxformer_lite.pretrained.pooling import pooling_files
-from flaxformer_lite.pretrained.tokenizer_export import tokenizer_files, without_paths
+from flaxformer_lite.pretrained.tokenizer_export import has_qwens_rules, tokenizer_files, without_paths
 from flaxformer_lite.storage.folders import new_folder, require_empty
 from flaxformer_lite.tokenizing.tokenizer import PREPROCESSING_FILE, Tokenizer
-
-logger = logging.getLogger(__name__)
 
 
 def nearest_family(config: ModelConfig) -> tuple[Family, list[str]]:
@@ -138,6 +135,11 @@ def joined(link: Link, arrays: dict[str, Any], config: ModelConfig) -> np.ndarra
 
 def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, out: Path) -> None:
     family, config, arrays = in_family_terms(config, flatten(params))
+    files = tokenizer_files(
+        tokenizer, for_encoder=config.encoder_layers > 0, token_types=config.token_types > 1
+    )
+    if family is QWEN2 and "tokenizer.json" in files and not has_qwens_rules(files):
+        family, config, files = LLAMA, _as_llama(config), _as_generic(files)
     require_empty(out)
     has_head = config.layers or config.labels or config.masked_head
     tensors = {}
@@ -157,15 +159,6 @@ def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, 
         special["pad_token_id"] = next(
             (i for i in (tokenizer.origin.get("pad"), special["pad_token_id"]) if i is not None), 0
         )
-    files = tokenizer_files(
-        tokenizer, for_encoder=config.encoder_layers > 0, token_types=config.token_types > 1
-    )
-    their_class = json.loads(files.get("tokenizer_config.json", "{}")).get("tokenizer_class") or ""
-    if files and family.name == "Qwen 2" and not their_class.startswith("Qwen2"):
-        logger.warning(
-            "transformers' AutoTokenizer splits text by Qwen's rules for every Qwen 2, and this model has "
-            "another tokenizer. Open it with PreTrainedTokenizerFast, or the ids will be wrong."
-        )
     if config.layers:
         files["generation_config.json"] = json.dumps(dict(tokenizer.generation) | special, indent=2).encode()
     elif not (config.labels or config.patch_size) and (not has_head or "embedding" in tokenizer.origin):
@@ -183,6 +176,23 @@ def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, 
     write_folder(
         out, "model.safetensors", tensors, files | {"config.json": json.dumps(settings, indent=2).encode()}
     )
+
+
+def _as_llama(config: ModelConfig) -> ModelConfig:
+    """AutoTokenizer puts Qwen's rules in place of any Qwen 2's own. A Llama with biases computes the same."""
+    if config.window:
+        raise UserError(
+            "With model.window and model.qkv_bias, this model fits only Qwen 2, and for that AutoTokenizer "
+            "would split text by Qwen's rules and give other ids. Train it without one of the two, or with "
+            "Qwen's tokenizer (tokenizer.path)."
+        )
+    return dataclasses.replace(config, bias=True, qkv_bias=False)
+
+
+def _as_generic(files: dict[str, bytes]) -> dict[str, bytes]:
+    """Name the class that follows tokenizer.json as it stands."""
+    options = json.loads(files["tokenizer_config.json"]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    return files | {"tokenizer_config.json": json.dumps(options, indent=2).encode()}
 
 
 def _preprocessing(config: ModelConfig) -> dict[str, Any]:

@@ -6,7 +6,10 @@ import json
 import shutil
 
 import huggingface_hub
+import numpy as np
 import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import flaxformer_lite as fl
 from flaxformer_lite.inference.whisper_opening import opening_choices
@@ -79,6 +82,31 @@ def test_an_adapter_on_an_adapter_holds_both_and_opens_from_any_folder(tmp_path,
         fl.load(".")
 
 
+def test_an_adapters_new_rows_are_loaded_and_keep_it_from_being_the_base_of_another(tmp_path):
+    exported(tmp_path / "base", dataclasses.replace(LLAMA, tie_output=True))
+    expected, rows = adapted(tmp_path / "base", first := tmp_path / "first"), np.asarray(normal(2, 16))
+    name = "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta"
+    with safe_open(weights := first / "adapter_model.safetensors", "numpy") as file:
+        metadata = file.metadata()
+    save_file(load_file(weights) | {name: rows}, weights, metadata)
+    edit(first / "adapter_config.json", trainable_token_indices=[320, 321])
+    expected["embedding"] = np.vstack([expected["embedding"], rows])
+    assert_close(flatten(fl.load(first).params), expected)
+    with pytest.raises(fl.UserError, match="Export the whole model"):
+        adapted(first, tmp_path / "second")
+    edit(first / "adapter_config.json", trainable_token_indices=[320, 322])
+    with pytest.raises(fl.UserError, match="save_embedding_layers"):
+        fl.load(first)
+
+
+def test_a_qwen2_with_another_tokenizer_is_exported_as_a_llama_or_refused(tmp_path):
+    model = exported(tmp_path / "a", FAMILY_SHAPES["qwen2"])
+    assert json.loads((tmp_path / "a/config.json").read_text())["model_type"] == "llama"
+    assert_close(fl.load(tmp_path / "a").score(["a cat"]), model.score(["a cat"]))
+    with pytest.raises(fl.UserError, match="AutoTokenizer"):
+        exported(tmp_path / "b", dataclasses.replace(model.config, window=3))
+
+
 def test_an_adapters_own_end_token_and_template_hold_through_training_and_export(tmp_path):
     exported(tmp_path / "base")
     (tmp_path / "base/chat_template.jinja").write_text("the base's")
@@ -96,7 +124,7 @@ def test_an_adapters_own_end_token_and_template_hold_through_training_and_export
         fl.load(first)
 
 
-def test_an_embedders_limit_and_prompt_hold_through_export_and_a_head_that_it_lacks_is_dropped(tmp_path):
+def test_an_embedders_limit_and_prompts_hold_through_export_and_an_absent_head_is_dropped(tmp_path, invoke):
     fl.export(fl.Model(random_params(BERT), BERT, ByteTokenizer()), out=(folder := tmp_path / "theirs"))
     expected = fl.load(folder).embed(["ask: abcdef"])
     (folder / "sentence_bert_config.json").unlink()
@@ -107,7 +135,12 @@ def test_an_embedders_limit_and_prompt_hold_through_export_and_a_head_that_it_la
     fl.export(folder, out=tmp_path / "ours")
     for name in ("theirs", "ours"):
         assert_close(fl.load(tmp_path / name).embed(["abcdefghij"]), expected)
+    edit(settings, default_prompt_name=None)
+    assert_close(np.array([json.loads(invoke("embed", folder, "abcdefghij", "--prompt", "query"))]), expected)
     edit(folder / "1_Pooling/config.json", include_prompt=False)
+    with pytest.raises(fl.UserError, match="include_prompt"):
+        fl.load(folder).embed(["a"], prompt="query")
+    edit(settings, default_prompt_name="query")
     with pytest.raises(fl.UserError, match="include_prompt"):
         fl.load(folder)
     edit(settings, default_prompt_name="passage")

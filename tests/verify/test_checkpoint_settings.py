@@ -18,11 +18,12 @@ from flaxformer_lite.data.sound import sound_windows
 from flaxformer_lite.inference.model import prompt_ids
 from flaxformer_lite.inference.whisper_opening import opening_choices
 from flaxformer_lite.tokenizing.huggingface import HuggingFaceTokenizer
+from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from tests.helpers import FAMILY_SHAPES, ids, number_pairs, random_params
 from tests.pretrained.test_round_trips import edit
 from tests.verify.peers import assert_agrees, loaded, perturbed, speech, tensors
 from tests.verify.test_conversations import ADAPTED, FEW, llama_server, needs_llama_cpp
-from tests.verify.test_families import BOTH, CAUSAL, TEXTS, marian_files
+from tests.verify.test_families import BOTH, CAUSAL, LLAMA, TEXTS, marian_files
 
 WHISPER = "openai/whisper-tiny"
 
@@ -89,13 +90,91 @@ def test_sentence_transformers_limit_prompt_and_size_hold_through_export(tmp_pat
     again = SentenceTransformer(str(tmp_path / "ours"), device="cpu")
     assert_agrees(again.encode(TEXTS), expected)
     assert_agrees(again.encode_document(TEXTS), theirs.encode_document(TEXTS))
+    assert_agrees(fl.load(folder).embed(TEXTS, prompt="document"), theirs.encode_document(TEXTS))
+
+
+def test_autotokenizer_gives_our_ids_for_every_encoder(tmp_path):
+    text = "The 12 cats' café:\n\n  ran."
+    for name, config in FAMILY_SHAPES.items():
+        if config.layers or config.patch_size:  # test_transformers.py has those with a decoder.
+            continue
+        model = fl.Model(random_params(config), config, ByteTokenizer())
+        fl.export(model, out=tmp_path / name)
+        theirs = hf.AutoTokenizer.from_pretrained(tmp_path / name)
+        assert theirs(text, add_special_tokens=False).input_ids == list(text.encode()), name
+
+
+def test_a_qwen2_with_qwens_tokenizer_stays_one(tmp_path):
+    perturbed(CAUSAL, hf.Qwen2Config(**LLAMA)).save_pretrained(tmp_path / "theirs")
+    hf.Qwen2Tokenizer(vocab={"<|endoftext|>": 0, "a": 1}).save_pretrained(tmp_path / "theirs")
+    fl.export(tmp_path / "theirs", out=tmp_path / "ours")
+    assert hf.AutoConfig.from_pretrained(tmp_path / "ours").model_type == "qwen2"
+
+
+TOKEN_FORMS = {
+    "saved embedding layers": {},
+    "LoRA on the tables": dict(target_modules=["q_proj", "embed_tokens", "lm_head"]),
+    "LoRA on the embeddings": dict(target_modules=["q_proj", "embed_tokens"]),
+    "modules_to_save": dict(modules_to_save=["embed_tokens", "lm_head", "norm"]),
+    "modules_to_save, embeddings": dict(modules_to_save=["embed_tokens"]),
+    "modules_to_save, head": dict(modules_to_save=["lm_head"]),
+    "modules_to_save, kept tied": dict(modules_to_save=["embed_tokens"], ensure_weight_tying=True),
+    "trainable_token_indices": dict(trainable_token_indices=[49, 3]),
+    "indices by table": dict(trainable_token_indices={"embed_tokens": [49, 3], "lm_head": [4]}),
+}
+
+
+def tuned_in_peft(model, out, **options):
+    theirs = peft.get_peft_model(model, peft.LoraConfig(**dict(r=3, target_modules=["q_proj"]) | options))
+    for tensor in theirs.parameters():
+        tensor.data += 0.1 * torch.randn_like(tensor) * tensor.requires_grad
+    theirs.save_pretrained(out)
+    return theirs.eval()
+
+
+@pytest.mark.parametrize("form", TOKEN_FORMS)
+@pytest.mark.parametrize(("tied", "size"), [(True, 48), (False, 48), (True, 50)])
+def test_an_adapter_that_adds_or_trains_tokens_agrees_with_peft(form, tied, size, tmp_path):
+    config = hf.LlamaConfig(**LLAMA | dict(vocab_size=size, num_hidden_layers=1), tie_word_embeddings=tied)
+    perturbed(CAUSAL, config).save_pretrained(tmp_path / "base")
+    (model := loaded(CAUSAL, tmp_path / "base")).resize_token_embeddings(50, mean_resizing=False)
+    theirs, tokens = tuned_in_peft(model, tmp_path / "a", **TOKEN_FORMS[form]), np.array([[1, 49, 3, 48, 4]])
+    if form == "LoRA on the embeddings" and not tied:  # PEFT does not save the head's new rows.
+        with pytest.raises(fl.UserError, match="embeddings for 50 tokens and outputs for 48"):
+            fl.load(tmp_path / "a")
+        return
+    ours = fl.load(tmp_path / "a")
+    assert_agrees(fl.forward(ours.params, ours.config, tokens), theirs(**tensors(input_ids=tokens)).logits)
+
+
+@pytest.mark.parametrize("options", [{}, dict(trainable_token_indices=[50, 51])], ids=str)
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_added_tokens_in_other_families(family, options, tmp_path):
+    kind, config, module = {
+        "gpt2": (CAUSAL, hf.GPT2Config(vocab_size=50, n_embd=8, n_head=2, n_layer=1), "c_attn"),
+        "t5": (hf.AutoModelForSeq2SeqLM, hf.T5Config(vocab_size=50, d_model=8, d_ff=8, num_layers=1), "q"),
+    }[family]
+    perturbed(kind, config).save_pretrained(tmp_path / "base")
+    (model := loaded(kind, tmp_path / "base")).resize_token_embeddings(52, mean_resizing=False)
+    theirs = tuned_in_peft(model, tmp_path / "a", target_modules=[module], **options)
+    ours, tokens = fl.load(tmp_path / "a"), np.array([[1, 51, 3, 50]])
+    source, theirs_too = ({"source": tokens}, {"decoder_input_ids": tokens}) if family == "t5" else ({}, {})
+    expected = theirs(**tensors(input_ids=tokens, **theirs_too)).logits
+    assert_agrees(fl.forward(ours.params, ours.config, tokens, **source), expected)
+
+
+def test_an_adapters_added_tokens_are_read_and_exported(chatty, tmp_path):
+    (tokenizer := hf.AutoTokenizer.from_pretrained(chatty)).add_tokens(["<note>"])
+    (model := loaded(CAUSAL, chatty)).resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    tuned_in_peft(model, tmp_path / "a", trainable_token_indices=[49152])
+    tokenizer.save_pretrained(tmp_path / "a")
+    fl.export(ours := fl.load(tmp_path / "a"), out=tmp_path / "whole")
+    again = hf.AutoTokenizer.from_pretrained(tmp_path / "whole")
+    assert ours.tokenizer.encode("a<note>") == again("a<note>").input_ids == [81, 49152]
 
 
 def their_adapter(base, out):
-    theirs = peft.get_peft_model(loaded(CAUSAL, base), peft.LoraConfig(r=3, target_modules="all-linear"))
-    for name, tensor in theirs.named_parameters():
-        tensor.data += 0.1 * torch.randn_like(tensor) * ("lora_B" in name)
-    theirs.save_pretrained(out)
+    tuned_in_peft(loaded(CAUSAL, base), out, target_modules="all-linear")
 
 
 @pytest.mark.parametrize("family", ADAPTED)

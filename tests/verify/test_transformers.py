@@ -134,14 +134,12 @@ def test_tiny_models_load(variant, tmp_path):
 
 
 @pytest.mark.parametrize("shape", [name for name, c in FAMILY_SHAPES.items() if c.layers and not c.mel_bins])
-def test_tiny_exports_load_in_transformers(shape, tmp_path, caplog):
+def test_tiny_exports_load_in_transformers(shape, tmp_path):
     tokenizer = ByteTokenizer() if shape in ("gpt2", "t5") else train_sentencepiece([story()], 9999, 320)
     ours = fl.Model(random_params(FAMILY_SHAPES[shape]), FAMILY_SHAPES[shape], tokenizer)
     fl.export(ours, out=tmp_path)
     assert_same_numbers(ours, their_model(tmp_path), ids(2, 30), 1e-4)
-    assert ("Open it with PreTrainedTokenizerFast" in caplog.text) == (shape == "qwen2")
-    opener = hf.PreTrainedTokenizerFast if shape == "qwen2" else hf.AutoTokenizer
-    text, theirs = "The cat:\n\n  </s> naïve 日本\t", opener.from_pretrained(tmp_path)
+    text, theirs = "The cat:\n\n  </s> naïve 日本\t", hf.AutoTokenizer.from_pretrained(tmp_path)
     assert theirs(text).input_ids == prompt_ids(ours, [text])[0]
     assert theirs.decode(theirs(text).input_ids, skip_special_tokens=True) == text
 
