@@ -123,6 +123,50 @@ def test_the_contrastive_loss_is_the_formula_and_has_one_gradient(tmp_path):
     assert sums["accuracy"] == (logits.argmax(axis=1) == np.arange(len(chosen))).sum()
 
 
+FAQ = [(f"{topic}{n}?", f"{topic}!") for topic in "abc" for n in range(3)]
+
+
+def first_loss(plan, model):
+    """The summed loss of a batch that holds each example once."""
+    rows = np.arange(plan.spec.train_rows.count)[None]
+    batch = shaped(plan.spec.train_rows.take(rows[0]), rows, rows >= 0)
+    _, sums = jax.jit(functools.partial(gradients, plan.objective, step=0))(model.params, {}, batch)
+    assert sums["count"] == len(FAQ)
+    return float(sums["loss"])
+
+
+@pytest.mark.parametrize("pairs", [FAQ, [pair[::-1] for pair in FAQ]], ids=["copies", "other partners"])
+def test_a_texts_other_partners_are_no_negatives_and_the_models_prompts_are_used(pairs, tmp_path):
+    prompts = {"embedding": {"prompts": {"query": "q: ", "document": "d: "}}}
+    tokenizer = ByteTokenizer().with_files({"special_ids.json": json.dumps(prompts).encode()})
+    model, params = fl.Model(random_params(BERT), BERT, tokenizer), jax.device_get(random_params(BERT))
+
+    def embed(texts):
+        vectors = np.array([reference.encode(params, BERT, [*text.encode(), 256]).mean(0) for text in texts])
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    cosines = embed(f"q: {a}" for a, _ in pairs) @ embed(f"d: {b}" for _, b in pairs).T
+    is_rival = np.array([[a[0] != b[0] for _, b in pairs] for a, _ in pairs])
+    logits = np.where(is_rival | np.eye(len(pairs), dtype=bool), 20 * cosines, -1e9)
+    data, settings = [dict(query=a, positive=b) for a, b in pairs], {"parallel.strategy": "single"}
+    request = make_request(
+        settings, {"model.dropout": 0, "data.overlap": True}, files=dict(data=data, valid_data=data[:2]),
+        init=model, task="contrastive",
+    )  # fmt: skip
+    plan = plan_training(request, RunDirectory(tmp_path / "never-made"))
+    assert_close(first_loss(plan, model), -np.trace(reference.log_softmax(logits)))
+    assert fl.evaluate(model, data=data[:3], task="contrastive")["accuracy"] == 1
+    assert_close(model.embed(["a"], prompt="document"), model.embed(["d: a"]))
+    with pytest.raises(fl.UserError, match="It has query, document"):
+        model.embed(["a"], prompt="passage")
+
+
+def test_a_mask_past_the_context_is_refused():
+    config, tokenizer = FAMILY_SHAPES["bert"], ByteTokenizer(["<mask>"])
+    with pytest.raises(fl.UserError, match="has a <mask> past the model's 32 tokens"):
+        fl.Model(random_params(config), config, tokenizer).unmask([f"<mask>{'a' * 40}<mask>"])
+
+
 @pytest.mark.slow
 def test_an_embedder_learns_to_find_partners(pairs, tmp_path):
     settings = ENCODER | {"train.steps": 120, "train.batch_size": 8, "train.checkpoint_every": 120}
@@ -153,7 +197,7 @@ def test_columns_say_which_texts_are_partners(tmp_path):
         planned(tmp_path, BYTES, data, task="contrastive")
     settings = BYTES | {"data.columns": "anchor,positive", "preset": "original", "model.layers": 0}
     plan = planned(tmp_path, settings, data, task="contrastive")
-    assert not plan.batch(0, 0)["_has_negative"].any() and plan.spec.recipe.train.temperature == 0.05
+    assert not plan.batch(0, 0)["_texts"][..., 2].any() and plan.spec.recipe.train.temperature == 0.05
 
 
 def test_a_table_of_triples_is_read_by_its_header(tmp_path):
