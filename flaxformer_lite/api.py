@@ -195,7 +195,7 @@ def evaluate(
     window: int | None = None,
     stride: int | None = None,
     prefix: str = "",
-    split_sentences: bool = False,
+    split_sentences: bool | None = None,
     exact: bool = False,
     bleu_tokenizer: str | None = None,
     tasks: Locations | None = None,

@@ -36,7 +36,9 @@ Dtype = Annotated[
 ]
 Tensor = Annotated[int | None, Option(metavar="N", help="This many devices share each layer.")]
 Prefix = Annotated[str, Option(metavar="TEXT", help="Put before each source, as T5 wants.")]
-SplitSentences = Annotated[bool, Option("--split-sentences", help="Translate a line's sentences one by one.")]
+SplitSentences = Annotated[
+    bool | None, Option(help="Translate a line's sentences one by one; by default, unless it summarizes.")
+]
 Exact = Annotated[bool, Option("--exact", help="Search while any hypothesis can still win.")]
 PartNames = Annotated[
     list[str] | None,

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _FIELDS = (*MESSAGES, "prompt")
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_PROMPT_FIELD = re.compile(rf'"({"|".join(_FIELDS)})"\s*:')
 _BARE_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)".*\]\s*$')
 
 
@@ -85,10 +86,8 @@ def _records(file: TextFile) -> Iterator[Record] | None:
             logger.warning(note.text)
         plan = plan.replace(table=table)
     if plan.format == "text":
-        if not _JSON.match("".join(head)):
-            return None
-        if file.suffix == ".txt":
-            logger.warning(f"{file.name} looks like JSON, but is read as text. Name it .jsonl if it is JSON.")
+        opening = "".join(head)
+        if not _JSON.match(opening) or (file.suffix == ".txt" and not _PROMPT_FIELD.search(opening)):
             return None
         plan = plan.replace(format="json")
     if plan.format == "json" and head and _BARE_MESSAGES.match(head[0]):
@@ -103,10 +102,19 @@ def _from_records(records: list[Record], name: str) -> list[Asked]:
         logger.warning(f"{name}: these fields are not used: {', '.join(unused)}.")
     if answered := [each for each in asked if each.messages and each.messages[-1]["role"] == "assistant"]:
         logger.warning(
-            f"{len(answered):,} conversation(s) end with the assistant's turn, so the model writes another "
-            f"after it. The first: {answered[0].place}."
+            f"{len(answered):,} conversation(s) end with the assistant's reply, and the model writes its own "
+            f"in place of that. The first: {answered[0].place}."
         )
-    return asked
+    return [each._replace(messages=_unanswered(each)) if each.messages else each for each in asked]
+
+
+def _unanswered(asked: Asked) -> list[dict[str, Any]]:
+    messages = list(asked.messages or ())
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages:
+        raise UserError(f"{asked.place} has only the assistant's turns, so there is nothing to reply to.")
+    return messages
 
 
 def _asked(record: Record) -> Asked:

@@ -44,11 +44,14 @@ def translate(
         int | None, Option(help="Print this many for each line, as: line, score, text.")
     ] = None,
     max_tokens: Annotated[
-        int | None, Option(help="The longest translation; by default it follows the source.")
+        int | None, Option(help="The longest translation; by default what the model allows.")
     ] = None,
     prefix: Prefix = "",
-    split_sentences: SplitSentences = False,
+    split_sentences: SplitSentences = None,
     exact: Exact = False,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Read the beginning of a line that exceeds the context.")
+    ] = False,
     encoding: Encoding = None,
     checkpoint: Checkpoint = "best",
     dtype: Dtype = None,
@@ -62,8 +65,7 @@ def translate(
     loaded = load(model, checkpoint, dtype, parts, tensor)
     translator = Translator(
         decoder_of(loaded), loaded.tokenizer, 1 if n_best is None else n_best, beam, length_penalty,
-        max_tokens,
-        typed_text(prefix), split_sentences, exact,
+        max_tokens, typed_text(prefix), split_sentences, exact, truncate,
     )  # fmt: skip
     for first, block in in_blocks(input_lines(input_file, encoding), "lines"):
         for number, found in enumerate(translator(block, first + 1), first + 1):
@@ -86,7 +88,7 @@ def evaluate(
         str | None, Option(metavar="NAME", help="One of sacreBLEU's; by default what suits the references.")
     ] = None,
     prefix: Prefix = "",
-    split_sentences: SplitSentences = False,
+    split_sentences: SplitSentences = None,
     exact: Exact = False,
     window: Annotated[int | None, Option(help="Tokens seen at once; by default the context.")] = None,
     stride: Annotated[int | None, Option(help="Tokens from one window to the next; by default all.")] = None,

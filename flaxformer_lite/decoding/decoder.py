@@ -1,6 +1,6 @@
 """A model as the decoding loops see it, and the padding that keeps their compiled shapes few."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.hardware.layout import mesh_of, tracing_on
 from flaxformer_lite.layers.kernels.quantized import Quantized
 from flaxformer_lite.layers.parameters import Own, Params, flatten, role_of, unflatten
@@ -32,6 +33,14 @@ class Decoder(struct.PyTreeNode):
     config: ModelConfig = struct.field(pytree_node=False)
     parts: tuple[tuple[str, Any], ...] = struct.field(pytree_node=False, default=())
     mesh: Any = struct.field(pytree_node=False, default=None)
+    may_overflow: bool = struct.field(pytree_node=False, default=False)
+
+    def check_finite(self, values: Any) -> None:
+        """Refuse a result that overflowed float16. Loading has tried only one input."""
+        if self.may_overflow and not np.isfinite(values).all():
+            raise UserError(
+                f"This input makes the model overflow float16. Set {argument('dtype')} to float32."
+            )
 
     def start(self, batch: int, length: int, source: Padded | None) -> Cache:
         ids, real = source or (None, None)
@@ -93,6 +102,28 @@ def make_decoder(params: Params, config: ModelConfig, parts: Parts, allowed: Any
 def bucket(length: int, limit: int, *, least: int = 16) -> int:
     """The next power of two, up to `limit`, so that nearby lengths share one compiled program."""
     return min(limit, max(least, 1 << (length - 1).bit_length()))
+
+
+def group_by_length(
+    rows: Sequence[Sequence[int]], room: Callable[[int], int], most: int | None = None
+) -> list[tuple[int, list[int]]]:
+    """Group the rows' indices, shortest first, because every row of a batch costs what its longest does.
+
+    A group holds up to `most` rows, of up to `room(its shortest row's length)` tokens, and comes with that.
+    """
+    groups: list[tuple[int, list[int]]] = []
+    for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
+        if not groups or len(rows[index]) > groups[-1][0] or len(groups[-1][1]) == most:
+            groups.append((room(len(rows[index])), []))
+        groups[-1][1].append(index)
+    return groups
+
+
+def equal_batches(items: Sequence[Any], most: int, filler: Any) -> list[list[Any]]:
+    """Cut items into batches of one size, which is a power of two or `most`, and fill up the last."""
+    size = bucket(len(items), max(1, most), least=1)
+    filled = [*items, *[filler] * (-len(items) % size)]
+    return [filled[start : start + size] for start in range(0, len(filled), size)]
 
 
 def pad_rows(rows: Sequence[Sequence[int]], length: int) -> Padded:

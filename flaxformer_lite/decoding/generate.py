@@ -91,6 +91,7 @@ def write_draws(
     context, is_end = decoder.config.context, np.asarray(decoder.is_end)
     for draw in draws:
         draw.forgotten = max(0, len(draw.prompt) - context)
+    scored = scored or decoder.may_overflow
     pool = _Pool(decoder, shapes, draws if max_tokens else (), prefix)
     while pool.fill():
         rows = _rows(pool.running, max_tokens, context, len(is_end) if sampler.repetition_penalty else 0)
@@ -103,6 +104,7 @@ def write_draws(
                 continue
             draw.ids += ids[new := ids >= 0].tolist()
             if scored:
+                decoder.check_finite(scores[0][new])
                 draw.log_probs += scores[0][new].tolist()
                 draw.log_chance += float(scores[1][new].sum(dtype=np.float64))
             if prefix:  # The newest token, which may be the end token, has not been read yet.

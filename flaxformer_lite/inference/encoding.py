@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from flaxformer_lite.data.packing import pack
 from flaxformer_lite.data.pictures import SUFFIXES, normalized, read_picture
-from flaxformer_lite.decoding.decoder import Decoder, bucket, pad_rows
+from flaxformer_lite.decoding.decoder import Decoder, bucket, equal_batches, group_by_length, pad_rows
 from flaxformer_lite.errors import UserError, argument, check_whole
 from flaxformer_lite.hardware.layout import tracing_on
 from flaxformer_lite.model.config import ModelConfig
@@ -61,6 +61,11 @@ def as_embedded(tokenizer: Tokenizer, text: str, prompt: str | None = None) -> s
     if prompt is not None and prompt not in prompts:
         known = f"It has {', '.join(prompts)}." if prompts else "It has none."
         raise UserError(f"{argument('prompt')} must name one of the model's prompts, not {prompt!r}. {known}")
+    if prompts.get(prompt) and "include_prompt" in settings:
+        raise UserError(
+            f"This model leaves its prompt {prompt!r} out of the pooling, which is not implemented. To pool "
+            "over the prompt too, set include_prompt to true in a copy of its 1_Pooling/config.json."
+        )
     text = (prompts.get(prompt or settings.get("default_prompt_name"), "") + text).strip()
     return text.lower() if "do_lower_case" in settings else text
 
@@ -136,20 +141,16 @@ def pooled(
             pictures = picture_array(config, tokenizer, inputs[start : start + size])
             padded = np.pad(pictures, [(0, size - len(pictures)), (0, 0), (0, 0), (0, 0)])
             out[start : start + size] = np.asarray(_pooled(decoder, padded, None, labels))[: len(pictures), 0]
+        decoder.check_finite(out)
         return out
 
     prepared = str.strip if labels else functools.partial(as_embedded, tokenizer, prompt=prompt)
     encoded = encoded_texts(config, tokenizer, inputs, first, prepared)
     ids, has_types = [each.ids for each in encoded], config.token_types > 1
-    by_length = collections.defaultdict(list)
-    for index, row in enumerate(ids):
-        by_length[bucket(len(row), config.context, least=ROW)].append(index)
-    for length, indices in by_length.items():
+    for length, indices in group_by_length(ids, lambda least: bucket(least, config.context, least=ROW)):
         sizes = np.array([[len(ids[index])] * 2 for index in indices])
         rows = [[indices[member] for member in row] for row in pack(sizes, (length, length))]
-        size = bucket(len(rows), max(1, TOKENS_AT_ONCE // length), least=1)
-        for start in range(0, len(rows), size):
-            batch = rows[start : start + size] + [[]] * max(0, start + size - len(rows))
+        for batch in equal_batches(rows, TOKENS_AT_ONCE // length, []):
             tokens, _ = pad_rows([[token for index in row for token in ids[index]] for row in batch], length)
             segments, _ = pad_rows(
                 [[n for n, index in enumerate(row, 1) for _ in ids[index]] for row in batch], length
@@ -162,6 +163,7 @@ def pooled(
             )
             for row, vectors in zip(batch, np.asarray(found), strict=True):
                 out[row] = vectors[: len(row)]
+    decoder.check_finite(out)
     return out[:, : None if labels else tokenizer.origin.get("embedding", {}).get("truncate_dim")]
 
 
@@ -202,13 +204,16 @@ def unmask(
             re.sub(rf"\s+{MASK}", MASK, text.strip()) if tokenizer.kind == "sentencepiece" else text.strip()
         )
 
-    for number, (ids, *_) in enumerate(
+    for number, (ids, was_cut, _) in enumerate(
         encoded_texts(decoder.config, tokenizer, texts, first, prepared), first
     ):
+        if was_cut and str(texts[number - first]).count(name) > ids.count(mask):
+            raise UserError(f"Input {number} has a {name} past the model's {len(ids)} tokens. Shorten it.")
         if not (places := [place for place, token in enumerate(ids) if token == mask]):
             raise UserError(f"Input {number} has no {name}, which marks a token to predict.")
         row = pad_rows([ids], bucket(len(ids), decoder.config.context))
         chances, tokens = jax.device_get(_likeliest(decoder, *row, np.array(places), top_k))
+        decoder.check_finite(chances)
         guesses: list[dict[str, float]] = [{} for _ in places]
         for guess, row_chances, row_tokens in zip(guesses, chances.tolist(), tokens.tolist(), strict=True):
             for chance, token in zip(row_chances, row_tokens, strict=True):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from flaxformer_lite.decoding.decoder import Decoder, bucket
+from flaxformer_lite.decoding.decoder import Decoder, bucket, group_by_length
 from flaxformer_lite.decoding.generate import BURST, Draw, PrefixCache, Shapes, write_draws
 from flaxformer_lite.decoding.sampling import Sampler, make_sampler
 from flaxformer_lite.errors import UserError, argument, check_whole
@@ -86,7 +86,7 @@ def sample_all(
         return Sample(text, draw.ids[:count], np.array(draw.log_probs[:count], np.float32), draw.finished)
 
     # Prompts that have one sample each fill the slots once, so that no second cache is held.
-    for numbers in _similar_lengths(prompts, len(prompts) if n else ROWS_AT_ONCE):
+    for _, numbers in group_by_length(prompts, lambda least: max(64, 3 * least), None if n else ROWS_AT_ONCE):
         draws = [draw for number in numbers for draw in groups[number]]
         for _ in write_draws(
             decoder, draws, options.sampler, options.max_tokens, _shapes(decoder, draws, options, n or 1),
@@ -137,7 +137,7 @@ def _draws(
     if decoder.config.encoder_layers:
         forced = tokenizer.generation.get("forced_bos_token_id")
         start = (tokenizer.start_id, *([] if forced is None else [forced]))
-        pairs, longest = [(start, tuple(row[-context:])) for row in prompts], len(start)
+        pairs, longest = [(start, tuple(row)) for row in prompts], len(start)
     if longest <= context < longest + options.max_tokens - 1:
         logger.warning(
             f"Past its context of {context} tokens, the window slides: the model forgets the start."
@@ -159,18 +159,6 @@ def text_of(decoder: Decoder, tokenizer: Tokenizer, draw: Draw, count: int | Non
     ids, spelt = draw.ids[:count], [token for token in draw.prompt[-16:] if token < tokenizer.size]
     has_end = ids and np.asarray(decoder.is_end)[ids[-1]]
     return "".join(stream_text(tokenizer, spelt, [ids[:-1] if has_end else ids]))
-
-
-def _similar_lengths(prompts: Sequence[Sequence[int]], most: int) -> list[list[int]]:
-    """Group the prompts' numbers by length, because every row of a batch costs what its longest does."""
-    batches: list[list[int]] = []
-    for number in sorted(range(len(prompts)), key=lambda n: len(prompts[n])):
-        fits = batches and len(prompts[number]) <= max(64, 3 * len(prompts[batches[-1][0]]))
-        if fits and len(batches[-1]) < most:
-            batches[-1].append(number)
-        else:
-            batches.append([number])
-    return batches
 
 
 def until(stops: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:

@@ -26,8 +26,8 @@ from flaxformer_lite.inference.generation import (
 from flaxformer_lite.inference.saving import save_model
 from flaxformer_lite.inference.scoring import conversation_log_probs, pair_log_probs, text_log_probs
 from flaxformer_lite.inference.stored import Provenance
-from flaxformer_lite.inference.translation import Translator
-from flaxformer_lite.inference.weights import Weights
+from flaxformer_lite.inference.translation import Translator, with_prefix
+from flaxformer_lite.inference.weights import LiveWeights, Weights
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts, checked_parts
@@ -194,20 +194,23 @@ class Model:
         length_penalty: float | None = None,
         max_tokens: int | None = None,
         prefix: str = "",
-        split_sentences: bool = False,
+        split_sentences: bool | None = None,
         exact: bool = False,
+        truncate: bool = False,
     ) -> list[str]:
-        """The best translation of each line that beam search finds. A blank one stays blank.
+        """Return the best translation of each line that beam search finds. A blank one stays blank.
 
-        `prefix` is put before each source, as T5 wants. With `split_sentences`, a line's sentences are
-        translated one by one, and joined again. The search stops once as many hypotheses have ended as the
-        beam holds; an `exact` one goes on while any can still win. By default `beam` and
+        `prefix` is put before each source, as T5 wants. A translator takes a line's sentences one by one,
+        and a summarizer takes it whole; `split_sentences` overrules that. A line that still exceeds the
+        context is refused, unless `truncate` is set. The search stops once as many hypotheses have ended as
+        the beam holds; an `exact` one goes on while any can still win. By default `beam` and
         `length_penalty` are the model's own, as BART and Marian have them, or else 4 and 1.
         """
-        translator = Translator(
-            self._decoder, self.tokenizer, 1, beam, length_penalty, max_tokens, prefix, split_sentences, exact
-        )
-        return [best[0][0] for best in translator(_listed(sentences, "translate"))]
+        found = self.translate_n_best(
+            sentences, n=1, beam=beam, length_penalty=length_penalty, max_tokens=max_tokens, prefix=prefix,
+            split_sentences=split_sentences, exact=exact, truncate=truncate,
+        )  # fmt: skip
+        return [best[0][0] for best in found]
 
     def translate_n_best(
         self,
@@ -218,16 +221,18 @@ class Model:
         length_penalty: float | None = None,
         max_tokens: int | None = None,
         prefix: str = "",
+        split_sentences: bool | None = None,
         exact: bool = False,
+        truncate: bool = False,
     ) -> list[list[tuple[str, float]]]:
-        """Up to `n` (translation, score) for each sentence, best first.
+        """Return up to `n` (translation, score) for each line, best first.
 
-        The score is log-probability / length^length_penalty. Unless `max_tokens` is given, a translation
-        may have twice the tokens of its source and 16 more.
+        The score is log-probability / length^length_penalty, averaged over the sentences of a split line.
         """
         translator = Translator(
-            self._decoder, self.tokenizer, n, beam, length_penalty, max_tokens, prefix, exact=exact
-        )
+            self._decoder, self.tokenizer, n, beam, length_penalty, max_tokens, prefix, split_sentences,
+            exact, truncate,
+        )  # fmt: skip
         return translator(_listed(sentences, "translate"))
 
     def score(
@@ -262,7 +267,9 @@ class Model:
         if len(sources) != len(ids):
             raise UserError(f"There are {len(ids)} texts and {len(sources)} sources.")
         lead = tokenizer.target_ids("")[:-1]  # BART writes a start token of its own.
-        pairs = zip(map(tokenizer.source_ids, sources), ([*lead, *row] for row in ids), strict=True)
+        pairs = zip(
+            (_source_ids(tokenizer, text) for text in sources), ([*lead, *row] for row in ids), strict=True
+        )
         return [pair_log_probs(self._decoder, *pair, tokenizer.start_id)[len(lead) :] for pair in pairs]
 
     def embed(self, inputs: Sequence[str | os.PathLike], *, prompt: str | None = None) -> np.ndarray:
@@ -303,7 +310,9 @@ class Model:
     def _made_decoder(self) -> Decoder:
         params = self._weights.for_decoding(self.config, self.parts)
         masks = self.tokenizer.vocabulary_masks(self.config.vocab_size)
-        return make_decoder(params, self.config, self.parts, *masks)
+        # A run watches for overflows itself, and goes on in float32.
+        may_overflow = self.config.dtype == "float16" and not isinstance(self._weights, LiveWeights)
+        return make_decoder(params, self.config, self.parts, *masks).replace(may_overflow=may_overflow)
 
     @property
     def _chat(self) -> Chat:
@@ -368,21 +377,38 @@ def prompt_ids(
             raise UserError("A conversation is one prompt, a list of messages: model.generate([messages]).")
         if _is_conversation(prompt):
             messages = read_messages(Record("Prompt", number, "generate", {}), prompt, "messages")
+            if messages[-1]["role"] == "assistant":
+                raise UserError(
+                    f"Prompt {number} ends with the assistant's turn. Leave that out for a reply."
+                )
             return model._chat.prompt(messages, max_tokens)
         if not isinstance(prompt, str):
             return prompt
         if chat:
             return render(tokenizer, [{"role": "user", "content": prompt}], reply=True)
         if model.config.encoder_layers:
-            return tokenizer.source_ids(prompt)
+            return _source_ids(tokenizer, prompt)
         return [*tokenizer.prefix, *tokenizer.encode(prompt)]
 
     rows = [
         checked_ids(ids(*each), model.config.vocab_size) or [tokenizer.start_id]
         for each in enumerate(prompts, 1)
     ]
+    # A text can be continued from its end alone, but a source or a question makes sense only whole.
+    longest, context = max(map(len, rows), default=0), model.config.context
+    if longest > context and (chat or model.config.encoder_layers):
+        raise UserError(
+            f"A prompt has {longest:,} tokens, and the model's context holds {context:,}. Shorten it"
+            + (", or read its beginning with translate --truncate." if model.config.encoder_layers else ".")
+        )
     warn_of_loss(tokenizer, prompts)
     return rows
+
+
+def _source_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Encode a source, after the prefix that the model was trained with."""
+    prefix = tokenizer.generation.get("prefix", "")
+    return tokenizer.source_ids(with_prefix("" if str(text).startswith(prefix) else prefix, text))
 
 
 def _listed(items: Any, method: str) -> list:

@@ -39,7 +39,8 @@ _log_probs = on_network(lambda network, batch: network.log_probs(batch) * batch[
 
 def batch_log_probs(decoder: Decoder, batch: Batch) -> Float[np.ndarray, "rows time"]:
     """Each target's log-probability, times its weight."""
-    return np.asarray(_log_probs(decoder, batch))
+    decoder.check_finite(found := np.asarray(_log_probs(decoder, batch)))
+    return found
 
 
 def batches_for_scoring(rows: Rows) -> Iterator[Batch]:

@@ -1,16 +1,18 @@
-"""Translating many sentences: grouped by length into a few shapes, and put back in order."""
+"""Translating lines of text, whole or sentence by sentence, by beam search."""
 
 import dataclasses
+import functools
+import heapq
 import itertools
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from flaxformer_lite.decoding.beam import beam_search
-from flaxformer_lite.decoding.decoder import Decoder, bucket, pad_rows
+from flaxformer_lite.decoding.decoder import Decoder, bucket, group_by_length, pad_rows
 from flaxformer_lite.decoding.rules import Rules
 from flaxformer_lite.errors import UserError, argument, check_number, check_whole
 from flaxformer_lite.inference.abilities import require
@@ -21,6 +23,10 @@ logger = logging.getLogger(__name__)
 MAX_BEAM = 4096
 Found = list[tuple[str, float]]
 """Translations with their scores, best first."""
+Written = list[tuple[np.ndarray, float]]
+"""The same, as tokens."""
+Numbered = list[tuple[int, str]]
+"""Texts, each after the number of its line."""
 
 _SENTENCE_END = re.compile(r"""[.!?…]+(?:\s?[»”]|["'’)\]])*\s+|[。！？]+[」』”）]*\s*""")
 _ABBREVIATION = re.compile(r"(?:\b(?:[^\W\d]|Mrs?|Ms|Dr|Prof|St|Sra?|Jr|Mme|Mlle|Nr|No|vs|ca|bzw)|^\W*\d+)$")
@@ -36,9 +42,12 @@ class Translator:
     """Where these two are None, the model's generation settings hold, or else 4 and 1."""
     max_tokens: int | None = None
     prefix: str = ""
-    split_sentences: bool = False
+    split_sentences: bool | None = None
+    """By default, a line is split if the model is one that reads single sentences."""
     exact: bool = False
+    truncate: bool = False
     quiet: bool = False
+    """If set, nothing is said, and a translation that reaches its limit is not searched for again."""
 
     def __post_init__(self) -> None:
         require(self.decoder.config, "translate")
@@ -51,87 +60,133 @@ class Translator:
         self._penalty = check_number("length_penalty", penalty, lambda x: abs(x) <= 10, "from -10 to 10")
         if self.max_tokens is not None:
             check_whole("max_tokens", self.max_tokens, 1)
-        if self.split_sentences and self.n_best > 1:
-            raise UserError(f"{argument('split_sentences')} gives only the best translation of each line.")
+        self._prefix = self.prefix or settings.get("prefix", "")
+        given = self.split_sentences
+        self._splits = reads_sentences(self.tokenizer, self._prefix) if given is None else given
+        # The model's own max_length counts its start token.
+        most = self.max_tokens or (settings.get("max_length") or 2**31) - 1
+        self._most = min(most, self.decoder.config.context)
 
     def __call__(self, lines: Sequence[str], first_line: int = 1) -> list[Found]:
-        for number, line in enumerate(lines, first_line):
-            if not isinstance(line, str):
-                raise UserError(f"Sentence {number} is {line!r}, which is not text.")
-        parts = [sentences(line) for line in lines]
+        parts = [self._pieces(number, line) for number, line in enumerate(lines, first_line)]
         if not self.quiet:
             warn_of_loss(self.tokenizer, [line.strip() for line in lines])
-        if not self.split_sentences:
-            crowded = [number for number, part in enumerate(parts, first_line) if len(part) > 2]
-            if crowded and not self.tokenizer.generation.get("min_length"):  # Unless it writes summaries.
+        found = iter(self._search([(n, text) for n, part in enumerate(parts, first_line) for text in part]))
+        return [self._joined(list(itertools.islice(found, len(part)))) for part in parts]
+
+    def _pieces(self, number: int, line: str) -> list[str]:
+        """Cut a line into the texts that are translated one by one."""
+        if not isinstance(line, str):
+            raise UserError(f"Sentence {number} is {line!r}, which is not text.")
+        if self._splits is None and len(sentences(line)) > 1:
+            raise UserError(
+                f"Line {number} has several sentences, and this model may be a translator, which would drop "
+                "some, or a summarizer, which needs them together. Pass --split-sentences or "
+                "--no-split-sentences (in Python, split_sentences=)."
+            )
+        whole = sentences(line) if self._splits else [line.strip()] if line.strip() else []
+        return [piece for text in whole for piece in self._fitted(number, text)]
+
+    def _fitted(self, number: int, text: str) -> list[str]:
+        length, context = len(self._source(text)), self.decoder.config.context
+        if length <= context:
+            return [text]
+        if self._splits and (halves := _halves(text)):
+            return [piece for half in halves for piece in self._fitted(number, half)]
+        if not self.truncate:
+            raise UserError(
+                f"Line {number} has {length:,} tokens, and the model's context holds {context:,}. "
+                f"Shorten it, or set {argument('truncate')} to read only its beginning."
+            )
+        self._warn(f"Line {number} has {length:,} tokens; only the first {context:,} are read.")
+        return [text]
+
+    def _source(self, text: str) -> list[int]:
+        return self.tokenizer.source_ids(with_prefix(self._prefix, text))
+
+    def _search(self, numbered: Numbered) -> list[Found]:
+        found, context = [], self.decoder.config.context
+        for (number, text), outputs in zip(numbered, self.written(numbered), strict=True):
+            if self._is_cut(outputs, self._most):
+                # If a short source fills the context, the model loops, and its halves would too.
+                is_long = self._splits and self._most == context < 2 * len(self._source(text))
+                if is_long and (halves := _halves(text)):
+                    found.append(self._joined(self._search([(number, half) for half in halves])))
+                    continue
                 self._warn(
-                    f"{len(crowded):,} line(s) hold several sentences (the first is line "
-                    f"{crowded[0]}), and a "
-                    "translator tends to drop some. Pass --split-sentences, or split_sentences=True."
+                    f"Line {number}'s translation did not end within {self._most:,} tokens, and was cut at "
+                    f"{len(outputs[0][0]):,}."
                 )
-            parts = [[line.strip()] if line.strip() else [] for line in lines]
-        numbered = [(number, text) for number, part in enumerate(parts, first_line) for text in part]
-        found = iter(self._search(numbered))
-        return [_joined(list(itertools.islice(found, len(part)))) for part in parts]
+            self._check_allowed(number, outputs)
+            texts = [(_one_line(self.tokenizer.decode(ids)), score) for ids, score in outputs]
+            found.append(texts or [("", -math.inf)])
+        return found
 
-    def _search(self, numbered: list[tuple[int, str]]) -> list[Found]:
-        return [
-            [(_one_line(self.tokenizer.decode(ids)), score) for ids, score in outputs] or [("", -math.inf)]
-            for outputs in self.written(numbered)
-        ]
+    def written(self, numbered: Numbered) -> list[Written]:
+        """Search with room for the usual length, and again with all the room where that was too little."""
+        context, sources = self.decoder.config.context, [self._source(text) for _, text in numbered]
+        sources = [ids if len(ids) <= context else ids[: context - 1] + ids[-1:] for ids in sources]
+        found = self._beams(sources, self._usual_limit)
+        limits = {} if self.quiet else dict(enumerate(self._usual_limit(len(ids)) for ids in sources))
+        cut = [n for n, limit in limits.items() if limit < self._most and self._is_cut(found[n], limit)]
+        again = self._beams([sources[n] for n in cut], lambda _: self._most)
+        for index, outputs in zip(cut, again, strict=True):
+            if outputs and outputs[0][0][-1] in self.tokenizer.end_ids:  # Of two loops, keep the shorter.
+                found[index] = outputs
+        return found
 
-    def written(self, numbered: list[tuple[int, str]]) -> list[list[tuple[np.ndarray, float]]]:
-        """For each text, which comes with its line's number, the best hypotheses' tokens and scores."""
-        context, tokenizer, sources = self.decoder.config.context, self.tokenizer, []
-        prefix = self.prefix or tokenizer.generation.get("prefix", "")
-        for number, text in numbered:
-            if len(ids := tokenizer.source_ids(with_prefix(prefix, text))) > context:
-                self._warn(f"Line {number} has {len(ids)} tokens; only the first {context} are translated.")
-                ids = ids[: context - 1] + ids[-1:]
-            sources.append(ids)
-
-        found: list[list[tuple[np.ndarray, float]]] = [[] for _ in sources]
-        decoder, rules = self._steered()
-        widths = [bucket(len(ids), context, least=32) for ids in sources]
-        for width in sorted(set(widths)):
-            chosen = [index for index in range(len(sources)) if widths[index] == width]
+    def _beams(self, sources: list[list[int]], limit: Callable[[int], int]) -> list[Written]:
+        found: list[Written] = [[] for _ in sources]
+        (decoder, rules), context = self._steered, self.decoder.config.context
+        for width, chosen in group_by_length(sources, lambda least: bucket(least, context, least=32)):
             # Longest first: at the end, a long one would keep an idle batch going.
             chosen.sort(key=lambda index: -len(sources[index]))
             rows = [sources[index] for index in chosen]
-            limits = np.array([self._limit(len(row)) for row in rows], np.int32)
+            limits = np.array([limit(len(row)) for row in rows], np.int32)
             result = beam_search(
-                decoder, pad_rows(rows, width), tokenizer.start_id, limits, self._penalty,
-                length=self._limit(width), beam=int(self._beam), n_best=self.n_best, rules=rules,
+                decoder, pad_rows(rows, width), self.tokenizer.start_id, limits, self._penalty,
+                length=limit(width), beam=int(self._beam), n_best=self.n_best, rules=rules,
             )  # fmt: skip
-            for index, tokens, scores in sorted(
-                zip(chosen, result.tokens, result.scores.tolist(), strict=True)
-            ):
-                outputs = [(ids[ids >= 0], s) for ids, s in zip(tokens, scores, strict=True) if s > -math.inf]
-                found[index] = outputs
-                if outputs and (
-                    (best := outputs[0][0])[-1] not in tokenizer.end_ids
-                    or (rules.forces_end and len(best) == self._limit(len(sources[index])))
-                ):
-                    self._warn(
-                        f"Line {numbered[index][0]}'s translation was cut at its limit of {len(best)} tokens."
-                    )
+            decoder.check_finite(result.scores[:, 0])
+            for index, *beam in zip(chosen, result.tokens, result.scores.tolist(), strict=True):
+                found[index] = [(ids[ids >= 0], s) for ids, s in zip(*beam, strict=True) if s > -math.inf]
         return found
 
-    def _limit(self, source_length: int) -> int:
-        usual, theirs = 2 * source_length + 16, self.tokenizer.generation.get("max_length")
-        return min(
-            self.decoder.config.context,
-            self.max_tokens or (min(theirs - 1, max(usual, 256)) if theirs else usual),
-        )
+    def _check_allowed(self, number: int, outputs: Written) -> None:
+        """Refuse an output with a forbidden run of tokens. The search can ban only single ones."""
+        runs = [run for run in self.tokenizer.generation.get("bad_words_ids", ()) if len(run) > 1]
+        for run, (ids, _) in itertools.product(() if self.quiet else runs, outputs):
+            if any(ids[start : start + len(run)].tolist() == run for start in range(len(ids))):
+                raise UserError(
+                    f"Line {number}'s translation holds {self.tokenizer.decode(run)!r}. Forbidding several "
+                    "tokens is not implemented: take them out of bad_words_ids in generation_config.json."
+                )
 
+    def _usual_limit(self, source_length: int) -> int:
+        least = 256 if self.tokenizer.generation.get("max_length") else 0
+        return self._most if self.max_tokens else min(self._most, max(2 * source_length + 16, least))
+
+    def _is_cut(self, outputs: Written, limit: int) -> bool:
+        if not outputs:
+            return False
+        best = outputs[0][0]
+        return best[-1] not in self.tokenizer.end_ids or (self._steered[1].forces_end and len(best) == limit)
+
+    def _joined(self, parts: list[Found]) -> Found:
+        """Join the translations of a line's pieces. The score of each way is the mean of its pieces'."""
+        ways = parts[0] if parts else [("", 0.0)]
+        for part in parts[1:]:
+            longer = ((f"{text} {more}".strip(), score + gain) for text, score in ways for more, gain in part)
+            ways = heapq.nlargest(self.n_best, longer, key=lambda way: way[1])
+        return [(text, score / max(1, len(parts))) for text, score in ways]
+
+    @functools.cached_property
     def _steered(self) -> tuple[Decoder, Rules]:
-        """What the model's generation settings force and forbid."""
+        """Apply what the model's generation settings force and forbid."""
         settings, vocabulary = self.tokenizer.generation, np.arange(self.decoder.config.vocab_size)
         banned = [words[0] for words in settings.get("bad_words_ids", ()) if len(words) == 1] + settings.get(
             "suppress_tokens", []
         )
-        if any(len(words) > 1 for words in settings.get("bad_words_ids", ())):
-            self._warn("This model's bad_words_ids forbid runs of several tokens, which is not implemented.")
         rules = Rules(
             (vocabulary == settings["forced_bos_token_id"])[None]
             if "forced_bos_token_id" in settings
@@ -155,9 +210,25 @@ def with_prefix(prefix: str, text: str) -> str:
     return prefix + text if not prefix or prefix[-1].isspace() else f"{prefix} {text}"
 
 
+def reads_sentences(tokenizer: Tokenizer, prefix: str = "") -> bool | None:
+    """Tell a translator of single sentences from a model of whole texts, or return None if nothing shows."""
+    settings = tokenizer.generation
+    if "summar" in prefix.lower() or settings.get("min_length"):
+        return False
+    if "split_sentences" in settings or tokenizer.kind != "huggingface":
+        return settings.get("split_sentences", True)
+    return "translat" in prefix.lower() if prefix else None
+
+
+def are_sentences(sources: Iterable[str]) -> bool:
+    """Return whether three quarters of the first sources are single sentences."""
+    are = [len(text) < 500 and len(sentences(text)) < 2 for text in itertools.islice(sources, 500)]
+    return sum(are) >= 0.75 * len(are)
+
+
 def sentences(line: str) -> list[str]:
     """Cut after a full stop, unless an abbreviation precedes it or a small letter follows."""
-    found, start = [], 0
+    (tag, line), found, start = _without_tag(line), [], 0
     for end in _SENTENCE_END.finditer(line):
         shortened = end[0][0] == "." and _ABBREVIATION.search(
             line[max(start, end.start() - 20) : end.start()]
@@ -165,14 +236,23 @@ def sentences(line: str) -> list[str]:
         if not (shortened or line[end.end() : end.end() + 1].islower()):
             found.append(line[start : end.end()])
             start = end.end()
-    return [text.strip() for text in (*found, line[start:]) if text.strip()]
+    return [tag + text.strip() for text in (*found, line[start:]) if text.strip()]
 
 
-def _joined(parts: list[Found]) -> Found:
-    if len(parts) < 2:
-        return parts[0] if parts else [("", 0.0)]
-    texts, scores = zip(*(part[0] for part in parts), strict=True)
-    return [(" ".join(texts), sum(scores) / len(scores))]
+def _halves(text: str) -> list[str]:
+    """Cut a sentence in two near its middle, at a full stop, a comma or a space. One word has no halves."""
+    tag, text = _without_tag(text)
+    for pattern in (_SENTENCE_END, r"[,;:]\s+|[，、；]", r"\s+"):
+        if cuts := [found.end() for found in re.finditer(pattern, text) if found.end() < len(text)]:
+            cut = min(cuts, key=lambda cut: abs(2 * cut - len(text)))
+            return [tag + text[:cut].strip(), tag + text[cut:].strip()]
+    return []
+
+
+def _without_tag(line: str) -> tuple[str, str]:
+    """Split off Marian's mark of the target language, which each piece of the line needs."""
+    tag = re.match(r">>\S+<<\s*", line := line.strip())
+    return (tag[0], line[tag.end() :]) if tag else ("", line)
 
 
 def _one_line(text: str) -> str:

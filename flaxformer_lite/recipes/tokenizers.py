@@ -54,7 +54,7 @@ def run_tokenizer(draft: Draft) -> Tokenizer:
         tokenizer = with_added(new_tokenizer(settings, draft.recipe.model.vocab_size, draft.data.training))
     if teacher:
         teachers.check_vocabularies(tokenizer, teacher.read_tokenizer())
-    return task.prepare_tokenizer(tokenizer, draft.recipe.data)
+    return task.prepare_tokenizer(tokenizer, draft.recipe.data, () if draft.stored else draft.data.training)
 
 
 def new_tokenizer(settings: TokenizerSettings, vocab_size: int, datasets: Sequence[Dataset]) -> Tokenizer:

@@ -1,17 +1,15 @@
 """Running lm-evaluation-harness's tasks on our language models, as its own back end for transformers does."""
 
 import functools
-import logging
 import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import Array
 
-from flaxformer_lite.decoding.decoder import Decoder, bucket, pad_rows
+from flaxformer_lite.decoding.decoder import Decoder, bucket, equal_batches, group_by_length, pad_rows
 from flaxformer_lite.errors import UserError, check_whole, import_extra, suggestion
 from flaxformer_lite.hardware.layout import tracing_on
 from flaxformer_lite.inference.abilities import abilities
@@ -19,8 +17,6 @@ from flaxformer_lite.inference.model import Model, decoder_of
 from flaxformer_lite.inference.scoring import TOKENS_AT_ONCE
 from flaxformer_lite.model.transformer import final_states
 from flaxformer_lite.training.loss import losses_from_states
-
-logger = logging.getLogger(__name__)
 
 
 def run_tasks(
@@ -90,20 +86,15 @@ class _Methods:
             raise UserError(
                 f"One of the task's answers is longer than this model's context of {self.max_length} tokens."
             )
-        lengths = np.array([bucket(len(row) - 1, self.max_length, least=32) for row in rows])
         found: dict[int, tuple[float, bool]] = {}
-        for length in np.unique(lengths).tolist():
-            chosen = np.flatnonzero(lengths == length)
-            size = bucket(len(chosen), max(1, TOKENS_AT_ONCE // length), least=1)
-            for batch in np.split(chosen, range(size, len(chosen), size)):
-                ids, _real = pad_rows(
-                    [rows[index] for index in batch] + [[]] * (size - len(batch)), length + 1
-                )
-                for index, missed, nats in zip(
-                    batch, *jax.device_get(_scored(decoder_of(self.ours), ids)), strict=False
-                ):
+        for room, chosen in group_by_length(rows, lambda n: bucket(n - 1, self.max_length, least=32) + 1):
+            for batch in equal_batches(chosen, TOKENS_AT_ONCE // (room - 1), chosen[0]):
+                ids, _real = pad_rows([rows[index] for index in batch], room)
+                scored = jax.device_get(_scored(decoder_of(self.ours), ids))
+                for index, missed, nats in zip(batch, *scored, strict=True):
                     answer = slice(len(rows[index]) - 1 - len(requests[index][2]), len(rows[index]) - 1)
                     found[index] = -math.fsum(nats[answer]), not missed[answer].any()
+        decoder_of(self.ours).check_finite([score for score, _ in found.values()])
         return [found[index] for index in range(len(rows))]
 
     def loglikelihood_rolling(self, requests: list[Any], **_: Any) -> list[float]:

@@ -50,7 +50,7 @@ class Chat(Templated):
         length = min(facts.given.get("model.context", context), CONTEXT)
         return settings | {"model.context": context, "train.sequence_length": length}
 
-    def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data) -> Tokenizer:
+    def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data, datasets: Sequence[Dataset]) -> Tokenizer:
         tokenizer = self.configured_tokenizer(with_template(tokenizer))
         for token in undeclared_ends(tokenizer):
             logger.info(f"The tuned model will also stop at {tokenizer.piece(token)}, which ends its turns.")

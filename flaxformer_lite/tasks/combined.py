@@ -56,9 +56,9 @@ class Combined(Task):
     def check_model(self, config: ModelConfig, dataset: Dataset) -> None:
         self._reader(dataset).check_model(config, dataset)
 
-    def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data) -> Tokenizer:
+    def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data, datasets: Sequence[Dataset]) -> Tokenizer:
         for reader in self.readers:
-            tokenizer = reader.prepare_tokenizer(tokenizer, data)
+            tokenizer = reader.prepare_tokenizer(tokenizer, data, datasets)
         return tokenizer
 
     def prepared(self, datasets: Sequence[Dataset], shape: RowShape) -> Task:

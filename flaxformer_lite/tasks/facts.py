@@ -126,7 +126,7 @@ class Scoring:
     beam: int | None = None
     length_penalty: float | None = None
     prefix: str = ""
-    split_sentences: bool = False
+    split_sentences: bool | None = None
     exact: bool = False
     tokenized: bool = False
     bleu_tokenizer: str | None = None

@@ -144,7 +144,7 @@ class Sampling(Templated):
     def default_steps(self, epoch: Epoch) -> int:
         return super().default_steps(epoch) if epoch.is_tuning else max(math.ceil(3 * epoch.steps), 200)
 
-    def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data) -> Tokenizer:
+    def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data, datasets: Sequence[Dataset]) -> Tokenizer:
         return self.configured_tokenizer(tokenizer)
 
     def prepared(self, datasets: Sequence[Dataset], shape: RowShape) -> Task:

@@ -79,8 +79,8 @@ class Task:
         """List the special tokens that the task needs and the tokenizer lacks."""
         return []
 
-    def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data) -> Tokenizer:
-        """Return the tokenizer that the run trains with and keeps."""
+    def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data, datasets: Sequence[Dataset]) -> Tokenizer:
+        """Return the tokenizer that the run trains with and keeps. A resumed run gives no `datasets`."""
         return tokenizer
 
     def prepared(self, datasets: Sequence[Dataset], shape: RowShape) -> "Task":

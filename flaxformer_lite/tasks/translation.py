@@ -14,7 +14,7 @@ from flaxformer_lite.data.examples import BYTES, CUT, Columns, next_tokens
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.inference.model import Model, decoder_of
-from flaxformer_lite.inference.translation import Translator, with_prefix
+from flaxformer_lite.inference.translation import Translator, are_sentences, reads_sentences, with_prefix
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.tasks.facts import (
     Architecture,
@@ -62,10 +62,15 @@ class Translation(Task):
         if not config.encoder_layers:
             raise UserError("Translation needs an encoder, and this model has none. Try the task completion.")
 
-    def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data) -> Tokenizer:
+    def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data, datasets: Sequence[Dataset]) -> Tokenizer:
         """Keep the prefix with the model. A summarizer's least length belongs to its earlier data."""
         settings = {key: x for key, x in tokenizer.generation.items() if not (key == "min_length" and x)}
         settings |= {} if data.prefix is None else {"prefix": data.prefix}
+        # Whether `translate` gives the model sentences or whole lines follows from its data.
+        if pairs := [dataset for dataset in datasets if dataset.kind in self.reads]:
+            splits = all(are_sentences(map(kinds.first_side, dataset)) for dataset in pairs)
+            if splits != reads_sentences(tokenizer) or "min_length" in tokenizer.generation:
+                settings["split_sentences"] = splits
         is_same = settings == tokenizer.generation
         return (
             tokenizer if is_same else tokenizer.with_files({GENERATION_FILE: json.dumps(settings).encode()})
@@ -98,7 +103,8 @@ class Translation(Task):
         translator = Translator(
             decoder_of(model), model.tokenizer, beam=1 if is_quick else options.beam,
             length_penalty=1.0 if is_quick else options.length_penalty, prefix=options.prefix,
-            split_sentences=options.split_sentences, exact=options.exact, quiet=is_quick,
+            split_sentences=False if is_quick else options.split_sentences, exact=options.exact,
+            truncate=True, quiet=is_quick,
         )  # fmt: skip
         outputs = [best[0][0] for best in translator(sources)]
         samples = {"samples": list(zip(sources[:2], outputs, strict=False))} if is_quick else {}

@@ -76,8 +76,16 @@ def test_json_lines_hold_prompts_and_conversations(model, generate, tmp_path, ca
         {"messages": talk("a"), "text": texts[2]},
     ]  # fmt: skip
     assert "not used: id." in caplog.text
-    (path := tmp_path / "a.txt").write_text('{"prompt": "A"}')
-    assert parsed(generate("--input", path, "--json"))[0]["prompt"] == '{"prompt": "A"}'
+    for line, prompt in (('{"prompt": "A"}', "A"), ('{"name": "A"}', '{"name": "A"}')):
+        (path := tmp_path / "a.txt").write_text(line)
+        assert parsed(generate("--input", path, "--json"))[0]["prompt"] == prompt
+
+
+def test_a_reply_in_the_file_is_written_anew_and_one_from_python_is_refused(model, generate):
+    (found,) = parsed(generate("--json", input=json.dumps({"messages": talk("a", "b")})))
+    assert found == {"messages": talk("a", "b"), "text": model.generate([talk("a")], **OPTIONS)[0]}
+    with pytest.raises(fl.UserError, match="ends with the assistant's turn"):
+        model.generate([talk("a", "b")])
 
 
 def test_a_conversation_is_a_prompt(model):

@@ -170,7 +170,7 @@ def test_a_tokenizer_keeps_its_date_and_learns_where_turns_end(base, monkeypatch
     assert tokenizer.end_ids == (256,) and _writer(start, True).is_end[257]
     for year in (2001, 2002):  # A run begins, and resumes.
         set_year(monkeypatch, year)
-        tokenizer = make_tokenizer(tokenizer.kind, Chat().prepare_tokenizer(tokenizer, None).files)
+        tokenizer = make_tokenizer(tokenizer.kind, Chat().prepare_tokenizer(tokenizer, None, ()).files)
     assert tokenizer.end_ids == (256, 257)
     tokens, targets, weights = rows_of([{"messages": talk("a", "b")}], tokenizer).store.read(0).values()
     assert tokenizer.decode(tokens) == "2001-02-03user:aassistant:b" and targets[weights > 0].tolist() == [

@@ -99,15 +99,9 @@ def test_a_line_is_cut_into_its_sentences():
 
 
 @pytest.mark.slow
-def test_translating_sentence_by_sentence_and_with_a_prefix(translator, caplog):
+def test_translating_sentence_by_sentence_and_with_a_prefix(translator):
     parts = ["Un deux.", "Trois!", "Cinq sept."]
-    assert translator.translate([" ".join(parts), ""], split_sentences=True) == [
-        " ".join(translator.translate(parts)),
-        "",
-    ]
-    assert "several sentences" not in caplog.text
-    translator.translate(["un", " ".join(parts)])
-    assert "the first is line 2" in caplog.text
+    assert translator.translate([" ".join(parts), ""]) == [" ".join(translator.translate(parts)), ""]
     assert translator.translate(["deux", ""], prefix="un") == [*translator.translate(["un deux"]), ""]
     for lines, options, message in (
         ([None], {}, "Sentence 1 is None"),
