@@ -148,9 +148,9 @@ def test_a_texts_other_partners_are_no_negatives_and_the_models_prompts_are_used
     cosines = embed(f"q: {a}" for a, _ in pairs) @ embed(f"d: {b}" for _, b in pairs).T
     is_rival = np.array([[a[0] != b[0] for _, b in pairs] for a, _ in pairs])
     logits = np.where(is_rival | np.eye(len(pairs), dtype=bool), 20 * cosines, -1e9)
-    data, settings = [dict(query=a, positive=b) for a, b in pairs], {"parallel.strategy": "single"}
+    data, settings = [dict(query=a, positive=b) for a, b in pairs], {"model.dropout": 0}
     request = make_request(
-        settings, {"model.dropout": 0, "data.overlap": True}, files=dict(data=data, valid_data=data[:2]),
+        settings, {"train.batch_size": 3, "data.overlap": True}, files=dict(data=data, valid_data=data[:2]),
         init=model, task="contrastive",
     )  # fmt: skip
     plan = plan_training(request, RunDirectory(tmp_path / "never-made"))
@@ -229,6 +229,7 @@ def test_a_pairs_second_text_has_its_own_type_in_training_and_in_use(tmp_path):
     scores = np.array([expected(*pair) for pair in pairs])
     assert_close(np.array([found["score"] for found in model.classify(pairs)]), scores)
     settings = {"train.steps": 1, "parallel.strategy": "single"}
+    settings["data.overlap"] = True
     fl.train(settings, init=model, data=data, valid_data=data, out=tmp_path, progress=False)
     found, logged = fl.evaluate(model, data=data), metrics(tmp_path)[0]
     assert_close([found["loss"], logged["valid_loss"]], [np.square(scores - range(1, 6)).mean()] * 2)
@@ -272,7 +273,7 @@ def test_label_scores_and_ties_by_hand():
 @pytest.mark.slow
 def test_a_model_that_always_says_the_same_is_found_out(tmp_path, invoke, caplog):
     data = [{"text": "same", "label": "$rare$" if n % 10 == 0 else "usual"} for n in range(200)]
-    settings = ENCODER | BYTES | {"train.steps": 30, "task": "classification"}
+    settings = ENCODER | BYTES | {"train.steps": 30, "task": "classification", "data.overlap": True}
     fl.train(settings, data=data, out=tmp_path / "run", progress=False)
     assert "no better than always saying 'usual' (90.0%)" in caplog.text
     assert_close(metrics(tmp_path / "run")[-1]["valid_macro_f1"], 9 / 19)
