@@ -7,7 +7,7 @@ from pathlib import Path
 import flaxformer_lite as fl
 from tests.helpers import ids, metrics, number_pairs, story
 
-_SHORT = {"train.steps": 3, "train.log_every": 1, "parallel.strategy": "single"}
+_SHORT = {"train.steps": 3, "train.log_every": 1, "parallel.strategy": "single", "data.overlap": True}
 _NEW = _SHORT | {"model.width": 16, "model.heads": 2, "model.context": 96, "tokenizer.kind": "bytes"}
 _NEW |= {"model.init": "fan_in", "model.dropout": 0.1}
 _DECODER = _NEW | {"model.layers": 1, "train.batch_size": 2}

@@ -116,3 +116,24 @@ def test_a_text_and_its_summary_are_a_question(tmp_path):
     path = save(tmp_path / "a.jsonl", [dict(text=f"Article {n}.", summary=f"Short {n}.") for n in range(9)])
     with pytest.raises(fl.UserError, match=r"--columns text\).*--columns text,summary"):
         whole(path)
+
+
+@pytest.mark.parametrize(
+    ("form", "labels"), [("{text}\t{label}", "01"), ("{label}\t{text}", ("ham", "spam"))]
+)
+def test_a_column_of_a_few_short_values_holds_labels_without_a_header(form, labels, tmp_path):
+    rows = [(f"This is message {n}.", labels[n % 2]) for n in range(20)]
+    (path := tmp_path / "a.tsv").write_text("\n".join(form.format(text=a, label=b) for a, b in rows))
+    assert whole(path).kind is kinds.LABELS and examples(path) == examples(path, needs_labels=True) == rows
+
+
+def test_a_text_and_its_score_alone_are_a_question(tmp_path):
+    path = save(tmp_path / "a.csv", [dict(text=f"Film {n}.", score=n / 4) for n in range(9)])
+    with pytest.raises(fl.UserError, match="--columns text,score"):
+        whole(path)
+    assert whole(path, columns="text,score").kind is kinds.LABELS
+
+
+def test_a_cell_of_two_lines_among_quoted_cells_is_one_cell(tmp_path):
+    rows = [("Good, very\nindeed", "a"), ("Bad, very", "b"), ("Fair", "a")]
+    assert examples(save(tmp_path / "a.csv", [dict(text=a, label=b) for a, b in rows])) == rows

@@ -94,7 +94,9 @@ def test_a_tasks_own_parameters_are_saved_and_trained_on_and_never_dropped_by_an
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
-def test_an_adapter_is_exported_only_on_the_base_that_it_was_trained_on(dtype, tmp_path):
+def test_an_adapter_is_exported_only_on_the_base_that_it_was_trained_on(dtype, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLAXFORMER_LITE_CACHE", str(tmp_path / "cache"))  # It knows other tests' bases.
+
     def refused(run, message):
         with pytest.raises(fl.UserError, match=message):
             fl.export(tmp_path / run, out=tmp_path / "refused", format="peft")

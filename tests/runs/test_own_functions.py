@@ -203,7 +203,12 @@ def test_sources_are_mixed_by_weight_and_each_is_validated(tmp_path, monkeypatch
     monkeypatch.setattr(Plan, "batch", lambda *arguments: seen.append(batch(*arguments)) or seen[-1])
     (tmp_path / "letters.txt").write_text("abcd" * 900)
     (tmp_path / "sums.jsonl").write_text((json.dumps({"prompt": "1+1=", "completion": "2"}) + "\n") * 50)
-    settings = TINY | {"tokenizer.kind": "bytes", "train.steps": 10, "data.weights": "1,3"}
+    settings = TINY | {
+        "tokenizer.kind": "bytes",
+        "train.steps": 10,
+        "data.weights": "1,3",
+        "data.overlap": True,
+    }
     model = fl.train(
         settings,
         data=[tmp_path / "letters.txt", tmp_path / "sums.jsonl"],

@@ -101,7 +101,7 @@ def test_a_sweep_keeps_no_secret_and_tells_addresses_apart_by_their_content(addr
     rows = sweep("a", "b")
     assert rows[0]["valid_loss"] != rows[1]["valid_loss"] and sweep("a", "b") == rows
     assert leaks(tmp_path / "here", str(rows)) == []
-    with pytest.raises(fl.UserError, match="The data has changed"):
+    with pytest.raises(fl.UserError, match="its training text is not the text"):
         sweep("b", "a")
 
 

@@ -77,7 +77,7 @@ def test_no_figure_outlives_its_data_its_part_or_its_measure(text, tmp_path):
     code.write_text(CODE.replace(": 2}", ": 3}"))
     assert sweep() == [row | {"=1+1": 3}]
     data.write_bytes(text.read_bytes() + b"More.\n")
-    with pytest.raises(fl.UserError, match="data has changed"):
+    with pytest.raises(fl.UserError, match="its training text is not the text"):
         sweep()
     data.write_bytes(text.read_bytes())
     (record,) = out.glob("*/seed-0.json")

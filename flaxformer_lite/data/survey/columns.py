@@ -15,7 +15,7 @@ from flaxformer_lite.data.readers.record import COLUMNS_HINT, Record, normalized
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.survey import headings
 from flaxformer_lite.data.survey.context import Context
-from flaxformer_lite.data.survey.labels import labelled_fields
+from flaxformer_lite.data.survey.labels import holds_labels, labelled_fields
 from flaxformer_lite.data.survey.tables import column_headed, lay_out
 from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.storage.cache import remembered
@@ -151,7 +151,10 @@ def _by_fields(sample: Sample, context: Context, wanted: Sequence[Kind]) -> Desc
 
     if named := _named_columns(top, context.data):
         if len(named) > 1:
-            return pair(named, needs_labels or len(named) > 2 or named[1] in headings.LABELS)
+            is_labelled = named[1] in headings.LABELS or (
+                not wanted and (named[1] in headings.SCORES or holds_labels(sample.records, *named[1::-1]))
+            )
+            return pair(named, needs_labels or len(named) > 2 or is_labelled)
         if named[0] in headings.CONVERSATIONS or conversations.holds_messages(top.get(named[0])):
             return sample.read_as(kinds.CONVERSATIONS, context, messages=named[0])
         return sample.read_as(kinds.TEXT, context, text=named[0])
@@ -169,6 +172,7 @@ def _by_fields(sample: Sample, context: Context, wanted: Sequence[Kind]) -> Desc
             for name in names
             if name in headings.ANSWERS | headings.LANGUAGES and _holds_text(sample, name)
         ]
+        partners += [name for name in names if name in headings.SCORES and len(names) == 2 and not wanted]
         if not partners or list(wanted) == [kinds.TEXT]:
             return sample.read_as(kinds.TEXT, context, text="text")
         if len(partners) == 1 and not roles and kinds.PAIRS in wanted[:1]:
@@ -187,6 +191,9 @@ def _by_fields(sample: Sample, context: Context, wanted: Sequence[Kind]) -> Desc
     if len(known := _two_columns(sample, known) if sample.file.table else known) != 2:
         what = f"{len(names)} columns" if sample.file.table else "no field 'text'"
         raise UserError(f"{top.place} has {what}; it has {', '.join(names)[:200] or 'none'}. {COLUMNS_HINT}")
+    for text, label in (known, known[::-1]) if needs_labels or not wanted else ():
+        if holds_labels(sample.records, label, text):
+            return pair((text, label), True)
     if not known[0].isdigit():
         context.tell(f"{sample.file.name}: the source is {known[0]!r} and the target is {known[1]!r}.")
     return pair(known)

@@ -56,6 +56,15 @@ def labelled_fields(sample: Sequence[Record], *, needed: bool, is_table: bool) -
     return tuple(filled[is_index:])
 
 
+def holds_labels(sample: Sequence[Record], name: str, text: str) -> bool:
+    """Say whether a field with no telling name holds a few short labels, for the field `text`."""
+    values = [str(record.fields[name]).strip() for record in sample if record.has(name)]
+    texts = {str(record.fields.get(text)) for record in sample}
+    if len(values) < 10 or 2 * len(texts) <= len(sample) or not _holds(sample, text, r"[^\W\d]"):
+        return False
+    return 5 * len(set(values)) <= len(values) and all(len(value.split()) <= 3 for value in values)
+
+
 def _say_something_else(names: Collection[str]) -> bool:
     sides = [name for name in names if name.rpartition(".")[2] in headings.HEADINGS]
     others = (*headings.ROLES, *headings.REQUESTS, headings.PREFERENCES, *zip(headings.CONVERSATIONS))

@@ -64,7 +64,7 @@ def _layout(file: TextFile, data: Data, notes: list[Note]) -> Table:
 
 
 def _check_rows(file: TextFile, table: Table, data: Data, notes: list[Note], *, is_ragged: bool) -> None:
-    strays, headers, joining, is_from_a_writer = [], 0, [], False
+    strays, headers, joining, is_from_a_writer, has_quoted_cells = [], 0, [], False, False
     for row in rows_of(file, table):
         headers += row.is_header(table.header)
         if row.line < table.first_line:
@@ -76,8 +76,12 @@ def _check_rows(file: TextFile, table: Table, data: Data, notes: list[Note], *, 
                 joining.append(row)
             else:
                 is_from_a_writer = True
+        else:
+            has_quoted_cells |= any(table.delimiter in cell for cell in row.cells)
         if not is_ragged:
             check_width(row, table, file.name)
+    if has_quoted_cells:  # A writer quoted those, so a cell of just two lines is most likely meant.
+        joining = [row for row in joining if row.raw.count("\n") > 1]
     if joining and not is_from_a_writer and data.quoted is None:
         first, last = joining[0].line, joining[0].line + joining[0].raw.count("\n")
         raise UserError(
