@@ -116,7 +116,7 @@ def train(  # type: ignore[misc]
     A `reward` is `f(prompts, completions, **columns)`, which gives a number for each completion; or a list
     of such; or "answer". A `teacher` is a model to distil.
     A `branch`, "RUN@STEP", goes on in `out` from that checkpoint, with its optimizer and place in the data.
-    A `dry_run` reads no weights and writes nothing. It returns what it understood, with two `examples`.
+    A `dry_run` reads no weights and writes no run. It returns what it understood, with two `examples`.
     """
     files = dict(
         data=data,

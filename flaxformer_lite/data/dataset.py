@@ -36,7 +36,7 @@ class Part:
     contents: Sequence[Content]
     """The open file, and the one that it is aligned with, if any."""
     edges: Sequence[int] = (0,)
-    """The share begins at the first of these records or bytes, ends at the second, and so on in turn."""
+    """These are start and stop offsets in turn, in records or bytes. An odd number runs to the end."""
 
     def records(self) -> Iterator[Record]:
         """Yield all of the file's records."""

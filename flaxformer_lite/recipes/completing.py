@@ -46,10 +46,10 @@ def complete(draft: Draft, row_shards: int = 1, *, tokenize: bool = True) -> Run
         rows, validation = task.blank_rows(shape), []
     else:
         tuning = tuning.model_copy(update={"added_tokens": added_tokens(tokenizer)})
-        task, shape, each = _fitting_rows(draft, shape)
-        rows = Mixture(each[::2], recipe.data.weights) if len(each) > 2 else each[0]
+        task, shape, train_rows, valid_rows = _fitting_rows(draft, shape)
+        rows = Mixture(train_rows, recipe.data.weights) if len(train_rows) > 1 else train_rows[0]
         validation = [
-            (valid, x.for_validation()) for (_, valid), x in zip(draft.data.splits, each[1::2], strict=True)
+            (valid, x.for_validation()) for (_, valid), x in zip(draft.data.splits, valid_rows, strict=True)
         ]
         train = train.model_copy(update={"sequence_length": train.sequence_length and shape.length})
     if recipe.teacher and (teacher := draft.frozen[TEACHER]):
@@ -99,7 +99,7 @@ def _with_vocabulary(draft: Draft, tokenizer: Tokenizer | None) -> ModelConfig:
     return config
 
 
-def _fitting_rows(draft: Draft, shape: RowShape) -> tuple[Task, RowShape, list[Rows]]:
+def _fitting_rows(draft: Draft, shape: RowShape) -> tuple[Task, RowShape, list[Rows], list[Rows]]:
     """Lay out the training and validation rows, and lengthen default rows until the examples fit."""
     datasets = [dataset for split in draft.data.splits for dataset in split]
     longest = _longest_row(draft, shape)
@@ -120,13 +120,14 @@ def _fitting_rows(draft: Draft, shape: RowShape) -> tuple[Task, RowShape, list[R
     # A run that resumes has left out as many from its start, unless its rows have become shorter.
     is_settled = draft.stored and "train.sequence_length" not in draft.changes
     check_left_out(each, 1 if is_settled else shape.data.max_left_out, shape.setting)
-    for dataset, rows, valid in zip(draft.data.training, each[::2], each[1::2], strict=True):
+    train_rows, valid_rows = each[::2], each[1::2]
+    for dataset, rows, valid in zip(draft.data.training, train_rows, valid_rows, strict=True):
         if isinstance(rows, Windows) and (rows.tokens <= shape.length or not valid.tokens):
             raise UserError(
                 f"{dataset.name} is too short: it gives {rows.tokens} tokens to train on, and one row takes "
                 f"{shape.length + 1}. Use more text, or lower {shape.setting}."
             )
-    return task, shape, each
+    return task, shape, train_rows, valid_rows
 
 
 def _longest_row(draft: Draft, shape: RowShape) -> int:

@@ -27,6 +27,7 @@ def evaluate_on(model: Model, request: Request, options: Scoring) -> dict[str, A
         check_whole("window", options.window, 1, config.context)
     dataset = read_dataset(request, choice.wanted(), ("test", "valid", "train"))
     task = choice.task_for([dataset])
+    logger.info(f"Task: {task.name}")
     settings = _task_settings(task, model, request)
     task = configured(task, settings)
     task.check_model(config, dataset)

@@ -20,7 +20,6 @@ from flaxformer_lite.tasks.masked import Masked
 from flaxformer_lite.tasks.own_batches import OwnBatches
 from flaxformer_lite.tasks.policy_gradient import PolicyGradient
 from flaxformer_lite.tasks.rewards import columns_wanted
-from flaxformer_lite.tasks.spans import Spans
 from flaxformer_lite.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -67,7 +66,7 @@ class Choice:
     def for_scoring(
         cls, model: Model, name: str | None, own: Task | None, rewards: Sequence[Any]
     ) -> "Choice":
-        """Presume the task that made a model, where the data would not reveal it."""
+        """Presume the task that made a model, wherever it can read the data."""
         config, made = model.config, provenance_of(model)
         shape = Architecture(config.layers, config.encoder_layers, config.masked_head)
         if made.reward and not (rewards or own) and name in (None, PolicyGradient.name):
@@ -82,7 +81,9 @@ class Choice:
             return cls(shape, name, own, rewards)
         if not (config.layers or config.labels or config.patch_size):
             name = Masked.name if config.masked_head else Contrastive.name
-        return cls(shape, name or (Spans.name if made.task == Spans.name else None), is_presumed=True)
+        elif made.task in TASKS and not {"reward", "teacher"}.intersection(TASKS[made.task].needs):
+            name = made.task
+        return cls(shape, name, is_presumed=True)
 
     def wanted(self) -> Wanted:
         """Say how the survey should read data that could be read in several ways."""
@@ -143,8 +144,8 @@ class Choice:
                 f"{dataset.name} holds pictures, and this model is a decoder. A classifier is an encoder "
                 "alone: start from one, or size it with model.encoder_layers in place of model.layers."
             )
-        is_unmeant = reader.predicts_tokens and not (self.model.encoder_layers or self.began_with or named)
-        if kind is kinds.LABELS and is_unmeant:
+        is_meant = self.model.encoder_layers or self.began_with or (named and not self.is_presumed)
+        if kind is kinds.LABELS and reader.predicts_tokens and not is_meant:
             raise UserError(
                 f"{dataset.name} holds texts with labels, and this model is a decoder. For a classifier, use "
                 "an encoder, or size one with model.encoder_layers in place of model.layers. For the decoder "

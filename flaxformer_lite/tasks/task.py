@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 from flaxformer_lite.data.batches import Arrays, Blank, Rows
 from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.examples import Columns, Encode, Tokenized
-from flaxformer_lite.data.kinds import RECORDS, Kind
+from flaxformer_lite.data.kinds import RECORDS, TWO_TEXTS, Kind
 from flaxformer_lite.data.packing import Packed, Padded
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError, argument
@@ -56,7 +56,7 @@ class Task:
     reads: ClassVar[Sequence[Kind]] = (RECORDS,)
     """The kinds of data that a built-in task learns from.
 
-    Data that could be read in several ways is the first.
+    A file that fits several is read as the earliest.
     """
 
     def accepts(self, kind: Kind | None, model: Architecture) -> bool:
@@ -64,7 +64,11 @@ class Task:
         return False
 
     def example(self, record: Any, tokenizer: Tokenizer) -> Columns | Sequence[Columns]:
-        """Turn a record into a dict of numbers and lists, or into several such."""
+        """Turn a record into a dict of numbers and lists, or into several such.
+
+        The usual loss takes `tokens`, `targets` and `weights`, as `next_tokens` makes them. A task that
+        `reads` a kind of data is given that kind's example, such as a `Pair`.
+        """
         raise UserError(f"{type(self).__name__} names fields, so it needs an example(record, tokenizer).")
 
     def rows(self, dataset: Dataset, shape: RowShape) -> Rows:
@@ -112,6 +116,8 @@ class Task:
         """Refuse a model that cannot learn this. Only a task that names `fields` knows which it suits."""
         if not self.fields:
             check_has_decoder(config)
+        if config.encoder_layers and dataset.kind in TWO_TEXTS:
+            raise UserError(f"The task {self.name} needs a decoder alone, and this model has an encoder.")
         if config.encoder_layers and not self.fields:
             raise UserError(
                 f"A model with an encoder trains on pairs and is scored on them, and {dataset.name} holds "
@@ -174,7 +180,7 @@ class Task:
     """Which of its settings `evaluate` takes. By default it takes all."""
     evaluation_options: ClassVar[Sequence[str]] = ("window",)
     next_command: ClassVar[str] = ""
-    """The command to suggest when training ends, with {} for the run."""
+    """The command to suggest when training ends, with {} for the run. Without one, no sample is shown."""
 
     def metrics(self, model: Model, examples: Examples) -> Mapping[str, Any]:
         """Score a model on held-out examples, at each validation and in `evaluate`."""
@@ -245,13 +251,13 @@ def laid_out(task: Task, dataset: Dataset, shape: RowShape, encode: Encode, *var
 
 
 def tokenized(task: Task, dataset: Dataset, shape: RowShape, encode: Encode, *variant: object) -> Tokenized:
-    """Tokenize a dataset's examples. Only the package's own tasks are cached, by the hash of their file."""
-    is_built_in = type(task).__module__.startswith(f"{__package__}.")
-    form = (
-        f"{_source_hash(type(task).__module__)} {type(task).__name__} {dataset.kind.name} {variant}"
-        if is_built_in
-        else None
-    )
+    """Tokenize a dataset's examples. A built-in task's are cached by its source, settings and `variant`."""
+    module, form = type(task).__module__, None
+    if module.startswith(f"{__package__}."):
+        settings = {
+            name: x for name, x in vars(task).items() if isinstance(x, int | float | str | tuple | dict)
+        }
+        form = f"{_source_hash(module)} {task.name} {dataset.kind.name} {settings} {variant}"
     return Tokenized(dataset, shape.tokenizer, encode, form)
 
 

@@ -1,15 +1,19 @@
 """With no settings, a run learns from all of its data, and `evaluate` scores what was held out."""
 
+import dataclasses
 import json
 import shutil
 
 import pytest
 
 import flaxformer_lite as fl
+from flaxformer_lite.inference.stored import Provenance
 from flaxformer_lite.recipes.request import make_request
 from flaxformer_lite.recipes.resolving import resolve
 from flaxformer_lite.runs import loop
-from tests.data.inputs import assistant, save, user
+from flaxformer_lite.tasks.completion import Completion
+from flaxformer_lite.tasks.facts import RowShape
+from tests.data.inputs import assistant, save, user, whole
 from tests.helpers import TINY, tiny_model
 
 
@@ -129,3 +133,25 @@ def test_a_runs_length_is_estimated_from_its_steps_alone(monkeypatch):
         speed.after(10)
     monkeypatch.undo()
     assert speed.seconds_for(50) == pytest.approx(100)
+
+
+def test_evaluate_scores_a_run_by_the_task_that_trained_it(monkeypatch):
+    model, records = tiny_model(), [dict(prompt=f"{n} + 1", completion="b") for n in range(4)]
+    by_name = {name: fl.evaluate(model, data=records, task=name) for name in ("chat", "completion")}
+    monkeypatch.setattr("flaxformer_lite.tasks.choosing.provenance_of", lambda _: Provenance(task="chat"))
+    assert fl.evaluate(model, data=records) == by_name["chat"] != by_name["completion"]
+
+
+def test_a_built_in_tasks_tokens_are_cached_by_its_settings():
+    @dataclasses.dataclass(frozen=True)
+    class Joined(Completion):
+        __module__ = Completion.__module__
+        separator: str = ":"
+
+        def example(self, record, tokenizer):
+            return {"tokens": tokenizer.encode(self.separator.join(record))}
+
+    dataset, model = whole([dict(prompt="a", completion="b")]), tiny_model()
+    for separator in ":=":
+        rows = Joined(separator).rows(dataset, RowShape(model.tokenizer, model.config, 8))
+        assert rows.store.read(0)["tokens"].tolist() == list(f"a{separator}b".encode())

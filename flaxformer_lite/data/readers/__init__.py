@@ -13,7 +13,7 @@ from flaxformer_lite.data.readers.record import Record
 @dataclasses.dataclass(frozen=True)
 class Format:
     read: Callable[[Any, DataFile], Iterator[Record]]
-    """Takes a `TextFile`, whose `lines()` and `chunks()` give text and whose `opened()` gives bytes."""
+    """Takes a `TextFile`. Its `lines()` and `chunks()` decompress and decode; `opened()` does neither."""
     suffixes: tuple[str, ...] = ()
     is_text: bool = True
     """Whether its bytes have an encoding."""
@@ -21,8 +21,8 @@ class Format:
     """Whether the file names the fields of its records."""
 
 
-def _whole_file(file: Any, plan: DataFile) -> Iterator[Record]:
-    yield Record("File", 1, file.name, {"file": file, "label": plan.label})
+def _whole_file(file: Any, entry: DataFile) -> Iterator[Record]:
+    yield Record("File", 1, file.name, {"file": file, "label": entry.label})
 
 
 FORMATS = {

@@ -44,7 +44,7 @@ class InMemory:
         self.records = list(self.records) if isinstance(self.records, Iterator) else self.records
         return self
 
-    def read(self, plan: DataFile) -> Iterator[Record]:
+    def read(self, entry: DataFile) -> Iterator[Record]:
         return (
             make_record("Record", number, self.name, value) for number, value in enumerate(self.records, 1)
         )

@@ -15,7 +15,7 @@ _BLANK = " \t\r\n\x1a\ufeff"
 _BLANKS = re.compile(f"[{_BLANK}]*")
 
 
-def read(file: TextFile, plan: DataFile) -> Iterator[Record]:
+def read(file: TextFile, entry: DataFile) -> Iterator[Record]:
     first = next((text[0] for chunk in file.chunks() if (text := chunk.lstrip(_BLANK))), "")
     return _array(file) if first == "[" else _lines(file)
 

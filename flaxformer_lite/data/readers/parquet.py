@@ -11,7 +11,7 @@ from flaxformer_lite.data.readers.record import Record, make_record
 from flaxformer_lite.errors import UserError, import_extra
 
 
-def read(file: TextFile, plan: DataFile) -> Iterator[Record]:
+def read(file: TextFile, entry: DataFile) -> Iterator[Record]:
     with file.opened() as raw:
         yield from _records(reader_of(raw, file.name), file.name, 1)
 

@@ -8,12 +8,12 @@ from flaxformer_lite.data.plan import DataFile
 from flaxformer_lite.data.readers.record import Record
 
 
-def read(file: TextFile, plan: DataFile) -> Iterator[Record]:
+def read(file: TextFile, entry: DataFile) -> Iterator[Record]:
     """Yield one record, whose text is an iterator, because it may not fit in memory."""
     yield Record("Line", 1, file.name, {"text": with_one_final_newline(file.chunks())})
 
 
-def read_lines(file: TextFile, plan: DataFile) -> Iterator[Record]:
+def read_lines(file: TextFile, entry: DataFile) -> Iterator[Record]:
     numbered = enumerate(file.lines(), 1)
     return (Record("Line", number, file.name, {"text": line}) for number, line in numbered if line.strip())
 

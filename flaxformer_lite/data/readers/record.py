@@ -17,6 +17,7 @@ class Record:
     unit: str
     number: int
     origin: str
+    """These three place it in messages, as in "Row", 3 and "a.csv"."""
     fields: dict[str, Any]
     """By name in lower case, in the order of the file.
 

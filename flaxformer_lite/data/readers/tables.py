@@ -32,9 +32,9 @@ class Row:
         return header is not None and normalized(self.cells[0]) == header[0] and self.names == header
 
 
-def read(file: TextFile, plan: DataFile) -> Iterator[Record]:
+def read(file: TextFile, entry: DataFile) -> Iterator[Record]:
     """Yield the rows below the header. A repeated header and a Markdown fence are no rows."""
-    table = plan.table
+    table = entry.table
     assert table is not None
     names, titles = table.names, None
     for row in rows_of(file, table):
