@@ -154,7 +154,7 @@ def _prompt(record: Record, field: str) -> Messages:
 def _side(record: Record, field: str, role: str) -> Messages:
     if holds_messages(value := record.get(field)):
         return read_messages(record, value, field)
-    return [_message(role, record.text(field))]
+    return [_message(role, record.answer(field) if role == "assistant" else record.text(field))]
 
 
 def holds_messages(value: Any) -> bool:

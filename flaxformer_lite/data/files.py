@@ -153,8 +153,8 @@ class TextFile:
             text = held + chunk
             whole = text.rstrip("\r\n")
             whole, held = (whole, text[len(whole) :]) if len(text) - len(whole) < CHUNK else (text, "")
-            yield _with_newlines(whole, lone)
-        yield _with_newlines(held, True)
+            yield with_newlines(whole, lone)
+        yield with_newlines(held, True)
 
     def lines(self) -> Iterator[str]:
         """Lines without their endings. U+2028, form feeds and the like end no line."""
@@ -230,7 +230,7 @@ def _checked_encoding(encoding: str, name: str) -> str:
     return encoding
 
 
-def _with_newlines(text: str, lone_returns: bool) -> str:
+def with_newlines(text: str, lone_returns: bool) -> str:
     if "\r" not in text:
         return text
     text = re.sub(r"(?<!\r)\r+\n", "\n", text)

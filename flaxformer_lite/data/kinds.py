@@ -65,16 +65,16 @@ def _document(record: Record, file: DataFile) -> Iterable[str]:
 
 
 def _pair(record: Record, file: DataFile) -> Pair:
-    return Pair(record.text(file.columns["source"]).strip(), record.text(file.columns["target"]).strip())
+    return Pair(record.text(file.columns["source"]).strip(), record.answer(file.columns["target"]).strip())
 
 
 def _completion(record: Record, file: DataFile) -> Completion:
-    return Completion(record.text(file.columns["source"]), record.text(file.columns["target"]))
+    return Completion(record.text(file.columns["source"]), record.answer(file.columns["target"]))
 
 
 def _instruction(record: Record, file: DataFile) -> Pair:
     asked = conversations.instruction(record, file.columns["source"])
-    return Pair(asked, record.text(file.columns["target"]).strip())
+    return Pair(asked, record.answer(file.columns["target"]).strip())
 
 
 def _conversation(record: Record, file: DataFile) -> dict[str, Any]:
@@ -142,6 +142,8 @@ def _prompt(record: Record, file: DataFile) -> dict[str, Any]:
     for name, cell in example["columns"].items():
         if normalized(name) in file.numeric_fields:
             example["columns"][name] = json.loads(cell) if cell.strip() else None
+        elif isinstance(cell, str):
+            example["columns"][name] = record.checked(cell, f"the field {name!r}")
     return example
 
 

@@ -28,6 +28,8 @@ class Table(Frozen, frozen=True):
 
     delimiter: str
     quote: str | None = '"'
+    is_quoting_known: bool = True
+    """False if the survey saw no quote, so that one in the rest of a stream could be read in two ways."""
     escape: str | None = None
     spaced: bool = False
     """Whether a space may stand between a delimiter and an opening quote."""

@@ -118,9 +118,13 @@ def test_many_row_groups_take_linear_work_and_validate_as_one_does(tmp_path, mon
     assert held == work(3000, 3000)[1] and len(held) > 250
 
 
-def test_a_streamed_table_is_checked_beyond_its_first_rows(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "last", "message"),
+    [("a.csv", "Cut short, at a comma", "has 3 columns"), ("a.tsv", '"Two\nlines"', "set data.quoted=true")],
+)
+def test_a_streamed_table_is_checked_beyond_its_first_rows(tmp_path, monkeypatch, name, last, message):
     monkeypatch.setattr("flaxformer_lite.data.survey.streaming.SAMPLE", 500)
-    rows = [f"{number},Document {number}" for number in range(900)]
-    (tmp_path / "a.csv").write_text("\n".join(["id,text", *rows, "900,Cut short, at a comma"]))
-    with pytest.raises(fl.UserError, match=r"Line 902 of .* has 3 columns"):
-        first_pass(halves(tmp_path / "a.csv", stream=True)[0])
+    rows = [("id", "text"), *((str(number), f"Document {number}") for number in range(900)), ("900", last)]
+    (tmp_path / name).write_text("\n".join(map(("," if name == "a.csv" else "\t").join, rows)))
+    with pytest.raises(fl.UserError, match=f"ine 902 of .*{message}"):
+        first_pass(halves(tmp_path / name, stream=True)[0])

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from flaxformer_lite.data.files import with_newlines
 from flaxformer_lite.errors import UserError
 
 MAX_NESTING = 100
@@ -40,7 +41,7 @@ class Record:
         return self.fields[name]
 
     def has(self, name: str) -> bool:
-        """Whether the field is there, with something in it."""
+        """Say whether the field is there, with something in it."""
         value = self.fields.get(name)
         if isinstance(value, str):
             return bool(value.strip())
@@ -51,12 +52,18 @@ class Record:
     def text(self, name: str) -> str:
         return self.checked(self.get(name), f"the field {name!r}")
 
+    def answer(self, name: str) -> str:
+        """Read a field that a model is to write. It may be a number, which is spelt as a table holds it."""
+        if type(value := self.get(name)) in (int, float):
+            return str(value) if self.has(name) else ""
+        return self.text(name)
+
     def checked(self, value: Any, what: str) -> str:
         if not isinstance(value, str | None):
             raise UserError(f"{self.place}: {what} is not a string.")
         if value and not value.isascii() and re.search("[\ud800-\udfff]", value):
             raise UserError(f"{self.place}: {what} holds half of a character (a lone \\u surrogate).")
-        return (value or "").replace("\r\n", "\n")
+        return with_newlines(value or "", False)
 
 
 def normalized(name: object) -> str:

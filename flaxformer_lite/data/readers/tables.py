@@ -48,6 +48,11 @@ def read(file: TextFile, entry: DataFile) -> Iterator[Record]:
             fields = dict(zip(names, itertools.chain(row.cells, itertools.repeat("")), strict=False))
             if table.header:  # Of a stream, the survey has seen only the first rows.
                 check_width(row, table, file.name)
+            if not table.is_quoting_known and any(cell.startswith('"') for cell in row.cells):
+                raise UserError(
+                    f"A cell in line {row.line} of {file.name} begins with a quote, and the first rows had "
+                    "none. If quotes enclose cells, set data.quoted=true, and otherwise data.quoted=false."
+                )
             if len(row.cells) > len(names):
                 beyond = enumerate(row.cells[len(names) :], len(names) + 1)
                 fields |= {str(number): cell for number, cell in beyond if cell.strip()}

@@ -24,7 +24,9 @@ def find_dialect(file: TextFile, data: Data) -> Table:
         return Table(delimiter=delimiter, quote=None if data.quoted is False else quote, escape=data.escape)
     usual = Table(delimiter=delimiter)
     if delimiter == "\t":
-        return usual if _quotes_its_cells(file, usual) else usual.replace(quote=None)
+        if _quotes_its_cells(file, usual):
+            return usual
+        return usual.replace(quote=None, is_quoting_known=any('"' in chunk for chunk in file.chunks()))
     irregular = [row for row in sample_rows(file, usual) if not _is_regular(row)]
     return usual.replace(spaced=delimiter != " " and any(f'{delimiter} "' in row.raw for row in irregular))
 

@@ -176,7 +176,7 @@ def _shards(
                     f"{shard.name} holds token ids, which are always streamed. Leave out data.stream."
                 )
             described, per_byte = files[probe].replace(columns={"text": "text"}), 1 / shard.ids[1].itemsize
-        elif is_wanted and (text := _as_text(files[probe], _head(shard), context, wanted)):
+        elif is_wanted and (text := _as_text(files[probe], _head(shard, context.data.quote), context, wanted)):
             shard.plan = described = text
             read: list[Record] = []
             first = leading(shard.texts(_noted(FORMATS[text.format].read(shard, text), read)), SAMPLE)
@@ -204,7 +204,8 @@ def _like(described: Sequence[DataFile], files: Sequence[DataFile], context: Con
     for file in files:
         if file.format == "table" and not tables.get("table"):
             with Shard(context.locations[file.key].file, file) as shard:
-                tables["table"] = describe(file, _head(shard), context, [kinds.TEXT]).file.table
+                head = _head(shard, context.data.quote)
+                tables["table"] = describe(file, head, context, [kinds.TEXT]).file.table
         column = described[0].columns if FORMATS[file.format].has_fields else {"text": "text"}
         planned.append(
             file.replace(columns=column, table=tables.get(file.format), encoding=context.data.encoding)
@@ -212,12 +213,16 @@ def _like(described: Sequence[DataFile], files: Sequence[DataFile], context: Con
     return planned
 
 
-def _head(shard: Shard) -> TextFile:
-    """Laying out a table takes a pass over all of it, so a shard's first lines stand for it."""
+def _head(shard: Shard, quote: str | None) -> TextFile:
+    """Return what stands for a shard. Of a table that is its first rows, since its layout takes a whole pass."""
     if shard.format != "table":
         return shard
-    text = "\n".join(map(str, leading(shard.lines(), SAMPLE)))
-    return TextFile(text.encode("utf-8-sig"), name=shard.name)
+    lines = list(map(str, leading(rest := shard.lines(), SAMPLE)))
+    if next(rest, None) is not None:  # The sample must not end within a quoted cell.
+        quotes = itertools.accumulate(line.count(quote or '"') for line in lines)
+        ends = [number for number, count in enumerate(quotes, 1) if count % 2 == 0 and number > 1]
+        lines = lines[: max(ends, default=None)]
+    return TextFile("\n".join(lines).encode("utf-8-sig"), name=shard.name)
 
 
 def _as_text(file: DataFile, content: Any, context: Context, wanted: bool | None) -> DataFile | None:
