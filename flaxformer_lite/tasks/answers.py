@@ -19,8 +19,10 @@ _NUMBER = re.compile(
 _MARK = re.compile(r"(\\boxed\s*\{)|<answer>((?s:.*?))</answer>|####[ \t]*(.+)\s*\Z")
 _LATEX = re.compile(r"\\[A-Za-z]|[\^√π]")
 _ALGEBRA = re.compile(r"[+*=<>]|\d[a-z]\b|\b[a-z] ?[-/]|[-/] ?[a-z]\b|[(\[].*\d.*[)\]]")
-_WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{2,}\b")
-_OPERAND = re.compile(r"[\^{√<>≤≥]\s*\0|\0(?:\s*(?:[\^√π<>≤≥]|\\[A-Za-z])|\}|[a-fi-kn-rt-z]\b)")
+_OPERAND = re.compile(
+    r"(?:[\^{√]|(?<![\w</])[a-z] ?[<>≤≥]) ?\0|(?<!:)(?<!: )\0\}"
+    r"|\0(?: ?(?:[\^√π]|\\[A-Za-z])|[a-fi-kn-rt-z]\b)"
+)
 """This matches where the number at the NUL is part of a formula. A letter such as m or g is a unit."""
 _TAKEN = ("prompts", "completions", "completion_ids")
 
@@ -60,7 +62,9 @@ def needs_math_verify(expected: Any) -> bool:
     if _NUMBER.fullmatch(text.removesuffix("%")):
         return False
     has_unit = re.search(r"\d[\\, ]*\\(?:text|mathrm)", written)
-    is_algebra = _ALGEBRA.search(text) and re.search(r"\d|[a-z]", text) and not _WORD.search(text)
+    is_algebra = (
+        _ALGEBRA.search(text) and re.search(r"\d|[a-z]", text) and not re.search(r"[^\W\d_]{3}", text)
+    )
     return bool(_LATEX.search(text) or has_unit or is_algebra)
 
 
@@ -84,7 +88,7 @@ def is_right(reply: str, expected: Any) -> bool | None:
         return _has_value(said, str(_value(number)))
     if not found or (said and len(found) > 1):  # A marked answer may not hedge between numbers.
         return False
-    if _OPERAND.search(f"{text[: found[-1].start()][-4:]}\0{text[found[-1].end() :]}"):
+    if _OPERAND.search(f"{text[: found[-1].start()][-8:]}\0{text[found[-1].end() :]}"):
         formula = said or _last_formula(reply)
         return bool(_LATEX.search(formula)) and _has_value(formula, str(_value(number)))
     return _value(found[-1][0]) == _value(number)
@@ -120,7 +124,7 @@ def _last_formula(reply: str) -> str:
     line = re.sub(r"[\s.*]+\Z", "", reply)
     if found := re.search(r"(?s)(?:\$([^$]+)\$+|\\[(\[]((?:(?!\\[(\[]).)+)\\[)\]])[^\d$\\]*\Z", line):
         return found[1] or found[2]
-    return re.split(rf"{_WORD.pattern}[:,]?\s+(?=\S*[\d\\])", line.rpartition("\n")[2])[-1]
+    return re.split(r"(?<![\\\w{])[^\W\d_]{2,}[:,]?\s+(?=\S*[\d\\])", line.rpartition("\n")[2])[-1]
 
 
 def _plain(text: str) -> str:
@@ -132,7 +136,8 @@ def _plain(text: str) -> str:
 
 
 def _folded(text: str) -> str:
-    return " ".join(_plain(text).replace(",", ", ").split()).casefold()
+    text = " ".join(_plain(text).replace(",", ", ").split()).casefold()
+    return re.sub(r"^\((\w)\)$", r"\1", text)  # A choice, as in (B).
 
 
 def _value(number: str) -> Fraction:

@@ -129,7 +129,7 @@ def test_the_command_talks_and_training_ends_with_replies(chat_run, invoke, tmp_
     (data := tmp_path / "a.jsonl").write_text(
         (json.dumps({"messages": talk("A number?", "Seven.")}) + "\n") * 9
     )
-    settings = ("--set", "train.steps=1", "--set", "parallel.strategy=single")
+    settings = ("--set", "train.steps=1", "--set", "parallel.strategy=single", "--set", "data.overlap=true")
     output = invoke("train", "--init", chat_run, "--data", data, "--out", tmp_path / "run", *settings)
     assert "> A number?\nSeven." in output and "flaxformer-lite chat" in output
 
@@ -218,6 +218,7 @@ def test_preferences_train_by_the_formula_of_dpo(chat_run, tmp_path, changes):
         "train.batch_size": 3,
         "optimizer.learning_rate": 0.003,
         "train.dpo_beta": 0.3,
+        "data.overlap": True,
     }
     tuned = fl.train(
         settings | changes, init=chat_run, data=records * 2, valid_data=records, out=tmp_path, progress=False

@@ -62,6 +62,7 @@ def test_on_its_own_samples_a_student_comes_to_write_as_its_teacher(tmp_path):
         model, params=random_params(CONFIG, 1) | {"output_bias": model.params["output_bias"]}
     )
     settings = SHORT | {"train.steps": 150, "train.max_tokens": 2, "optimizer.learning_rate": 0.02}
+    settings |= {"data.overlap": True}
     fl.train(settings, init=model, teacher=wiser, data=[{"prompt": "q"}] * 9, out=tmp_path, progress=False)
     assert np.abs(chances(model.params) - chances(wiser.params)).max() > 0.1
     assert_close(chances(latest(tmp_path)), chances(wiser.params), 0.01)

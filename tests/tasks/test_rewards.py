@@ -99,6 +99,7 @@ def test_the_mean_sampled_gradient_is_the_exact_one(kl, tmp_path):
 
     optimizer = optax.GradientTransformation(lambda p: (jnp.zeros(()), optax.tree.zeros_like(p)), update)
     settings = {"train.max_tokens": 2, "train.batch_size": 1024, "train.group_size": 2, "train.kl": kl}
+    settings |= {"data.overlap": True}
     settings |= {"train.temperature": 1.5, "train.checkpoint_every": 40, "parallel.strategy": "single"}
     fl.train(
         settings | {"train.steps": 41}, data=[{"prompt": "q"}] * 40, reward=by_text, init=policy(),
@@ -117,7 +118,8 @@ def test_the_mean_sampled_gradient_is_the_exact_one(kl, tmp_path):
 @pytest.mark.slow
 def test_with_kl_it_reaches_the_reference_tilted_by_the_reward(tmp_path):
     settings = {"train.steps": 300, "train.batch_size": 64, "train.kl": 0.5, "optimizer.weight_decay": 0}
-    train(tmp_path, settings | {"train.checkpoint_every": 300}, data=[{"prompt": "q"}] * 9, reward=by_text)
+    settings |= {"train.checkpoint_every": 300, "data.overlap": True}
+    train(tmp_path, settings, data=[{"prompt": "q"}] * 9, reward=by_text)
     tilted = chances(policy().params) * np.exp(WORTH / 0.5)
     assert_close(chances(latest(tmp_path)), tilted / tilted.sum(), 0.005)
 
@@ -281,6 +283,10 @@ def test_several_rewards_get_what_trl_gives_and_pass_at_k_counts_subsets():
         ("\\boxed{1 + x}", "x+1", True),
         ("\\boxed{\\frac{\\sqrt{2^{2^{1}}}}{4}}", "0.5", True),
         ("\\boxed{50\\%}", "50%", True),
+        ('{"answer": 7}', "7", True),
+        ("=> <b>7</b>", "7", True),
+        ("\\boxed{C}", "\\text{(C)}", True),
+        ("\\boxed{ab+c}", "c+ab", True),
         ("eat", "tea", False),
         ("3, 2, 1", "1,2,3", False),
         ("1, 2, 3", "1,2,3", True),

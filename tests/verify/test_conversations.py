@@ -94,7 +94,7 @@ def test_the_loss_equals_that_of_masked_labels(chatty, real):
 
 def test_dpo_is_the_formula_on_their_log_probabilities(chatty, tmp_path):
     record = {"prompt": TALK[:3], "chosen": "Yes.", "rejected": "Not at all."}
-    settings = FEW | {"lora.rank": 2, "optimizer.learning_rate": 0.01}
+    settings = FEW | {"lora.rank": 2, "optimizer.learning_rate": 0.01, "data.overlap": True}
     fl.export(
         fl.train(settings, init=chatty, data=[record] * 8, valid_data=[record], out=tmp_path / "run"),
         out=tmp_path / "hf",
@@ -340,7 +340,7 @@ def test_each_family_gives_our_probabilities_in_llama_cpp(family, tmp_path):
 @large
 def test_a_tuned_smollm2_answers_an_openai_client(tmp_path):
     tuned = fl.train(
-        FEW | {"lora.rank": 4, "train.batch_size": 1},
+        FEW | {"lora.rank": 4, "train.batch_size": 1, "data.overlap": True},
         init=SMOL,
         data=[{"messages": TALK}] * 9,
         out=tmp_path / "run",

@@ -227,3 +227,14 @@ def test_transformers_takes_a_runs_variables_from_its_template(name, value):
             theirs.apply_chat_template(talk("Q"), chat_template=source, add_generation_prompt=True, **given)
             == expected
         )
+
+
+def test_variables_keep_a_separate_template_for_tools():
+    ours, theirs = tokenizers_of("smollm2")
+    named = {"default": "\n{{ note }} plain\n\n", "tool_use": "{{ note }} with tools\n"}
+    options = {"chat_template": [dict(name=name, template=source) for name, source in named.items()]}
+    ours = HuggingFaceTokenizer(ours.files | {"tokenizer_config.json": json.dumps(options).encode()})
+    template = Template(with_variables(ours, {"note": "N"}))
+    for tools, source in zip((None, TOOLS), named.values(), strict=True):
+        expected = theirs.apply_chat_template(talk("Q"), chat_template=source, note="N", tokenize=False)
+        assert template.write(talk("Q"), tools) == expected
