@@ -135,7 +135,9 @@ def test_every_format_and_place_streams_the_same_documents(tmp_path, monkeypatch
 
 @pytest.mark.parametrize("form", ["csv", "tsv"])
 def test_a_stream_reads_a_table_whose_sample_ends_within_a_cell(tmp_path, monkeypatch, caplog, form):
-    records = [dict(id=n, text=f'Document {n},\nwith "lines",\nand\ttabs, too\nof its own') for n in range(90)]
+    records = [
+        dict(id=n, text=f'Document {n},\nwith "lines",\nand\ttabs, too\nof its own') for n in range(90)
+    ]
     for size in range(500, 560, 12):
         monkeypatch.setattr("flaxformer_lite.data.survey.streaming.SAMPLE", size)
         ((train, valid),) = opened(write(tmp_path / f"a.{form}", records), stream=True).splits

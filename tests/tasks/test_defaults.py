@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import math
 import shutil
 
 import pytest
 
 import flaxformer_lite as fl
 from flaxformer_lite.inference.stored import Provenance
+from flaxformer_lite.recipes.completing import complete
 from flaxformer_lite.recipes.request import make_request
 from flaxformer_lite.recipes.resolving import resolve
 from flaxformer_lite.runs import loop
@@ -61,9 +63,9 @@ def test_a_run_keeps_its_prefix(tmp_path):
 
 def test_tuning_makes_a_whole_pass():
     records = [{"messages": [user(f"Say {n}."), assistant("So. " * 55)]} for n in range(1000)]
-    found = plan_of({"parallel.strategy": "single"}, data=records, init=tiny_model(context=256))
-    assert found["steps"] > 200
-    assert found["steps"] * found["batch_size"] >= found["sources"][0]["training"]["examples"]
+    spec = complete(resolve(make_request(files={"data": records}, init=tiny_model())))
+    train = spec.recipe.train
+    assert train.steps == math.ceil(spec.train_rows.count / train.batch_size) > 200
 
 
 def test_a_budget_picks_a_width_that_the_heads_divide():

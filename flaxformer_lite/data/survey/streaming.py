@@ -176,7 +176,9 @@ def _shards(
                     f"{shard.name} holds token ids, which are always streamed. Leave out data.stream."
                 )
             described, per_byte = files[probe].replace(columns={"text": "text"}), 1 / shard.ids[1].itemsize
-        elif is_wanted and (text := _as_text(files[probe], _head(shard, context.data.quote), context, wanted)):
+        elif is_wanted and (
+            text := _as_text(files[probe], _head(shard, context.data.quote), context, wanted)
+        ):
             shard.plan = described = text
             read: list[Record] = []
             first = leading(shard.texts(_noted(FORMATS[text.format].read(shard, text), read)), SAMPLE)
