@@ -24,7 +24,7 @@ GROUP, GROUPS = 1000, 2
 
 
 def _write(inputs: Inputs, folder: Path, shards: int) -> None:
-    """Documents of about 3 kB. Shards past the sixteenth are links, which read like any other."""
+    """Write documents of about 3 kB. Shards past the sixteenth are links, which read like any other."""
     import pyarrow
     from pyarrow import parquet
 
@@ -44,7 +44,8 @@ def _ours(folder: Path) -> Work:
     tokenizer, numbers = named_tokenizer(GPT2), np.arange(256)
 
     def run(steps: int | None) -> tuple[int, int]:
-        ((text, _),) = new_data(Request({}), Data(train=(str(folder),), stream=True), Wanted()).splits
+        data = Data(train=(str(folder),), stream=True, overlap=True)  # All are cut from one short text.
+        ((text, _),) = new_data(Request({}), data, Wanted()).splits
         rows = windows_of(text, tokenizer, 1024, marks_between(tokenizer))
         for step in range(steps := steps or rows.count // 256):
             rows.training_batch(0, step, 256, numbers)
@@ -55,7 +56,7 @@ def _ours(folder: Path) -> Work:
 
 
 def _theirs(folder: Path) -> Work:
-    """Its fastest call, on documents that are already in memory, as far as their ids."""
+    """Time the tokenizer's fastest call, on documents that are already in memory."""
     import tokenizers
     from pyarrow import parquet
 

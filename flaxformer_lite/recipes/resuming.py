@@ -33,7 +33,7 @@ _FIXED = (
 )
 """These keys and the user's functions define a run. Anything else may change when it resumes."""
 LENGTH_KEYS = ("train.steps", "train.epochs", "train.flops")
-_BOOKKEEPING = (
+BOOKKEEPING = (
     "train.log_every", "train.checkpoint_every", "train.keep_every", "train.tensorboard", "train.wandb",
     "train.profile", "train.microbatches", "train.loss_chunk",
 )  # fmt: skip
@@ -144,7 +144,7 @@ def _same_model(given: Path, stored: Path) -> bool:
 
 def check_has_steps_left(changes: Mapping[str, str], run: RunDirectory, step: int, steps: int) -> None:
     """Refuse changes to a finished run, which would return its old model as if they had been made."""
-    idle = [key for key in changes if key not in _BOOKKEEPING and not (key in LENGTH_KEYS and steps == step)]
+    idle = [key for key in changes if key not in BOOKKEEPING and not (key in LENGTH_KEYS and steps == step)]
     if idle:
         raise UserError(
             f"{run.name} has already trained for {step:,} steps, so a change to {idle[0]} would do nothing. "

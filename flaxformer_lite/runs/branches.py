@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from flaxformer_lite.errors import UserError, argument
-from flaxformer_lite.recipes.resuming import another_run
+from flaxformer_lite.recipes.resuming import BOOKKEEPING, LENGTH_KEYS, another_run
 from flaxformer_lite.recipes.schema import Recipe, make_recipe
 from flaxformer_lite.runs.plan import Plan
 from flaxformer_lite.storage.checkpoints import read_checkpoint
@@ -17,6 +17,11 @@ from flaxformer_lite.storage.snapshot import DamagedError, copy_snapshot, verify
 from flaxformer_lite.training.optimizers import rate_factor
 
 logger = logging.getLogger(__name__)
+
+_SCHEDULE_KEYS = (
+    *LENGTH_KEYS, "optimizer.learning_rate", "optimizer.schedule", "optimizer.warmup_steps",
+    "optimizer.decay_fraction", "optimizer.final_fraction",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,10 +69,15 @@ class Branch:
         # A run stores only its last schedule. Its metrics show whether it had another before.
         rows = [x for x in self.parent.read_metrics() if "learning_rate" in x and 0 < x["step"] <= self.step]
         at, logged = [row["step"] - 1 for row in rows], [row["learning_rate"] for row in rows]
-        if not np.allclose(logged, was[at], rtol=1e-4, atol=0):
+        if keys := [key for key in stored.changed_keys if key not in (*_SCHEDULE_KEYS, *BOOKKEEPING)]:
+            logger.warning(
+                f"{keys[0]} was changed when {self.parent.name} resumed, so no unbroken run with these "
+                "settings equals this branch."
+            )
+        elif not np.allclose(logged, was[at], rtol=1e-4, atol=0):
             if not np.allclose(logged, would_be[at], rtol=1e-4, atol=0):
                 logger.warning(
-                    f"{self.parent.name} was lengthened, or given another schedule, when it resumed. So no "
+                    f"{self.parent.name} was lengthened, or given another schedule, when it resumed, so no "
                     "unbroken run equals this branch."
                 )
         elif (differs := np.flatnonzero(~np.isclose(was, would_be, rtol=1e-6, atol=0))).size:

@@ -249,6 +249,7 @@ class _Loop:
             arguments={key: arguments_fingerprint(function) for key, function in functions.items()},
             start=spec.start.model_copy(update=dict(branch=branch, fingerprints=self.fingerprints)),
             rescaled_after=[*changes, step] if is_rescaled else changes,
+            changed_keys=sorted({*spec.changes, *spec.stored.changed_keys}) if spec.stored else [],
             data_restarted_at=self.restarted_at,
             flops_per_token=self.flops,
             parameters=count_parameters(spec.workload.specs),

@@ -72,6 +72,8 @@ class RunConfig(pydantic.BaseModel):
     start: Start = Start()
     rescaled_after: tuple[int, ...] = ()
     """The steps after which the validation loss was measured in another way."""
+    changed_keys: tuple[str, ...] = ()
+    """The settings that were changed when it resumed, so that `recipe` has not held from the start."""
     data_restarted_at: int | None = None
     """The step after which its files gave other examples, so that streams began again."""
     flops_per_token: int | None = None

@@ -5,7 +5,6 @@ import contextlib
 import contextvars
 import fnmatch
 import functools
-import hashlib
 import io
 import logging
 import os
@@ -282,24 +281,26 @@ class _Cursor(io.RawIOBase):
 
 
 def without_copies(files: Sequence[RemoteFile], others: Sequence[RemoteFile]) -> list[RemoteFile]:
-    """Return the `files` that are none of the `others`, by their sizes and their first bytes.
+    """Return the `files` that are none of the `others`, by their sizes and both their ends.
 
-    Of many remote files, only those that have the name of another are asked for.
+    Of many remote files, only those that have the name or the listed checksum of another are asked for.
     """
 
     @functools.cache
-    def head(file: RemoteFile) -> bytes:
+    def ends(file: RemoteFile) -> int:
         with contextlib.closing(Ranges(file)) as ranges:
-            return hashlib.sha256(ranges.read(0, HEAD)).digest()
+            return ranges.checksum_of_ends()
 
     names, by_size = {os.path.basename(file.name) for file in others}, collections.defaultdict(list)
     for file in others:
         by_size[file.known_stamp().size].append(file)
+    stamps = {file.stamp for file in others if file.known_stamp().is_checksum}
 
     def is_copy(file: RemoteFile) -> bool:
-        if is_remote(file.address) and len(files) > FEW and os.path.basename(file.name) not in names:
+        is_likely = os.path.basename(file.name) in names or file.stamp in stamps
+        if is_remote(file.address) and len(files) > FEW and not is_likely:
             return False
-        return any(head(file) == head(other) for other in by_size[file.known_stamp().size])
+        return any(ends(file) == ends(other) for other in by_size[file.known_stamp().size])
 
     return [file for file in files if not (others and is_copy(file))]
 

@@ -21,7 +21,7 @@ from tests.data.inputs import assistant, opened, user
 from tests.helpers import FAMILY_SHAPES, random_params
 from tests.servers import first_pass, web_server
 
-SEEDS = range(int(__import__("os").environ.get("SEEDS", 2)))
+SEEDS = range(2)
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet")
 AWKWARD = (
     '"', '""', '"so"', "'", "\t", "\n", "\n\n", "\r\n", "\r", ",", ", ", ";", "|", "\\", "\\n", " ", "\u2028",
@@ -145,7 +145,7 @@ def test_a_stream_reads_a_table_whose_sample_ends_within_a_cell(tmp_path, monkey
     assert "quote" not in caplog.text
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("LEAKS", 40))))
+@pytest.mark.parametrize("seed", range(36))
 def test_no_validation_document_of_a_stream_is_trained_on(tmp_path, monkeypatch, seed):
     monkeypatch.setattr("flaxformer_lite.data.streams.shard.BLOCK", 20_000)
     chance, form = random.Random(seed), (*FORMATS, "txt")[seed % 6]

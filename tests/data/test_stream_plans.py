@@ -84,6 +84,19 @@ def test_an_empty_shard_gets_one_notice(tmp_path, caplog, stream, count):
             assert ["001.jsonl" in line for line in caplog.messages if "empty" in line] == [True]
 
 
+def test_a_copy_of_a_validation_file_is_known_by_both_ends_or_a_listed_checksum(tmp_path):
+    def listed(name, content):
+        (tmp_path / name).write_bytes(content)
+        return remote.RemoteFile(
+            f"file://{tmp_path}/{name}", dict(size=len(content), md5Hash=content[-9:].hex())
+        )
+
+    files = [listed(f"{number}.bin", bytes(remote.HEAD) + bytes([number])) for number in range(40)]
+    valid = [listed("val.bin", bytes(remote.HEAD) + bytes([2]))]
+    for some in (files[:5], files):
+        assert remote.without_copies(some, valid) == some[:2] + some[3:]
+
+
 def test_many_row_groups_take_linear_work_and_validate_as_one_does(tmp_path, monkeypatch):
     def work(rows, group):
         counts = dict(reads=0, groups=0)

@@ -61,12 +61,14 @@ def test_a_branch_that_cannot_be_is_refused_and_leaves_nothing(long, tmp_path, c
 def test_a_branch_of_a_lengthened_run_says_that_no_unbroken_run_equals_it(run, tmp_path, caplog):
     def says_so(step, settings):
         caplog.clear()
-        fl.train(settings, branch=f"{parent}@{step}", out=tmp_path / "branch", dry_run=True)
-        return "no unbroken run equals" in caplog.text
+        fl.train(settings, branch=f"{parent}@{step}", out=tmp_path / "branch", dry_run=True, progress=False)
+        return "no unbroken run" in caplog.text
 
     parent = shutil.copytree(run, tmp_path / "parent")  # It has cooled down, by step 60.
     fl.train({"train.steps": 62, "optimizer.decay_fraction": 0.0}, out=parent, progress=False)
     assert says_so(62, {"train.steps": 200}) and says_so(60, {"train.steps": 200})
+    fl.train({"train.steps": 63, "optimizer.clip": 0.5}, out=parent, progress=False)
+    assert says_so(63, {"train.steps": 200}) and "optimizer.clip was changed" in caplog.text
     parent = run
     assert not says_so(40, {}) and "will not equal" not in caplog.text
 

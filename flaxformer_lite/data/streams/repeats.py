@@ -1,7 +1,12 @@
 """Keeping validation text out of a stream, where its repeats cannot be found beforehand."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
+
+from flaxformer_lite.data.settings import OVERLAP_HINT
+
+logger = logging.getLogger(__name__)
 
 PASSAGE = 500
 """Consecutive lines of this length in all count as a repeat of validation text."""
@@ -12,7 +17,7 @@ class Repeats:
 
     def __init__(self, sources: Iterable[Iterable[str]] = ()) -> None:
         self._documents, self._lines, self._passages = set[str](), set[str](), set[int]()
-        self._parts: list[str] = []
+        self._parts, self._has_told = list[str](), False
         for documents in filter(None, (list(filter(None, source)) for source in sources)):
             self._documents.update(documents)
             for document in documents:
@@ -24,6 +29,14 @@ class Repeats:
 
     def removed_from(self, document: str) -> str:
         """Return what may be trained on of a document."""
+        if (kept := self._without_repeats(document)) != document and not self._has_told:
+            self._has_told = True
+            logger.warning(
+                f"The stream repeats validation text, which is left out of training. {OVERLAP_HINT}"
+            )
+        return kept
+
+    def _without_repeats(self, document: str) -> str:
         if document in self._documents:
             return ""
         for part in self._parts:
@@ -34,9 +47,9 @@ class Repeats:
         # Looking up single lines first is several times as fast as hashing every passage.
         for is_known, group in itertools.groupby(document.splitlines(), self._lines.__contains__):
             lines = list(group)
-            for numbers, key in _passages(lines) if is_known else ():
-                if key in self._passages:
-                    repeated.update(start + number for number in numbers)
+            if is_known and sum(map(len, lines)) + len(lines) >= PASSAGE:
+                found = (numbers for numbers, key in _passages(lines) if key in self._passages)
+                repeated.update(start + number for numbers in found for number in numbers)
             start += len(lines)
         if not repeated:
             return document

@@ -216,7 +216,7 @@ def _like(described: Sequence[DataFile], files: Sequence[DataFile], context: Con
 
 
 def _head(shard: Shard, quote: str | None) -> TextFile:
-    """Return what stands for a shard. Of a table that is its first rows, since its layout takes a whole pass."""
+    """Return the shard or, since laying out a table takes a pass over all of it, a table's first rows."""
     if shard.format != "table":
         return shard
     lines = list(map(str, leading(rest := shard.lines(), SAMPLE)))
