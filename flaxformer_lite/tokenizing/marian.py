@@ -1,5 +1,6 @@
 """Marian's tokenizer: a SentencePiece model for each language, and one vocabulary that numbers both."""
 
+import collections
 import json
 import re
 from collections.abc import Mapping
@@ -49,6 +50,12 @@ class MarianTokenizer(Tokenizer):
 
     def target_ids(self, text: str) -> list[int]:
         return [*self.encode(text), *self.end_ids]
+
+    def lost_characters(self, text: str) -> collections.Counter[str]:
+        """Count what neither language's pieces hold, because the text may be in either."""
+        lost = super().lost_characters(text)
+        known = set("".join(self._ids)) if lost else set()
+        return collections.Counter({character: n for character, n in lost.items() if character not in known})
 
     def _decode(self, ids: list[int]) -> str:
         silent = (self.unknown_id, *self.end_ids, *self.unused_ids)

@@ -107,7 +107,7 @@ def test_new_lengths_and_temperatures_compile_nothing(babbler, caplog):
         ("text", {}, "takes a list"),
         (["a"], dict(temperature=-1), "temperature"),
         (["a"], dict(top_p=0), "top_p="),
-        (["a"], dict(top_k=0), "top_k="),
+        (["a"], dict(top_k=-1), "top_k="),
         (["a"], dict(max_tokens=-1), "max_tokens="),
         (["a"], dict(top_p=1e-50), "top_p="),
         (["a"], dict(temperature=1e39), "temperature="),

@@ -217,7 +217,7 @@ def test_marian_translates_from_raw_text_by_its_own_settings_and_fine_tunes(tmp_
     if beam == 1:
         records, events = [{"source": a, "target": b} for a, b in number_pairs(count=12)], []
         tuned = fl.train(
-            {"train.steps": 2, "parallel.strategy": "single"},
+            {"train.steps": 2, "parallel.strategy": "single", "data.overlap": True},
             init=ours,
             data=records * 2,
             valid_data=records,
