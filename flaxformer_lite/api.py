@@ -267,7 +267,7 @@ def export(model: Model | Location, *, out: Location, format: str = "transformer
 
 
 def inspect(model: Model | Location, prompt: str, *, out: Location | None = None) -> Page:
-    """A page that shows what the model does with a prompt, also written to `out`.
+    """Return a page that shows what the model does with a prompt, also written to `out`.
 
     It displays in a notebook, and its text is `.html`. A translator's prompt is the source.
     """
@@ -315,7 +315,7 @@ def batches(
     seed: int = 0,
     overrides: Overrides | None = None,
 ) -> Callable[[int], dict[str, np.ndarray]]:
-    """A function from a step to its batch, for your own loop: `tokens`, `targets` and `weights`.
+    """Return a function from a step to its batch, for your own loop: `tokens`, `targets` and `weights`.
 
     Packed examples add `segments`, and pairs of sentences `source` and `source_segments`, all as `forward`
     takes them.

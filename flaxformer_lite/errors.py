@@ -21,12 +21,12 @@ class UserError(ValueError):
         super().__init__(_ARGUMENT.sub(r"\1=", self.wording))
 
     def for_command(self) -> str:
-        """The message, with flags in place of Python's arguments."""
+        """Return the message, with flags in place of Python's arguments."""
         return _ARGUMENT.sub(lambda found: "--" + found[1].replace("_", "-"), self.wording)
 
 
 def argument(name: str) -> str:
-    """For a `UserError`: `top_k=` to a Python caller, and `--top-k` on the command line."""
+    """Name an argument in a `UserError`: as `top_k=` to a Python caller, and `--top-k` on the command line."""
     return f"\ue000{name}\ue001"
 
 
@@ -49,7 +49,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known names nearest to a misspelt one."""
+    """Return a sentence that offers the known names nearest to a misspelt one."""
     choices = list(known)
     if near := difflib.get_close_matches(name, choices, n=3):
         return f"Did you mean {' or '.join(near)}?"
@@ -57,7 +57,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def first_problem(error: Any) -> str:
-    """One of pydantic's `ValidationError`s, in a line."""
+    """Word the first problem of a pydantic `ValidationError` in one line."""
     first = error.errors()[0]
     return str(first.get("ctx", {}).get("error") or f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
 

@@ -82,7 +82,7 @@ def generate(
 def _written(
     model: "fl.Model", asked: Sequence["Asked"], chat: bool, given: dict[str, Any], n: int | None
 ) -> Iterator[Any]:
-    """What `model.generate` gives for the whole list, or with `n` what `sample` does, a block at a time."""
+    """Yield what `model.generate` gives, or with `n` what `sample` does, a block of prompts at a time."""
     from flaxformer_lite.inference.abilities import require
     from flaxformer_lite.inference.generation import make_options, truncation
     from flaxformer_lite.inference.model import chat_of, continuations, prompt_ids

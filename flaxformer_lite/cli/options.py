@@ -58,7 +58,7 @@ def imported_parts(names: list[str] | None) -> Any:
 
 
 def typed_text(argument: str) -> str:
-    """An argument that the locale could not decode is taken to be UTF-8."""
+    """Decode an argument as UTF-8 if the locale could not."""
     return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
@@ -72,7 +72,7 @@ def load(
 
 
 def input_lines(name: str, encoding: str | None) -> list[str]:
-    """A file's lines or, for -, those of standard input."""
+    """Return a file's lines or, for -, those of standard input."""
     from flaxformer_lite.data.files import TextFile, open_file, warn_of_encoding
 
     if name == "-" and sys.stdin.isatty():
@@ -87,5 +87,5 @@ def input_lines(name: str, encoding: str | None) -> list[str]:
 
 
 def show(text: str, end: str = "\n") -> None:
-    """A result. A pipe gets it exactly; a terminal gets no control characters."""
+    """Print a result. A pipe gets it exactly; a terminal gets no control characters."""
     print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)

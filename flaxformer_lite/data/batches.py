@@ -43,10 +43,10 @@ class Rows(abc.ABC):
 
     @abc.abstractmethod
     def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
-        """The rows, as the loss takes them. In training, `draws` holds a random number for each."""
+        """Return the rows, as the loss takes them. In training, `draws` holds a random number for each."""
 
     def draw(self, seed: int, places: Indices) -> Arrays:
-        """The rows at these places in an endless stream, in which every epoch visits each row once."""
+        """Return the rows at these places in an endless stream, in which every epoch visits each row once."""
         epochs, places = np.divmod(places, self.count)
         indices, draws = np.empty_like(places), np.empty_like(places)
         for epoch in np.unique(epochs).tolist():
@@ -55,11 +55,11 @@ class Rows(abc.ABC):
         return self.take(indices, draws)
 
     def lanes(self, places: Indices) -> Indices:
-        """The lane of a stream that each of these places is read from."""
+        """Return the lane of a stream that each of these places is read from."""
         return np.zeros_like(places)
 
     def streams(self, seen: int) -> list[tuple[Any, int]]:
-        """The streams within it, which keep a position, each with its share of the first `seen` rows."""
+        """Return the streams within it, which keep a position, each with its share of the first `seen` rows."""
         return []
 
     def for_validation(self) -> "Rows":
@@ -68,7 +68,10 @@ class Rows(abc.ABC):
     def training_batch(
         self, seed: int, step: int, batch_size: int, rows: np.ndarray, seen: int | None = None
     ) -> Arrays:
-        """The given rows, in any shape, of one step's batch. It follows the `seen` rows of earlier steps."""
+        """Return the given rows, in any shape, of one step's batch.
+
+        It follows the `seen` rows of earlier steps.
+        """
         first = step * batch_size if seen is None else seen
         offsets = rows.ravel().astype(np.int64)
         if self.streams(first):  # A lane's rows lie together, so that a host needs only some of the lanes.

@@ -238,7 +238,7 @@ def read_variables(record: Record) -> dict[str, Any]:
 
 
 def _unpacked(record: Record, value: Any, field: str) -> Any:
-    """A table's cell holds a list as JSON or, if pandas wrote it, as Python."""
+    """Parse a table's cell that holds a list as JSON or, if pandas wrote it, as Python."""
     if not isinstance(value, str):
         return value
     for parse in (json.loads, ast.literal_eval):

@@ -13,7 +13,7 @@ class Corrupted(Rows):
     packed = True
 
     def __init__(self, windows: Rows, name: str) -> None:
-        """Each row is made from one of the `windows`."""
+        """Make each row from one of the `windows`."""
         if not windows.tokens:
             raise UserError(f"{name} is too short: it leaves no tokens to train on, or none to validate on.")
         self.windows, self.count = windows, windows.count
@@ -21,7 +21,7 @@ class Corrupted(Rows):
 
     @abc.abstractmethod
     def corrupted(self, ids: np.ndarray, random: np.random.RandomState) -> Arrays:
-        """One row."""
+        """Corrupt one window of ids, and return it as a row."""
 
     def lanes(self, places: Indices) -> Indices:
         return self.windows.lanes(places)

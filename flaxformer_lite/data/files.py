@@ -142,7 +142,7 @@ class TextFile:
             return False
 
     def chunks(self) -> Iterator[str]:
-        """The text in pieces, without byte-order marks, and with every line ending as a newline.
+        """Yield the text in pieces, without byte-order marks, and with every line ending as a newline.
 
         A carriage return alone ends a line only in a file that has no other line ending.
         """

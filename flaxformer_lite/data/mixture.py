@@ -32,7 +32,7 @@ class Mixture(Rows):
         self.is_finite = all(rows.is_finite for rows in sources)
 
     def _shared_out(self, places: Indices) -> Iterator[tuple[Rows, np.ndarray, Indices]]:
-        """Each source that has some of these places: which, and where they lie in its own stream."""
+        """Yield each source with its share of these places, and where they lie in its own stream."""
         groups, members = np.divmod(places, self.group)
         periods, slots = np.divmod(groups, len(self.source_of))
         for index, rows in enumerate(self.sources):

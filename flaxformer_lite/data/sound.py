@@ -66,7 +66,7 @@ def _blocks(path: str | Path) -> Iterator[Samples]:
 
 
 def _mixed(channels: Float[np.ndarray, "samples channels"]) -> Samples:
-    """The mean of the channels. One in opposite phase would cancel the rest, so it is turned over."""
+    """Return the mean of the channels. One in opposite phase would cancel the rest, so it is turned over."""
     products = channels.T.astype(np.float64) @ channels
     loudest, sizes = products.diagonal().argmax(), np.sqrt(products.diagonal())
     opposed = products[loudest] < -0.5 * sizes[loudest] * sizes
@@ -74,7 +74,10 @@ def _mixed(channels: Float[np.ndarray, "samples channels"]) -> Samples:
 
 
 def _with_true_length(raw: IO[bytes], path: str | Path) -> IO[bytes]:
-    """A recorder that is cut off, or that writes to a pipe, leaves too short a length in a WAV's header."""
+    """Correct the length in a WAV's header.
+
+    A recorder that is cut off, or that writes to a pipe, leaves too short a length in a WAV's header.
+    """
     is_wav, total = re.fullmatch(rb"RIFF....WAVE", raw.read(12), re.DOTALL), raw.seek(0, io.SEEK_END)
 
     def chunk_at(place: int) -> tuple[bytes, int]:
@@ -101,7 +104,7 @@ def _with_true_length(raw: IO[bytes], path: str | Path) -> IO[bytes]:
 
 
 def is_steady(mel: Float[np.ndarray, "frames bins"]) -> bool:
-    """Whether this is hiss or hum: in a second or more, no band of pitch rises and falls as syllables do."""
+    """Say whether this is hiss or hum: in a second or more, no band of pitch rises and falls as syllables do."""
     if len(mel) < RATE // HOP:
         return False
     moments = mel[: len(mel) // 20 * 20].reshape(-1, 20, mel.shape[1]).mean(axis=1)  # Of 0.2 seconds.

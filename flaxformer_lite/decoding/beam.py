@@ -47,7 +47,7 @@ class _Search(struct.PyTreeNode):
         return self.live.scores.max(axis=1) > -np.inf
 
     def under_way(self) -> Int[np.ndarray, " searching"]:
-        """How many tokens each unfinished search has written."""
+        """Count how many tokens each unfinished search has written."""
         return np.asarray(self.written)[np.asarray(self.searching)]
 
 
@@ -63,7 +63,9 @@ def beam_search(
     n_best: int = 1,
     rules: Rules | None = None,
 ) -> Hypotheses:
-    """The `n_best` outputs for each source. A row's hypotheses are cut off at its limit, at most `length`.
+    """Return the `n_best` outputs for each source.
+
+    A row's hypotheses are cut off at its limit, at most `length`.
 
     Some searches take twice as long as others, so one that ends hands its place in the batch to the next.
     Each step reads the whole cache, so on a CPU it grows and shrinks with the longest search under way.

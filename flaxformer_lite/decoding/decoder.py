@@ -56,7 +56,7 @@ class Decoder(struct.PyTreeNode):
             )
 
     def with_room(self, cache: Cache, length: int) -> Cache:
-        """The cache, grown or cut to `length` tokens."""
+        """Return the cache, grown or cut to `length` tokens."""
         return cache if length == cache.capacity else _resized(cache, self.config, length)
 
     def advance(
@@ -67,7 +67,7 @@ class Decoder(struct.PyTreeNode):
         *,
         first: bool = False,
     ) -> tuple[Float[Array, "batch vocab"], Cache]:
-        """The logits after each row's last real token. Only that one position is projected."""
+        """Return the logits after each row's last real token. Only that one position is projected."""
         with tracing_on(self.mesh):
             hidden, cache = cached_states(
                 self.params, self.config, tokens, cache, mask=real, parts=dict(self.parts), first=first
@@ -100,7 +100,7 @@ def make_decoder(params: Params, config: ModelConfig, parts: Parts, allowed: Any
 
 
 def bucket(length: int, limit: int, *, least: int = 16) -> int:
-    """The next power of two, up to `limit`, so that nearby lengths share one compiled program."""
+    """Return the next power of two, up to `limit`, so that nearby lengths share one compiled program."""
     return min(limit, max(least, 1 << (length - 1).bit_length()))
 
 
@@ -134,6 +134,6 @@ def pad_rows(rows: Sequence[Sequence[int]], length: int) -> Padded:
 
 
 def common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    """How many tokens two rows begin with alike."""
+    """Count how many tokens two rows begin with alike."""
     differences = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differences, min(len(one), len(other)))

@@ -212,7 +212,10 @@ class Rows(struct.PyTreeNode):
 
 
 def _rows(running: Sequence[Draw | None], max_tokens: int, context: int, vocab_size: int) -> Rows:
-    """These come from NumPy each time, so that the first burst and the later ones are one program."""
+    """Build the sampling loop's state for each row.
+
+    These come from NumPy each time, so that the first burst and the later ones are one program.
+    """
     last, budget, written, numbers = np.zeros((4, len(running)), np.int32)
     seen, seeds = np.zeros((len(running), vocab_size), bool), np.zeros(len(running), np.uint32)
     for slot, draw in enumerate(running):

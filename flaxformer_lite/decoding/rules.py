@@ -28,7 +28,7 @@ def apply_rules(
     written: Int[Array, "rows 1"],
     limits: Int[Array, "rows 1"],
 ) -> tuple[Float[Array, "rows vocab"], Float[Array, "rows 1"]]:
-    """The logits of what may come next, and the log of the total that makes log-probabilities of them.
+    """Return the logits of what may come next, and the log of the total that makes log-probabilities of them.
 
     A token that is forced costs nothing. One that is forbidden leaves its probability unspent, unless the
     rules renormalize, which shares it among the rest.
@@ -57,7 +57,7 @@ def apply_rules(
 def _would_repeat(
     texts: Int[Array, "rows length"], written: Int[Array, "rows 1"], n: int, vocab: int
 ) -> Bool[Array, "rows vocab"]:
-    """The tokens that have followed the last n - 1 tokens before."""
+    """Return the tokens that have followed the last n - 1 tokens before."""
     places = jnp.arange(texts.shape[1])[None]
     follows = (places >= n - 1) & (places < written)
     for back in range(1, n):

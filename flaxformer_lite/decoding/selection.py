@@ -19,7 +19,7 @@ def assign_rows(parents: Int[Array, " beam"]) -> Int[Array, " beam"]:
 
 
 def copy_rows(arrays: Any, origins: Int[Array, " rows"], source: Any = None) -> Any:
-    """In place, row i of each array becomes row `origins[i]` of `source`, or of itself, unless that is -1.
+    """Copy row `origins[i]` of `source`, or of the array itself, into row i in place. -1 leaves a row alone.
 
     An array with several times as many rows as `origins` is copied in groups of rows.
     """

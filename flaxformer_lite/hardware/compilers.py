@@ -47,7 +47,7 @@ KNOWN_DEVICES = (*(f"{chip}-{count}" for chip in _TPU_MEMORY for count in _SLICE
 
 
 def described_target(name: str) -> Target:
-    """A TPU slice such as `v5e-8`, or a card such as `h100`. `h100x8` is one host with eight."""
+    """Describe a TPU slice such as `v5e-8`, or a card such as `h100`. `h100x8` is one host with eight."""
     card, count = re.fullmatch(r"(.*?)(?:x([248]))?", name.strip().lower(), re.DOTALL).groups()  # type: ignore[union-attr]
     if card not in (_CARDS if count else KNOWN_DEVICES):
         raise UserError(

@@ -32,7 +32,7 @@ class Declared(Protocol):
 
 
 def _partition(mesh: Any, rules: Rules, shape: Sequence[int], axes: Sequence[str | None]) -> PartitionSpec:
-    """An axis that the devices do not divide is left whole."""
+    """Map an array's named axes to the mesh's. An axis that the devices do not divide is left whole."""
     chosen: list[str | None] = [None] * len(shape)
     for wanted, mesh_axis in rules:
         for index, (name, size) in enumerate(zip(axes, shape, strict=False)):
@@ -71,7 +71,7 @@ class Layout:
 
     @property
     def whole(self) -> Any:
-        """The sharding of an array that is not split."""
+        """Return the sharding of an array that is not split."""
         return self._sharding(PartitionSpec())
 
     def sharding(self, spec: Declared) -> Any:
@@ -85,12 +85,12 @@ class Layout:
         return make(self.mesh.devices.item())
 
     def values_each(self, spec: Declared) -> int:
-        """How many of an array's values one device holds."""
+        """Count how many of an array's values one device holds."""
         split = _partition(self.mesh, self.rules, spec.shape, spec.axes)
         return math.prod(spec.shape) // math.prod(self.mesh.shape[axis] for axis in split if axis)
 
     def abstract(self, specs: Any, dtype: Any = np.float32) -> Any:
-        """The shape, dtype and sharding of each declared array."""
+        """Return the shape, dtype and sharding of each declared array."""
         return jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape, dtype, sharding=self.sharding(s)), specs)
 
     def abstract_like(self, state: Any, specs: Any) -> Any:
@@ -118,7 +118,7 @@ def is_local(device: Any) -> bool:
 
 
 def mesh_of(array: Any) -> AbstractMesh | None:
-    """The mesh that a `Layout` spread this array over, if one did."""
+    """Return the mesh that a `Layout` spread this array over, if one did."""
     mesh = getattr(getattr(array, "sharding", None), "mesh", None)
     return mesh.abstract_mesh if mesh is not None and DATA in mesh.axis_names else None
 

@@ -113,7 +113,7 @@ def wait_for_all(reason: str) -> None:
 
 
 def from_every_host(value: Any) -> list[Any]:
-    """Each host's value, by way of JSON."""
+    """Gather a JSON value from every host."""
     if jax.process_count() == 1:
         return [value]
     from jax.experimental.multihost_utils import process_allgather
@@ -126,7 +126,7 @@ def from_every_host(value: Any) -> list[Any]:
 
 
 def whole_on_host(array: Any) -> np.ndarray:
-    """A copy, with the shards of other hosts too. Every host must ask."""
+    """Copy an array to this host, with the shards of other hosts too. Every host must call this."""
     from jax.experimental.multihost_utils import process_allgather
 
     is_here = not isinstance(array, jax.Array) or array.is_fully_addressable

@@ -23,12 +23,12 @@ class Strategy(abc.ABC):
     axis_name: str | None = None
 
     def __init__(self, grid: np.ndarray) -> None:
-        """Each row of the `grid` of devices gets a share of the batch."""
+        """Give each row of the `grid` of devices a share of the batch."""
         self.devices, self.row_shards = list(grid.flat), len(grid)
         self._mine = [any(map(is_local, row)) for row in grid]
 
     def local_rows(self, batch_size: int, microbatches: int) -> Int[np.ndarray, "shards microbatches rows"]:
-        """The row numbers that this process must load. Those from `batch_size` up are padding."""
+        """Return the row numbers that this process must load. Those from `batch_size` up are padding."""
         each = -(-batch_size // (self.row_shards * microbatches))
         rows = np.arange(self.row_shards * microbatches * each, dtype=np.int32)
         return rows.reshape(self.row_shards, microbatches, each)[self._mine]
@@ -38,7 +38,7 @@ class Strategy(abc.ABC):
         return tree
 
     def gather(self, tree: Any) -> Any:
-        """The reverse of `spread`: arrays of their ordinary shapes, which may still be sharded."""
+        """Undo `spread`, giving arrays of their ordinary shapes, which may still be sharded."""
         return tree
 
     def one_copy(self, tree: Any) -> Any:
@@ -54,7 +54,7 @@ class Strategy(abc.ABC):
         """Take arrays that begin with the three axes of `local_rows`."""
 
     def abstract_batch(self, batch: Batch) -> Batch:
-        """The shapes that `place` would give, without touching a device."""
+        """Return the shapes that `place` would give, without touching a device."""
         return self.place(batch)
 
     @abc.abstractmethod
@@ -122,7 +122,7 @@ class Pmap(Strategy):
 
 @functools.partial(jax.jit, static_argnames="mesh")
 def _own_copies(tree: Any, mesh: Mesh) -> Any:
-    """Each device's copy, declared to be the same as the others'. Nothing moves between them."""
+    """Return each device's copy, declared to be the same as the others'. Nothing moves between them."""
     specs: dict[str, Any] = dict(in_specs=PartitionSpec(DATA), out_specs=PartitionSpec(), check_vma=False)
     return jax.shard_map(lambda own: jax.tree.map(lambda x: x[0], own), mesh=mesh, **specs)(tree)
 

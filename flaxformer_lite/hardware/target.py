@@ -51,12 +51,12 @@ class Target:
 
     @property
     def dtype(self) -> Any:
-        """The precision that suits it. Before Ampere, NVIDIA's cards only emulate bfloat16."""
+        """Return the precision that suits it. Before Ampere, NVIDIA's cards only emulate bfloat16."""
         return jnp.dtype(jnp.float32 if self.is_cpu or 0 < self.capability < 8 else jnp.bfloat16)
 
     @property
     def fused_kernel(self) -> str | None:
-        """The vendor's attention kernel, if there is one for this device."""
+        """Return the vendor's attention kernel, if there is one for this device."""
         return "splash" if self.platform == "tpu" else "cudnn" if self.capability >= 8 else None
 
     @property
@@ -64,7 +64,7 @@ class Target:
         return next((peak * 1e12 for name, peak in _PEAKS.items() if name in self.kind), None)
 
     def memory_each(self, devices: int) -> int:
-        """The bytes for each device, when so many are in use."""
+        """Return the bytes for each device, when so many are in use."""
         return self.memory // min(devices, jax.local_device_count()) if self.is_cpu else self.memory
 
     def compile_failure(self, key: Hashable, function: Callable[..., Any], *shapes: Any) -> str | None:

@@ -5,7 +5,7 @@ from flaxformer_lite.model.config import ModelConfig
 
 
 def abilities(config: ModelConfig) -> tuple[str, list[str]]:
-    """What the model is, and the methods of `Model` that it has a use for."""
+    """Return what the model is, and the methods of `Model` that it has a use for."""
     if config.mel_bins:
         return "turns speech into text", ["transcribe"]
     if config.layers and config.encoder_layers:

@@ -92,7 +92,10 @@ def _fits(old: Param, new: Param) -> bool:
 
 
 def _with_rows(table: np.ndarray, spec: Param, first: int, spellings: Sequence[list[int]]) -> np.ndarray:
-    """A new token starts as the mean of those that used to spell it, so its logit is never the largest."""
+    """Add embedding rows for new tokens.
+
+    A new token starts as the mean of those that used to spell it, so its logit is never the largest.
+    """
     grown = np.zeros(spec.shape, np.float32)
     grown[: len(table)] = table
     for token, ids in enumerate(spellings, first):

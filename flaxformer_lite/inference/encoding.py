@@ -87,7 +87,7 @@ def encoded_texts(
     first: int = 1,
     prepared: Callable[[str], str] = str.strip,
 ) -> list[Encoded]:
-    """What the encoder reads for each text or pair, cut to the model's length."""
+    """Return what the encoder reads for each text or pair, cut to the model's length."""
     limit, rows = length_limit(tokenizer, config.context), []
     for number, text in enumerate(texts, first):
         is_file = (
@@ -132,7 +132,7 @@ def pooled(
     first: int = 1,
     prompt: str | None = None,
 ) -> Float[np.ndarray, "inputs size"]:
-    """Each input's embedding or, with `labels`, its labels' probabilities or its score."""
+    """Return each input's embedding or, with `labels`, its labels' probabilities or its score."""
     config = decoder.config
     out = np.zeros((len(inputs), len(config.labels) if labels else config.width), np.float32)
     if config.patch_size:
@@ -199,7 +199,10 @@ def unmask(
     top_k, found = check_whole("top_k", top_k, 1, decoder.config.vocab_size), []
 
     def prepared(text: str) -> str:
-        """A mask stands for a whole piece, with its space. Other tokenizers see to that themselves."""
+        """Remove the space before a mask token.
+
+        A mask stands for a whole piece, with its space. Other tokenizers see to that themselves.
+        """
         return (
             re.sub(rf"\s+{MASK}", MASK, text.strip()) if tokenizer.kind == "sentencepiece" else text.strip()
         )

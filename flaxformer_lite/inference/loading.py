@@ -203,7 +203,7 @@ def _placed(params: Params, specs: Specs, layout: Layout, dtype: Any) -> Params:
 
 
 def name_in_memory(model: Model) -> str:
-    """What a recipe calls a model that has no folder."""
+    """Return what a recipe calls a model that has no folder."""
     digest = hashlib.sha256()
     for array in jax.tree.leaves(model.params):
         digest.update(np.asarray(array).tobytes())
@@ -257,7 +257,7 @@ def load_model(
 
 
 def inference_layout(config: ModelConfig, weight_bytes: int, tensor: int | None = None) -> Layout:
-    """One device if the weights fit on it. Otherwise as many as possible share each layer."""
+    """Choose one device if the weights fit on it, and otherwise tensor parallelism over as many as possible."""
     target = current_target()
     devices = target.devices
     if tensor is not None:
@@ -277,7 +277,10 @@ def inference_layout(config: ModelConfig, weight_bytes: int, tensor: int | None 
 def read_base(
     folder: Path, specs: Specs, layout: Layout, dtype: Any = jnp.float32, held: Any = None
 ) -> Params:
-    """A run's frozen weights, which are stored once. `held` is their dtype on disk, if it is another."""
+    """Return a run's frozen weights, which are stored once.
+
+    `held` is their dtype on disk, if it is another.
+    """
     try:
         verify(folder)
     except DamagedError as error:

@@ -91,7 +91,7 @@ class Model:
         chat: bool = False,
         stop: str | Sequence[str] = (),
     ) -> list[str]:
-        """Each prompt's continuation, without the prompt, up to any of the texts in `stop`.
+        """Return each prompt's continuation, without the prompt, up to any of the texts in `stop`.
 
         Temperature 0 is greedy. With `chat`, a prompt is a user's message, put into the model's chat
         template. A prompt that is a list of messages gets the assistant's reply. A model with an encoder
@@ -148,7 +148,7 @@ class Model:
         chat: bool = False,
         stop: str | Sequence[str] = (),
     ) -> Iterator[str]:
-        """What `generate` gives for one prompt, in pieces as it is written."""
+        """Yield what `generate` gives for one prompt, in pieces as it is written."""
         require(self.config, "generate")
         options = make_options(
             max_tokens,
@@ -174,7 +174,7 @@ class Model:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The assistant's reply to messages like `{"role": "user", "content": "Hi"}`.
+        """Return the assistant's reply to messages like `{"role": "user", "content": "Hi"}`.
 
         What is left as None comes from the model's `generation_config.json`. A conversation that continues
         the last one costs only its new tokens. When the context is full, the oldest turns are left out.
@@ -238,7 +238,7 @@ class Model:
     def score(
         self, texts: Sequence[Prompt | Conversation], *, sources: Sequence[str] | None = None
     ) -> list[np.ndarray]:
-        """The log-probability of each token of each text; the first follows the start token.
+        """Return the log-probability of each token of each text; the first follows the start token.
 
         A text longer than the context is scored in windows that do not overlap. A model with an encoder
         needs each text's source. Of a conversation, the assistant's tokens are scored, as tuning counts them.
@@ -292,12 +292,12 @@ class Model:
         )
 
     def unmask(self, texts: Sequence[str], *, top_k: int = 5) -> list[list[dict[str, float]]]:
-        """For each mask in each text, such as `[MASK]`, the likeliest tokens with their probabilities."""
+        """Return the likeliest tokens, with their probabilities, for each mask such as `[MASK]`."""
         require(self.config, "unmask")
         return encoding.unmask(self._decoder, self.tokenizer, _listed(texts, "unmask"), top_k)
 
     def transcribe(self, paths: Sequence[str | os.PathLike], *, language: str | None = None) -> list[str]:
-        """The words in each sound file. `language` is a code such as "fr"; without it, the model finds it."""
+        """Transcribe each sound file. `language` is a code such as "fr"; without it, the model finds it."""
         require(self.config, "transcribe")
         return transcription.transcribe(self._decoder, self.tokenizer, _listed(paths, "transcribe"), language)
 
@@ -325,7 +325,7 @@ class Model:
 
 
 def decoder_of(model: Model) -> Decoder:
-    """The model as the decoding loops take it, for the rest of the package."""
+    """Return the model as the decoding loops take it, for the rest of the package."""
     return model._decoder
 
 
@@ -366,7 +366,7 @@ def _is_conversation(prompt: Any) -> bool:
 def prompt_ids(
     model: Model, prompts: Sequence[Prompt | Conversation], *, chat: bool = False, max_tokens: int = 0
 ) -> list[list[int]]:
-    """What the model reads for each prompt, special tokens included.
+    """Return what the model reads for each prompt, special tokens included.
 
     A conversation that is too long loses its oldest turns, to leave room for a reply of `max_tokens`.
     """

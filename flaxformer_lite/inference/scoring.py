@@ -25,7 +25,7 @@ TOKENS_AT_ONCE = 2048
 
 
 def on_network(function: Callable[[Network, Batch], Any]) -> Callable[[Decoder, Batch], Any]:
-    """A function as a task would write it, compiled for a model that is not training."""
+    """Compile a function of a `Network` and a batch, for a model that is not training."""
 
     def run(decoder: Decoder, batch: Batch) -> Any:
         with tracing_on(decoder.mesh):
@@ -38,7 +38,7 @@ _log_probs = on_network(lambda network, batch: network.log_probs(batch) * batch[
 
 
 def batch_log_probs(decoder: Decoder, batch: Batch) -> Float[np.ndarray, "rows time"]:
-    """Each target's log-probability, times its weight."""
+    """Return each target's log-probability, times its weight."""
     decoder.check_finite(found := np.asarray(_log_probs(decoder, batch)))
     return found
 

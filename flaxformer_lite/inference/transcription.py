@@ -117,7 +117,7 @@ class _Listener:
         return readings
 
     def hears_no_speech(self, window: _Window, reading: _Reading) -> bool:
-        """Whether the model expected no speech here, and is also unsure of the words that it wrote."""
+        """Say whether the model expected no speech here, and is also unsure of the words that it wrote."""
         least = self.settings["logprob_threshold"] * len(reading.words)
         if reading.log_prob > least or "no_timestamps_token_id" not in self.settings:
             return False  # Most windows stop here, which spares a second pass through the encoder.

@@ -24,7 +24,7 @@ MAX_BEAM = 4096
 Found = list[tuple[str, float]]
 """Translations with their scores, best first."""
 Written = list[tuple[np.ndarray, float]]
-"""The same, as tokens."""
+"""Each hypothesis has its tokens and its score."""
 Numbered = list[tuple[int, str]]
 """Texts, each after the number of its line."""
 

@@ -26,7 +26,7 @@ _CODES = {name: code for code, _, name in (entry.partition(" ") for entry in _NA
 
 
 def opening_choices(settings: Mapping[str, Any], language: str | None) -> list[list[int]]:
-    """The tokens that may stand in each place. The user's `language` overrules the model's own."""
+    """Return the tokens that may stand in each place. The user's `language` overrules the model's own."""
     languages = {_code(name): token for name, token in (settings.get("lang_to_id") or {}).items()}
     tasks, forced = settings.get("task_to_id") or {}, _forced(settings)
     if language is not None and not languages and len(forced) > 1:

@@ -68,7 +68,7 @@ def grouped(
 def masked_softmax(
     scores: Float[Array, "*rows keys"], allowed: Bool[Array, "*#rows keys"] | None
 ) -> Float[Array, "*rows keys"]:
-    """The softmax over the allowed keys. A row that may see nothing gets zeros.
+    """Take the softmax over the allowed keys. A row that may see nothing gets zeros.
 
     Scores are hidden before the softmax, by making them hugely negative. A zero would not hide
     anything: exp(0) = 1.
@@ -91,7 +91,7 @@ def attention_specs(
     gate: bool = False,
     bias: bool = False,
 ) -> Specs:
-    """The parameters of `multi_head_attention`."""
+    """Declare the parameters of `multi_head_attention`."""
     head_dim = head_dim or width // heads
     shared = dense_specs(width, (kv_heads or heads) * head_dim, ("width", "heads"), bias=bias)
     specs = {
@@ -148,7 +148,7 @@ def keys_and_values(
     rotate: Transform = unchanged,
     tap: Tap = no_tap,
 ) -> tuple[Keys, Keys]:
-    """The half of attention that can be cached, because it does not depend on the queries."""
+    """Compute the keys and values: the half of attention that can be cached, as it needs no queries."""
     keys = rotate(_heads(params, "key", x, head_dim, epsilon))
     return tap("keys", keys), tap("values", _heads(params, "value", x, head_dim, epsilon))
 

@@ -15,7 +15,7 @@ Recent = Float[Array, "batch recent channels"]
 
 
 def filter_spec(size: int, channels: int, axis: str) -> Param:
-    """Each channel has its own few weights. They multiply no vector as a whole, so they are no matrix."""
+    """Declare a depthwise convolution's filter. Each channel has its own few weights, so it is no matrix."""
     return Param((size, channels), ("offset", axis), std=size**-0.5, role="vector")
 
 
@@ -45,7 +45,7 @@ def short_convolution(
 
 
 def gated_convolution_specs(width: int, size: int, *, bias: bool = False) -> Specs:
-    """The parameters of `gated_convolution`."""
+    """Declare the parameters of `gated_convolution`."""
     inward = dense_specs(width, width, ("width", "hidden"), bias=bias)
     return {
         "value": inward,

@@ -56,7 +56,7 @@ def delta_rule(
 def delta_net_specs(
     width: int, heads: int, *, key_heads: int, key_dim: int, value_dim: int, size: int, bias: bool = False
 ) -> Specs:
-    """The parameters of `delta_net`, whose convolutions see `size` tokens."""
+    """Declare the parameters of `delta_net`, whose convolutions see `size` tokens."""
     channels = dict(query=key_heads * key_dim, key=key_heads * key_dim, value=heads * value_dim)
     outputs = channels | dict(gate=heads * value_dim, strength=heads, decay=heads)
     specs = {

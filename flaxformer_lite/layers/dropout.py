@@ -8,7 +8,7 @@ from flaxformer_lite.layers.kernels.random_bits import coin_flips
 
 
 def row_keys(key: Key[Array, ""], rows: Int[Array, " batch"]) -> Key[Array, " batch"]:
-    """A key for each row number. Number rows globally, and splitting a batch changes nothing."""
+    """Return a key for each row number. Number rows globally, and splitting a batch changes nothing."""
     return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, rows)
 
 

@@ -16,7 +16,7 @@ from flaxformer_lite.layers.parameters import Params, Specs
 
 
 def experts_specs(width: int, hidden: int, experts: int, *, gated: bool, bias: bool) -> Specs:
-    """A router, and the parameters of `feed_forward` once for each expert."""
+    """Declare a router, and the parameters of `feed_forward` once for each expert."""
     stacked = jax.tree.map(
         lambda spec: dataclasses.replace(spec, shape=(experts, *spec.shape), axes=("experts", *spec.axes)),
         feed_forward_specs(width, hidden, gated=gated, bias=bias),

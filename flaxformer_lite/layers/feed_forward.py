@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str, Transform] = {
 
 
 def feed_forward_specs(width: int, hidden: int, *, gated: bool = False, bias: bool = False) -> Specs:
-    """The parameters of `feed_forward`."""
+    """Declare the parameters of `feed_forward`."""
     up = dense_specs(width, hidden, ("width", "hidden"), bias=bias)
     down = dense_specs(hidden, width, ("hidden", "width"), bias=bias)
     return {"gate": up, "up": up, "down": down} if gated else {"up": up, "down": down}

@@ -44,13 +44,13 @@ class Mask(struct.PyTreeNode):
         )
 
     def distances(self, queries: int, keys: int) -> Int[Array, "_batch {queries} {keys}"]:
-        """How many positions each key lies before each query."""
+        """Count how many positions each key lies before each query."""
         placed = self.positioned(queries, keys)
         assert placed.query_positions is not None and placed.key_positions is not None
         return placed.query_positions[:, :, None] - placed.key_positions[:, None, :]
 
     def dense(self, queries: int, keys: int) -> Bool[Array, "_batch {queries} {keys}"]:
-        """The matrix that is True where a query may see a key. Its batch axis may have length 1."""
+        """Return the matrix that is True where a query may see a key. Its batch axis may have length 1."""
         distance = self.distances(queries, keys)
         allowed = jnp.ones((1, queries, keys), bool)
         if self.causal:
@@ -68,7 +68,7 @@ _BOTH: dict = {"causal": max, "window": min, "key_real": jnp.logical_and}
 
 
 def causal_mask(*, window: int | None = None) -> Mask:
-    """Each token sees itself and those before it: all of them, or `window` tokens in total."""
+    """Let each token see itself and those before it: all of them, or `window` tokens in total."""
     return Mask(causal=True, window=window)
 
 

@@ -9,7 +9,7 @@ from flaxformer_lite.layers.parameters import Param, Params, Specs
 
 
 def norm_specs(width: int, *, bias: bool = False) -> Specs:
-    """The parameters of `rms_norm` or `layer_norm`."""
+    """Declare the parameters of `rms_norm` or `layer_norm`."""
     specs = {"scale": Param((width,), ("width",), mean=1.0)}
     if bias:
         specs["bias"] = Param((width,), ("width",))

@@ -68,7 +68,7 @@ def role_of(spec: Param) -> str:
 
 
 def as_matrices(spec: Param) -> Param:
-    """A matrix's declaration as [*copies, inputs, outputs].
+    """Return a matrix's declaration as [*copies, inputs, outputs].
 
     One that begins with `width` maps it to all the other axes; otherwise the last two are the matrix.
     """
@@ -92,7 +92,10 @@ def initialize(key: PRNGKeyArray, specs: Specs, *, shardings: Params | None = No
 
 @functools.cache
 def _sampler(shape: tuple[int, ...], random: bool, sharding: Any) -> Any:
-    """One small program per shape: a single program for all arrays takes seconds to compile."""
+    """Compile the initializer of one array.
+
+    One small program per shape: a single program for all arrays takes seconds to compile.
+    """
 
     def draw(key: PRNGKeyArray, salt: Any, mean: Any, std: Any) -> Float[Array, "..."]:
         if not random:

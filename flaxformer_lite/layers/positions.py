@@ -13,7 +13,7 @@ from flaxformer_lite.layers.dense import in_float32
 def token_positions(
     real: Bool[Array, "batch time"], *, segments: Int[Array, "batch time"] | None = None
 ) -> Int[Array, "batch time"]:
-    """How many real tokens of its own segment precede each token. Padding takes up no position."""
+    """Count how many real tokens of its own segment precede each token. Padding takes up no position."""
     counts = real.astype(jnp.int32)
     before = jnp.cumsum(counts, axis=1) - counts
     if segments is None:

@@ -28,7 +28,7 @@ def block(params: Params, x: Stream, layer: Layer, state: State) -> tuple[Stream
 
 
 def post_norm_block(params: Params, x: Stream, layer: Layer, state: State) -> tuple[Stream, State]:
-    """The 2017 wiring, which BERT kept: norm(x + f(x))."""
+    """Run a block with the 2017 wiring, which BERT kept: norm(x + f(x))."""
     update, state = layer.mix(params, x, state)
     x = layer.tap("attention.stream", layer.norm(params, "attention_norm", x + update))
     if layer.has_source:

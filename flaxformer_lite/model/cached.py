@@ -43,7 +43,10 @@ class Cache(struct.PyTreeNode):
     capacity: int = struct.field(pytree_node=False)
 
     def can_rewind(self, length: int) -> bool:
-        """A windowed layer overwrites its oldest tokens, and a recurrence keeps only its newest state."""
+        """Say whether the cache can go back to its first `length` tokens.
+
+        A windowed layer overwrites its oldest tokens, and a recurrence keeps only its newest state.
+        """
         held = int(self.lengths.max())
         return held == length or all(
             isinstance(c, LayerCache) and held <= c.keys.shape[2] for c in self.layers if jax.tree.leaves(c)
@@ -51,7 +54,7 @@ class Cache(struct.PyTreeNode):
 
 
 def rewound(cache: Cache, length: Int[Array, ""]) -> Cache:
-    """The cache as it was after its first `length` tokens, if it `can_rewind` to there."""
+    """Return the cache as it was after its first `length` tokens, if it `can_rewind` to there."""
     layers = tuple(
         c.replace(positions=jnp.where(c.positions < length, c.positions, -1))
         if isinstance(c, LayerCache)
@@ -91,7 +94,7 @@ def init_cache(
     source_mask: SourceReal | None = None,
     parts: Parts | None = None,
 ) -> Cache:
-    """An empty cache for `length` tokens (by default the context). A source is encoded here, once."""
+    """Return an empty cache for `length` tokens (by default the context). A source is encoded here, once."""
     length = length or config.context
     memories, seen = None, None
     if source is not None or config.encoder_layers:
@@ -112,7 +115,8 @@ def decode(
     mask: Real | None = None,
     parts: Parts | None = None,
 ) -> tuple[Logits, Cache]:
-    """The logits that `forward` gives for `tokens` when they follow those in the cache, and the new cache.
+    """Return the logits that `forward` gives for `tokens` when they follow those in the cache, and the new
+    cache.
 
     Past the cache's length the logits are NaN, unless every layer is a recurrence or has a window that fits.
     """

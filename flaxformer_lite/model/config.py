@@ -257,7 +257,7 @@ class ModelConfig:
 
     @property
     def picture_size(self) -> int:
-        """The side of a picture, in pixels."""
+        """Return the side of a picture, in pixels."""
         return math.isqrt(self.context - 1) * (self.patch_size or 0)
 
     def resolved(self) -> "ModelConfig":

@@ -56,7 +56,7 @@ class Context:
         return part_at(self.parts, name, self.layer)
 
     def asked(self, part: Callable[..., Any], site: str, **more: Any) -> dict[str, Any]:
-        """The arguments that a part asks for by name."""
+        """Return the arguments that a part asks for by name."""
         offered = more | dict(layer=self.layer, tokens=self.tokens, earlier=self.taps.earlier)
         offered |= dict(config=self.config, tap=self.taps.within(site))
         asked = {name: offered[name] for name in asked_by(part) & offered.keys()}

@@ -35,13 +35,13 @@ def embed(
     config: ModelConfig,
     tokens: Int[AnyArray, "batch time"],
 ) -> Stream:
-    """Each token's row of the table. An id outside it gives NaN, not some other token's row."""
+    """Look up each token's embedding. An id outside the table gives NaN, not some other token's row."""
     rows = look_up(table, tokens)
     return rows * config.width**0.5 if config.scale_embeddings else rows
 
 
 def embed_source(params: Params, config: ModelConfig, source: Any) -> Stream:
-    """An encoder's input: pictures or sound if it is made for them, and otherwise token ids or vectors."""
+    """Embed an encoder's input: pictures or sound if it is made for them, and otherwise ids or vectors."""
     if not (config.patch_size or config.mel_bins):
         if jnp.ndim(source) == 3:
             return jnp.asarray(source, jnp.float32)
@@ -64,7 +64,7 @@ def embed_source(params: Params, config: ModelConfig, source: Any) -> Stream:
 def _patches(
     params: Params, pictures: Float[Array, "batch side side 3"], size: int
 ) -> Float[Array, "batch time width"]:
-    """Each square of pixels is one token. Before them stands a learned one, which will sum up the picture."""
+    """Embed each patch of a picture as one token, after a learned class token."""
     batch, count = len(pictures), pictures.shape[1] // size
     squares = pictures.reshape(batch, count, size, count, size, 3).transpose(0, 1, 3, 5, 2, 4)
     x = dense(params["patches"], squares.reshape(batch, count * count, -1))

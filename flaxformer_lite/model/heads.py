@@ -34,7 +34,7 @@ def head_specs(config: ModelConfig) -> Specs:
 def to_logits(
     params: Params, config: ModelConfig, hidden: Float[Array, "*batch width"]
 ) -> Float[Array, "*batch vocab"]:
-    """The product of each vector with every token's output embedding."""
+    """Multiply each vector by every token's output embedding."""
     table = jax.tree.map(jnp.asarray, params["embedding" if config.tie_output else "output"])
     rows = (hidden * config.width**-0.5 if config.scale_output else hidden).reshape(-1, config.width)
     with matmul_precision(config):
@@ -51,7 +51,7 @@ def to_logits(
 def pool(
     config: ModelConfig, states: Stream, segments: Int[Array, "batch time"], count: int
 ) -> Float[Array, "batch {count} width"]:
-    """A vector for each of a row's inputs, 1 to `count`: its first token's, the mean or the maximum."""
+    """Pool each of a row's inputs, 1 to `count`, into a vector: its first token's, the mean or the maximum."""
 
     def one_row(x: Array, ids: Array) -> Array:
         if config.pooling == "first":
@@ -72,7 +72,7 @@ def pool(
 def label_logits(
     params: Params, config: ModelConfig, pooled: Float[Array, "*batch width"]
 ) -> Float[Array, "*batch labels"]:
-    """A linear map onto the labels, in BERT's family after one hidden layer."""
+    """Map pooled vectors linearly onto the labels, in BERT's family after one hidden layer."""
     with matmul_precision(config):
         if config.head == "normed":
             pooled = _normed_layer(params["head"], config, pooled)

@@ -18,7 +18,7 @@ from flaxformer_lite.model.precision import Stream, compute_dtype, matmul_precis
 
 
 def layer_inputs_specs(config: ModelConfig) -> Specs:
-    """The stack's parameters. The tables lie outside the blocks, which `scan` would copy."""
+    """Declare the per-layer embeddings. The tables lie outside the blocks, which `scan` would copy."""
     size = config.layer_embedding_width
     table = Param((config.vocab_size, size), ("vocab", "width"), std=size**-0.5)
     return {
@@ -29,7 +29,7 @@ def layer_inputs_specs(config: ModelConfig) -> Specs:
 
 
 def layer_inputs(params: Params, x: Stream, context: Context) -> list[LayerInput]:
-    """For each layer, e = (norm(x W / √width) + table[token] · √size) / √2, where x is the first stream."""
+    """Compute each layer's e = (norm(x W / √width) + table[token] · √size) / √2 from the first stream x."""
     config, tokens, size = context.config, context.tokens, context.config.layer_embedding_width
     with matmul_precision(config):
         projected = dense(params["projection"], x.astype(compute_dtype(config))).astype(x.dtype)
@@ -42,7 +42,7 @@ def layer_inputs(params: Params, x: Stream, context: Context) -> list[LayerInput
 
 
 def addition_specs(config: ModelConfig, norm: Specs) -> Specs:
-    """One block's parameters for `add_layer_input`."""
+    """Declare one block's parameters for `add_layer_input`."""
     width, size = config.width, config.layer_embedding_width
     return {
         "layer_input": {
@@ -55,7 +55,7 @@ def addition_specs(config: ModelConfig, norm: Specs) -> Specs:
 
 
 def add_layer_input(params: Params, x: Stream, layer: Layer) -> Stream:
-    """The end of a block: (x + norm((f(x W_gate) ⊙ e) W_down)) · scale. The stream chooses what it takes."""
+    """End a block with (x + norm((f(x W_gate) ⊙ e) W_down)) · scale. The stream chooses what it takes."""
     config, own = layer.context.config, params["layer_input"]
     gate = ACTIVATIONS[config.activation](dense(own["gate"], x.astype(compute_dtype(config))))
     update = dense(own["down"], gate * jnp.asarray(layer.context.layer_input, gate.dtype))

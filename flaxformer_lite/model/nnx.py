@@ -49,7 +49,7 @@ class NNXTransformer(Module):
 
     @property
     def params(self) -> Params:
-        """The plain arrays, as `forward` takes them."""
+        """Return the plain arrays, as `forward` takes them."""
         return jax.tree.map(
             lambda leaf: leaf[...], self.weights, is_leaf=lambda node: isinstance(node, nnx.Param)
         )

@@ -116,7 +116,7 @@ class _Trial:
         return _agree(second[:, rest:], first[:, :half])
 
     def _decodes_as_it_trains(self) -> bool:
-        """A prompt and then a token at a time, with padding inside the second row."""
+        """Say whether decoding a prompt and then single tokens, with padding, gives training's logits."""
         config, parts, prompt = self.config, self.parts, self.length // 3
         real = np.arange(self.length) != np.array([[-1], [prompt + 1]])
 

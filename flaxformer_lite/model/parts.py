@@ -87,7 +87,7 @@ def by_layer(given: Any) -> tuple[Any, ...]:
 
 
 def part_at(parts: Parts, name: str, layer: int) -> Any:
-    """One layer's part, or None if it has the built-in one."""
+    """Return one layer's part, or None if it has the built-in one."""
     pattern = by_layer(parts.get(name))
     return pattern[layer % len(pattern)]
 
@@ -99,7 +99,7 @@ def functions_of(parts: Parts) -> Iterator[Callable[..., Any]]:
 
 
 def asked_by(function: Callable[..., Any]) -> set[str]:
-    """What a function asks for by name: its keyword-only arguments that have no default, and `tap`."""
+    """Return what a function asks for by name: its keyword-only arguments that have no default, and `tap`."""
     try:
         arguments = inspect.signature(getattr(function, "apply", function)).parameters.values()
     except ValueError:  # A built-in, which has no signature.

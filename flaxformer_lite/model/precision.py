@@ -16,7 +16,7 @@ Stream = Float[Array, "batch time width"]
 
 
 def compute_dtype(config: ModelConfig) -> Any:
-    """The precision of matrix products."""
+    """Return the precision of matrix products."""
     return current_target().dtype if config.dtype == "auto" else jnp.dtype(config.dtype)
 
 
@@ -27,6 +27,6 @@ def matmul_precision(config: ModelConfig) -> contextlib.AbstractContextManager:
 
 
 def with_float16_if_faster(config: ModelConfig) -> ModelConfig:
-    """What `auto` means where overflows are watched for: in training runs and in loaded models."""
+    """Resolve the dtype `auto` to float16 where that is faster. The caller must watch for overflows."""
     is_faster = config.dtype == "auto" and 7 <= current_target().capability < 8
     return dataclasses.replace(config, dtype="float16") if is_faster else config

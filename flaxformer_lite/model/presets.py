@@ -35,7 +35,7 @@ PRESETS = {
 
 
 def preset(name: str, **changes: Any) -> ModelConfig:
-    """The config of a published model, with any fields changed.
+    """Return the config of a published model, with any fields changed.
 
     >>> preset("gpt2", layers=2).width
     768

@@ -136,7 +136,7 @@ def count_parameters(specs: Specs) -> int:
 
 
 def active_size(config: ModelConfig, spec: Param) -> int:
-    """How many of an array's values one token meets: of the experts', only its own."""
+    """Count how many of an array's values one token meets: of the experts', only its own."""
     routed = config.experts and spec.axes[:1] == ("experts",)
     return spec.size * config.experts_per_token // config.experts if routed else spec.size
 

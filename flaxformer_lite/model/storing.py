@@ -38,7 +38,7 @@ def _pieces(spec: Param, rank: int = 0) -> Quantized:
 
 
 def put(layout: Layout, spec: Param, array: Any, dtype: Any) -> Any:
-    """One array, from the host onto the devices. One that is int8 already is not rounded again."""
+    """Put one array on the devices. One that is int8 already is not rounded again."""
     if not is_quantized(spec, dtype):
         return layout.put(np.asarray(array, np.float32 if dtype == np.int8 else dtype, order="C"), spec)
     held = array if isinstance(array, Quantized) else quantize(np.asarray(array))
@@ -48,7 +48,10 @@ def put(layout: Layout, spec: Param, array: Any, dtype: Any) -> Any:
 def abstract_params(
     layout: Layout, specs: Specs, dtype: Any, ranks: Mapping[str, int] | None = None
 ) -> Params:
-    """The shapes, dtypes and shardings of what `put` gives. `ranks` are of adapters on int8 weights."""
+    """Return the shapes, dtypes and shardings of what `put` gives.
+
+    `ranks` are of adapters on int8 weights.
+    """
 
     def abstract(path: str, spec: Param) -> Any:
         if is_quantized(spec, dtype):
@@ -60,7 +63,7 @@ def abstract_params(
 
 
 def as_dicts(params: Params) -> Params:
-    """For a checkpoint, which holds only dicts, tuples and arrays."""
+    """Convert parameters for a checkpoint, which holds only dicts, tuples and arrays."""
     flat = flatten(params)
     for path, x in flat.items():
         flat[path] = {n: a for n, a in vars(x).items() if a is not None} if isinstance(x, Quantized) else x

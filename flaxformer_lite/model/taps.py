@@ -28,7 +28,7 @@ _KEPT = re.compile(
 
 
 def tap_names(config: ModelConfig) -> list[str]:
-    """The built-in activations that `probe` can capture or replace, in the order they are computed."""
+    """Return the built-in activations that `probe` can capture or replace, in the order they are computed."""
     names = []
     for stack, layers in (("encoder", config.encoder_layers), ("decoder", config.layers)):
         if not layers:

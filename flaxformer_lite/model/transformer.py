@@ -96,7 +96,7 @@ def encode(
     dropout_key: PRNGKeyArray | Array | None = None,
     parts: Parts | None = None,
 ) -> Float[Array, "batch _source _width"]:
-    """The encoder alone, in which every token sees every other.
+    """Run the encoder alone, in which every token sees every other.
 
     `source` is ids, vectors, pictures or sound.
     """
@@ -160,7 +160,7 @@ def final_states(
     parts: Parts | None = None,
     taps: Taps | None = None,
 ) -> Stream:
-    """The decoder's output before the projection, which the loss makes a piece at a time."""
+    """Return the decoder's output before the projection, which the loss makes a piece at a time."""
     if jnp.ndim(tokens) != 2:
         raise UserError(f"tokens must have the shape [batch, time], not {jnp.shape(tokens)}.")
     if source is not None and (segments is None) != (source_segments is None):
@@ -271,5 +271,5 @@ def stack_taps(name: str, parts: Parts, taps: Taps) -> Taps:
 
 
 def any_kernel(config: ModelConfig) -> ModelConfig:
-    """A kernel is named for training's shapes. Where the shapes are different, one is chosen afresh."""
+    """Let the attention kernel be chosen afresh, because the named one suits only training's shapes."""
     return config if config.kernel == "plain" else dataclasses.replace(config, kernel="auto")

@@ -139,7 +139,10 @@ def norm(theirs: str, ours: str, *, bias: bool = False) -> list[Link]:
 
 
 def biased_block(theirs: str, ours: str, names: Mapping[str, str]) -> list[Link]:
-    """The linear layers and LayerNorms of one block, all with biases. `names` has theirs for each of ours."""
+    """Return the linear layers and LayerNorms of one block, all with biases.
+
+    `names` has theirs for each of ours.
+    """
     return [
         link
         for our_name, name in names.items()

@@ -54,7 +54,7 @@ class Repository:
             raise UserError(f"There is no folder {name}.{self._hint}")
 
     def file(self, name: str) -> Path | None:
-        """The file's path on this machine, or None if the model has no such file."""
+        """Return the file's path on this machine, or None if the model has no such file."""
         if self._bucket:
             self._bucket.fetch(name.__eq__)
         if self.folder:
@@ -130,7 +130,7 @@ class Repository:
         return hashlib.sha256(digests.encode()).hexdigest()
 
     def json(self, name: str, kind: type = dict) -> Any:
-        """The file's settings, or none if there is no such file."""
+        """Return the file's settings, or none if there is no such file."""
         if (path := self.file(name)) is None:
             return kind()
         try:
@@ -142,7 +142,7 @@ class Repository:
         return content
 
     def weight_files(self, is_unwanted: Callable[[str], bool] = lambda tensor: False) -> list[Path]:
-        """A shard that holds only unwanted tensors is not fetched."""
+        """Fetch the files of weights. A shard that holds only unwanted tensors is not fetched."""
         if whole := self.file(WEIGHTS):
             return [whole]
         if not isinstance(shards := self.json(INDEX).get("weight_map", {}), dict):

@@ -57,7 +57,7 @@ class Adapter:
 
 
 def open_pretrained(name: str) -> Pretrained:
-    """A model, or an adapter on the model that it names."""
+    """Open a model, or an adapter on the model that it names."""
     repository = Repository(name)
     is_adapter = (repository.folder or not repository.file("config.json")) and repository.file(CONFIG)
     return (

@@ -39,7 +39,7 @@ def read_pooling(repository: Repository) -> Json:
 
 
 def read_embedding(repository: Repository, config: ModelConfig) -> Json:
-    """What travels with the tokenizer: the length limit, and the settings that only embedding follows."""
+    """Read the length limit and the embedding settings, which are stored with the tokenizer."""
     text, modules = repository.json(_TEXT_FILE), repository.json("modules.json", list)
     length = text.get("max_seq_length")
     if not length and (modules or not (config.labels or config.masked_head)):

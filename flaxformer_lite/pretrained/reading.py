@@ -81,7 +81,7 @@ class Pretrained:
         return unflatten(params)
 
     def _linked(self, link: Link, spec: Param, columns: int) -> np.ndarray:
-        """A link's parameters, side by side."""
+        """Join a link's parameters side by side."""
         each_expert, names = "{}" in str(link.theirs), link.names(self.config)
         zeros = np.broadcast_to(np.float32(0), (*spec.shape[each_expert:-1], columns))
         if not names or self._place(names[0]) is None:
@@ -137,7 +137,7 @@ class Pretrained:
             )
 
     def _place(self, name: str) -> str | None:
-        """What this checkpoint calls a tensor. Of several tied tables, it may have kept any."""
+        """Return what this checkpoint calls a tensor. Of several tied tables, it may have kept any."""
         names = [
             name,
             name.replace("model.shared", "model.decoder.embed_tokens"),
@@ -148,7 +148,10 @@ class Pretrained:
 
     @functools.cached_property
     def _tensors(self) -> dict[str, tuple[Path, str]]:
-        """Each tensor's file and its name there. The first BERT checkpoints have older names for a norm's."""
+        """Return each tensor's file and its name there.
+
+        The first BERT checkpoints have older names for a norm's.
+        """
         return {
             unwrapped(name).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): (
                 path,

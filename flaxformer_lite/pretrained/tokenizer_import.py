@@ -71,7 +71,7 @@ def read_tokenizer(repository: Repository, family: Family, settings: Json, confi
 
 
 def tokenizer_alone(repository: Repository) -> Tokenizer:
-    """For a new model. The model that it came with may be of any type, or absent."""
+    """Read a repository's tokenizer for a new model. The model beside it may be of any type, or absent."""
     if (path := repository.file("tokenizer.json")) is None:
         if (path := repository.file("tokenizer.model")) is None:
             raise UserError(f"{repository.name} has neither a tokenizer.json nor a tokenizer.model.")
@@ -93,7 +93,7 @@ def tokenizer_alone(repository: Repository) -> Tokenizer:
 
 
 def adapted_tokenizer(base: Tokenizer, adapter: Repository) -> Tokenizer:
-    """What an adapter's folder says about the tokenizer overrules what its model's does."""
+    """Lay an adapter's tokenizer files over those of its base."""
     files, own = dict(base.files), adapter.json("tokenizer_config.json")
     if template := adapter.file(TEMPLATE_FILE):
         files[TEMPLATE_FILE] = template.read_bytes()

@@ -15,7 +15,7 @@ _SPEAKS_FOR_BOTH = (
 
 
 def text_settings(wrapper: Json, name: str) -> Json:
-    """The config that the text model would have if it stood alone."""
+    """Return the config that the text model would have if it stood alone."""
     text, kind = wrapper.get("text_config"), f"{wrapper['model_type']}_text"
     if not isinstance(text, dict) or text.get("model_type", kind) != kind:
         raise UserError(f"config.json in {name} lacks a text_config of type {kind!r}.")
@@ -32,7 +32,9 @@ def is_in_tower(tensor: str) -> bool:
 
 
 def unwrapped(tensor: str) -> str:
-    """A tensor's name in the text model alone. transformers moved its `language_model` in version 4.52."""
+    """Return a tensor's name in the text model alone. transformers moved its `language_model` in version
+    4.52.
+    """
     tensor = re.sub(r"^language_model\.(?=model\.|lm_head\.)", "", tensor)
     return re.sub(r"^(model\.)?language_model\.", "model.", tensor)
 

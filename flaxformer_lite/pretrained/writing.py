@@ -22,13 +22,16 @@ from flaxformer_lite.tokenizing.tokenizer import PREPROCESSING_FILE, Tokenizer
 
 
 def nearest_family(config: ModelConfig) -> tuple[Family, list[str]]:
-    """The family that needs the fewest changes to express this model, and those changes."""
+    """Return the family that needs the fewest changes to express this model, and those changes."""
     family, _, changes = _nearest(config)
     return family, changes
 
 
 def _nearest(config: ModelConfig) -> tuple[Family, ModelConfig, list[str]]:
-    """A model fits a family if its config survives being written in that family's terms and read back."""
+    """Find the family that is nearest to a config.
+
+    A model fits a family if its config survives being written in that family's terms and read back.
+    """
 
     def changes(family: Family, config: ModelConfig) -> list[str]:
         try:
@@ -97,7 +100,7 @@ def meaning_of(config: ModelConfig) -> dict[str, Any]:
 def in_family_terms(
     config: ModelConfig, arrays: dict[str, Any]
 ) -> tuple[Family, ModelConfig, dict[str, Any]]:
-    """The family that expresses this model, and its config and flat arrays as that family has them."""
+    """Return the family that expresses this model, and its config and flat arrays as that family has them."""
     family, form, changes = _nearest(config)
     if changes:
         raise UserError(
@@ -122,7 +125,7 @@ def in_family_terms(
 
 
 def joined(link: Link, arrays: dict[str, Any], config: ModelConfig) -> np.ndarray:
-    """A link's parameters side by side. A bias that the model lacks is zero."""
+    """Join a link's parameters side by side. A bias that the model lacks is zero."""
     if link.ours[0] not in arrays:
         specs = flatten(model_specs(config))
         return np.zeros(
@@ -204,7 +207,10 @@ def _preprocessing(config: ModelConfig) -> dict[str, Any]:
 def write_folder(
     out: Path, weights: str, tensors: dict[str, np.ndarray], files: dict[str, bytes], **metadata: str
 ) -> None:
-    """The last of `files` is put in place last, because it marks the folder as a model."""
+    """Write a model's folder.
+
+    The last of `files` is put in place last, because it marks the folder as a model.
+    """
     safetensors, last = import_extra("safetensors.numpy", "pretrained"), list(files)[-1]
     with new_folder(out, last=last) as stage:
         contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}

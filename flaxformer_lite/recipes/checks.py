@@ -26,7 +26,7 @@ _FINE_TUNABLE = (
 
 
 def check_changes(given: Settings, base: ModelConfig) -> None:
-    """What may differ from the model that a run starts from."""
+    """Refuse the settings that may not differ from the model that a run starts from."""
     inherited = model_settings(base)
     for key, value in given.items():
         if key.startswith(("model.", "tokenizer.", "preset")) and key not in _FINE_TUNABLE:  # noqa: SIM102
@@ -40,7 +40,7 @@ def check_changes(given: Settings, base: ModelConfig) -> None:
 
 
 def config_after(given: Settings, base: ModelConfig, name: str) -> tuple[ModelConfig, tuple[str, ...]]:
-    """For editing without training: the config, and the tokens to add."""
+    """Apply settings to a model that is edited without training. Return its config, and the tokens to add."""
     if others := [key for key in given if key not in EDIT_KEYS]:
         raise UserError(f"{others[0]} cannot be changed in loading. {suggestion(others[0], EDIT_KEYS)}")
     check_changes(given | {"init": name}, base)

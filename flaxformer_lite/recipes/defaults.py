@@ -115,7 +115,9 @@ def _for_tuning(given: Settings, start: StoredModel) -> Settings:
 
 
 def _for_execution(settings: Settings, parts: Parts) -> Settings:
-    """An accelerator's compiler takes seconds for each layer, unless they are scanned.
+    """Scan a deep model's layers on an accelerator.
+
+    An accelerator's compiler takes seconds for each layer, unless they are scanned.
 
     A scan stacks a copy of the blocks' weights and gradients, which must fit in what a plan leaves spare.
     """

@@ -155,7 +155,7 @@ def _own_types(task: Task | None) -> dict[str, Any]:
 
 
 def own_code(key: str, name: str | None) -> str | None:
-    """The name of the user's code that one of the `FUNCTION_KEYS` holds, if it holds any."""
+    """Return the name of the user's code that one of the `FUNCTION_KEYS` holds, if it holds any."""
     return None if key in ("task", "reward") and ":" not in (name or "") else name
 
 
@@ -166,7 +166,7 @@ def _import_named(key: str, name: str, folder: Path) -> Any:
 
 
 def _import_rewards(listed: Sequence[Any], folder: Path) -> tuple[Any, ...]:
-    """A name may stand for a list of functions."""
+    """Import the rewards that a recipe names. A name may stand for a list of functions."""
     found = [import_function(x, folder) if isinstance(x, str) and ":" in x else x for x in listed]
     rewards = tuple(each for x in found for each in (x if isinstance(x, list | tuple) else [x]))
     if not all(isinstance(each, str) or callable(each) for each in rewards):
@@ -237,7 +237,7 @@ def override(settings: Settings, changes: Settings) -> Settings:
 
 
 def parse_overrides(overrides: Overrides) -> Settings:
-    """A mapping, or `KEY=VALUE` strings as the command line has them."""
+    """Parse a mapping, or `KEY=VALUE` strings as the command line has them."""
     if isinstance(overrides, Mapping):
         return checked_settings(plain(overrides))
     settings = {}
@@ -289,7 +289,7 @@ def read_toml(path: Location) -> dict[str, Any]:
 
 
 def anchored(table: Mapping[str, Any], folder: Path) -> Settings:
-    """A file's settings, with its relative paths taken from its own folder if they exist there."""
+    """Return a file's settings, with its relative paths taken from its own folder if they exist there."""
 
     def matches(path: Path) -> Iterable[str]:
         return glob.iglob(
@@ -325,7 +325,7 @@ _imported: dict[str, bytes] = {}
 
 
 def _fresh(name: str) -> Any:
-    """A module that was imported from here, and has been edited since, is run again."""
+    """Import a module, and run it again if it has been edited since it was last imported."""
     importlib.invalidate_caches()
     module = importlib.import_module(name)
     path = Path(getattr(module, "__file__", None) or "")

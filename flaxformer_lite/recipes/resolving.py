@@ -45,7 +45,7 @@ def resolve(request: Request, run: RunDirectory | None = None, *, read_data: boo
         own=request.task,
         rewards=request.rewards(given.get("reward")),
         has_teacher=bool(given.get("teacher")),
-        began_with=stored.readers if stored else (),
+        began_with=stored.source_tasks if stored else (),
     )
     has_start = given.get("init") and not stored
     start_from = open_model(request.model or given["init"], parts=request.parts) if has_start else None

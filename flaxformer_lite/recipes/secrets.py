@@ -54,7 +54,10 @@ def remove_stored_secrets(run: RunDirectory) -> None:
 
 
 def _renamed(row: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    """A row lists the sources' validation losses in the order of the sources."""
+    """Rename the sources in a row of metrics.
+
+    A row lists the sources' validation losses in the order of the sources.
+    """
     old = [name for name in row if name.startswith("valid_loss.")]
     new = dict(zip(old, names, strict=True)) if len(old) == len(names) > 1 else {}
     return {new.get(name, name): value for name, value in row.items()}

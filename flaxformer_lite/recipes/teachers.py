@@ -32,7 +32,7 @@ def open_teacher(request: Request, asked: Settings) -> StoredModel | None:
 
 
 def within_context(defaults: Settings, given: Settings, teacher: ModelConfig, *, is_new: bool) -> Settings:
-    """The defaults, with rows no longer than the teacher can read."""
+    """Return the defaults, with rows no longer than the teacher can read."""
     if is_new:
         defaults = defaults | {"model.context": min(defaults["model.context"], teacher.context)}
     length = defaults.get("train.sequence_length") or (defaults | given)["model.context"]
@@ -56,7 +56,10 @@ def check_shapes(student: ModelConfig, teacher: ModelConfig, length: int) -> Non
 
 
 def check_vocabularies(student: Tokenizer, teacher: Tokenizer) -> None:
-    """Each id must spell the same in both. Which of the special tokens start and end a text may differ."""
+    """Refuse a teacher whose vocabulary is not the student's.
+
+    Each id must spell the same in both. Which of the special tokens start and end a text may differ.
+    """
     if student.fingerprint == teacher.fingerprint and student.size == teacher.size:
         return
     advice = (

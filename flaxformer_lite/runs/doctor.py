@@ -140,7 +140,7 @@ class _Trial:
         self.text.write_text(VERSE * 300)
 
     def _events(self, steps: int) -> dict[str, Event]:
-        """The last of each kind."""
+        """Train, and return the last event of each kind."""
         events: dict[str, Event] = {}
         request = make_request(overrides=_RUN | {"train.steps": steps}, files={"data": self.text})
         run_training(request, self.run, [lambda event: events.update({event.kind: event})])

@@ -97,7 +97,10 @@ def _tolerance(config: ModelConfig) -> float:
 
 
 def _not_plain() -> dict[str, Any]:
-    """A CPU takes the plain path by default, and would be compared with itself."""
+    """Choose a kernel other than the plain one.
+
+    A CPU takes the plain path by default, and would be compared with itself.
+    """
     return dict(kernel="blockwise") if current_target().is_cpu else {}
 
 
@@ -125,7 +128,7 @@ def check_gradient(**changes: Any) -> dict[str, Any]:
 
 
 def _by_turns(completions: list[str], **_: Any) -> list[float]:
-    """A reward under which no group of replies ties."""
+    """Reward replies by turns, so that no group ties."""
     return [float(number % 2) for number in range(len(completions))]
 
 
@@ -183,7 +186,7 @@ def check_beam(translator: Path) -> dict[str, Any]:
 
 
 def check_sampling(run: RunDirectory, dtype: str) -> dict[str, Any]:
-    """What the cached loop says of its own samples, against reading them whole in float32."""
+    """Compare the sampling loop's log-probabilities with those from reading its samples whole in float32."""
     exact, prompt = load_model(run.path, dtype="float32"), VERSE[:28]
     (samples,) = load_model(run.path, dtype=dtype).sample([prompt], n=2, max_tokens=16, seed=0)
     ids = np.array([[exact.tokenizer.start_id, *exact.tokenizer.encode(prompt), *samples[0].ids]])
@@ -196,7 +199,7 @@ def check_sampling(run: RunDirectory, dtype: str) -> dict[str, Any]:
 
 
 def time_gpt2() -> dict[str, Any]:
-    """The step that `train` would choose, with AdamW, on rows of 1,024 tokens."""
+    """Time the step that `train` would choose for GPT-2, with AdamW, on rows of 1,024 tokens."""
     target = current_target()
     rows, steps = (1, 2) if target.is_cpu else (16 * len(target.devices), 10)
     request = make_request("gpt2", {"optimizer.kind": "adamw", "train.batch_size": rows, "train.steps": 1000})

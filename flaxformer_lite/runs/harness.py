@@ -22,7 +22,7 @@ from flaxformer_lite.training.loss import losses_from_states
 def run_tasks(
     model: Model, tasks: Sequence[Any], *, limit: int | None, fewshot: int | None
 ) -> dict[str, Any]:
-    """Each task's metrics. A task is a name that the harness knows, or the path of a YAML file."""
+    """Return each task's metrics. A task is a name that the harness knows, or the path of a YAML file."""
     if "chat" not in (able := abilities(model.config))[1]:
         raise UserError(f"The harness's tasks are for language models, and this model {able[0]}.")
     harness, names = import_extra("lm_eval", "harness"), list(map(os.fspath, tasks))
@@ -58,7 +58,7 @@ def run_tasks(
 
 @functools.cache
 def _adapter() -> type:
-    """The class is made on first use, because its base is an optional dependency."""
+    """Define the harness's model class on first use, because its base is an optional dependency."""
     base: Any = import_extra("lm_eval.api.model", "harness").TemplateLM
     return type("Adapter", (_Methods, base), {})
 
@@ -137,7 +137,7 @@ class _Methods:
 
 @jax.jit
 def _scored(decoder: Decoder, ids: Array) -> tuple[Array, Array]:
-    """For each next token: whether greedy decoding would have missed it, and its loss."""
+    """Say for each next token whether greedy decoding would have missed it, and give its loss."""
     with tracing_on(decoder.mesh):
         states = final_states(decoder.params, decoder.config, ids[:, :-1], parts=dict(decoder.parts))
         return losses_from_states(

@@ -36,7 +36,7 @@ from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.storage.functions import arguments_fingerprint, code_fingerprint
 from flaxformer_lite.storage.snapshot import discard, read_progress
 from flaxformer_lite.storage.upgrade import upgraded_progress
-from flaxformer_lite.tasks.combined import reader_names
+from flaxformer_lite.tasks.combined import source_task_names
 from flaxformer_lite.tasks.facts import Examples, Scoring
 from flaxformer_lite.tasks.label_scores import warn_if_no_better
 from flaxformer_lite.tasks.rewards import RewardError
@@ -135,7 +135,7 @@ class _Loop:
 
     @property
     def _owes_validation(self) -> bool:
-        """Whether a reward failed while the newest checkpoint was being validated."""
+        """Say whether a reward failed while the newest checkpoint was being validated."""
         step, every = self.progress.step, self.settings.checkpoint_every or self.plan.steps
         is_due = self.newest is not None and (step == self.plan.steps or step % every == 0)
         return is_due and self.progress.valid_loss is None and bool(self.spec.recipe.reward)
@@ -231,9 +231,9 @@ class _Loop:
         assert spec.tokenizer is not None
         changes = [old for old in spec.stored.rescaled_after if old <= step] if spec.stored else []
         branch = run.read_config().start.branch if spec.stored else None
-        own, readers = (
+        own, source_tasks = (
             flatten(spec.workload.trained.get(TASK, {})),
-            reader_names(spec.task, len(spec.validation)),
+            source_task_names(spec.task, len(spec.validation)),
         )
         kept = {"began_in_format", "roles_by_rank", "holds_out"}
         run.write_config(
@@ -241,8 +241,8 @@ class _Loop:
             spec.tokenizer,
             **spec.stored.model_dump(include=kept) if spec.stored else {},
             text=spec.data.fingerprints,
-            task=readers[0],
-            readers=readers,
+            task=source_tasks[0],
+            source_tasks=source_tasks,
             task_defaults={key.removeprefix("train."): x for key, x in spec.request.own_settings.items()},
             task_shapes={path: param.shape for path, param in own.items()},
             code={key: code_fingerprint(function) for key, function in functions.items()},

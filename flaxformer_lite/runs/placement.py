@@ -59,7 +59,7 @@ def estimated_bytes(
 def choose_microbatches(
     workload: Workload, strategy: Strategy, rows: Rows, batch_size: int, asked: int | None
 ) -> int:
-    """As asked, or else the fewest that are expected to fit, or more where that is faster."""
+    """Use the microbatches that were asked for, or else the fewest that fit, or more where that is faster."""
     most = -(-batch_size // strategy.row_shards)
 
     def is_too_few(count: int) -> bool:

@@ -109,7 +109,7 @@ class Plan:
         return task_batch(self.spec.task, self.batch(0, 0), Step(0, self.objective.seed, True))
 
     def lower(self) -> Any:
-        """The training step, ready for the target's compiler."""
+        """Lower the training step for the target's compiler."""
         strategy, batch = self.strategy, self.first_batch()
         batch = with_loss_scale(batch, 1.0) if self.is_float16 else batch
         frozen = self.spec.workload.abstract_frozen(strategy.layout)

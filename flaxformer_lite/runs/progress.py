@@ -64,7 +64,7 @@ class Progress:
         return tokens
 
     def take_row(self) -> dict[str, float]:
-        """The means since the last row of metrics.jsonl."""
+        """Return the means since the last row of metrics.jsonl."""
         row = {
             "train_loss": self.unlogged_loss / self.unlogged_tokens,
             "grad_norm": self.grad_norm,

@@ -26,7 +26,7 @@ def _columns(rows: list[Row]) -> list[str]:
 
 
 def markdown_table(rows: list[Row]) -> str:
-    """Each figure as its mean ± its sample standard deviation over the seeds that finished."""
+    """Tabulate each figure as its mean ± its sample standard deviation over the seeds that finished."""
 
     def escaped(text: str) -> str:
         text = re.sub(r"([\\`*\[\]<>|$&~]|\b_|_\b)", r"\\\1", " ".join(text.split()))
@@ -51,7 +51,7 @@ def markdown_table(rows: list[Row]) -> str:
 
 def csv_table(rows: list[Row]) -> str:
     def as_text(value: Any) -> Any:
-        """A spreadsheet would run a name that starts like a formula."""
+        """Escape a name that starts like a formula, which a spreadsheet would run."""
         return re.sub(r"^(?=\s*[=+@-])", "'", value) if isinstance(value, str) else value
 
     text, names = io.StringIO(), _columns(rows)

@@ -227,7 +227,7 @@ class Sweep:
         return record.result
 
     def _figures(self, trial: Trial, best: dict[str, float]) -> dict[str, float]:
-        """The last value of each metric, but for validation's, which are those of the best checkpoint."""
+        """Return the last value of each metric, but for validation's, which are those of the best checkpoint."""
         run, parts = RunDirectory(trial.folder), trial.request.parts
         config = make_recipe(run.read_config().settings).model
         specs, rows = model_specs(config, parts), run.read_metrics()
@@ -258,7 +258,10 @@ def _cost(run: RunDirectory) -> dict[str, float]:
 
 
 def sweep_runs(folder: Path) -> dict[str, list[RunDirectory]]:
-    """Each variant's runs. Format 1's marker is empty, so there the variants go by their folders' names."""
+    """Return each variant's runs.
+
+    Format 1's marker is empty, so there the variants go by their folders' names.
+    """
     try:
         listed = json.loads((folder / MARKER).read_bytes())
         return {
@@ -293,7 +296,10 @@ def _fingerprints(request: Request, run: RunDirectory) -> dict[str, str] | None:
 
 
 def _refuse_changes(trial: Trial, before: Settings, stored: RunConfig, now: _Record) -> None:
-    """A finished run would take no step after a change, and its old figures would stand for the new state."""
+    """Refuse changes to a trial that has trained.
+
+    A finished run would take no step after a change, and its old figures would stand for the new state.
+    """
     for key in sorted(before.keys() | now.settings.keys()):
         old, new = before.get(key), now.settings.get(key)
         longer = key == "train.steps" and (new or 0) > (old if isinstance(old, int) else math.inf)

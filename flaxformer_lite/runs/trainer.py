@@ -142,7 +142,7 @@ class Trainer:
         return batch
 
     def _for_step(self, name: str | None) -> Model:
-        """The model that trains, or a frozen one."""
+        """Return the model that trains, or a frozen one."""
         spec, placed = self.spec, self.strategy.for_decoding
         if name is None:
             return self.model(placed)
@@ -169,7 +169,10 @@ class Trainer:
         ).objective.config
 
     def check_rows_are_apart(self, rows_seen: int) -> None:
-        """A loss that compares rows would otherwise depend, in silence, on how the batch is split."""
+        """Refuse a loss in which rows meet each other.
+
+        A loss that compares rows would otherwise depend, in silence, on how the batch is split.
+        """
         task, rows = self.spec.request.task, self.plan.local_rows
         if (
             task is None
@@ -188,7 +191,7 @@ class Trainer:
             )
 
     def read(self, sums: Sums) -> dict[str, float]:
-        """As numbers. Each value of a vector gets a name of its own."""
+        """Fetch a step's sums as numbers. Each value of a vector gets a name of its own."""
         numbers: dict[str, float] = {}
         for name, array in self.strategy.gather(sums).items():
             values = np.asarray(array).tolist()
@@ -200,7 +203,7 @@ class Trainer:
         return numbers
 
     def validate(self, rows: Rows) -> dict[str, float]:
-        """The means, over all of `rows`, of the loss and the task's other sums."""
+        """Return the means, over all of `rows`, of the loss and the task's other sums."""
         batches = rows.all_batches(self.plan.batch_size, self.plan.local_rows)
         each = [self._evaluated(self._for_task(b, n, is_training=False)) for n, b in enumerate(batches)]
         totals = {name: sum(sums[name] for sums in each) for name in each[0] if name != "tokens"}
@@ -208,12 +211,15 @@ class Trainer:
         return {name: total / (count or np.nan) for name, total in totals.items()}
 
     def arrays(self) -> dict[str, Any]:
-        """What a checkpoint holds. Its layout is the same under every strategy."""
+        """Return what a checkpoint holds. Its layout is the same under every strategy."""
         named = self._named_leaves(self.state.opt_state)
         return self.strategy.gather({"params": self.state.params} | ({"optimizer": named} if named else {}))
 
     def model(self, placed: Callable[[Any], Any] | None = None) -> Model:
-        """The model as it stands, on the run's own arrays. Nothing is copied or merged until it is used."""
+        """Return the model as it stands, on the run's own arrays.
+
+        Nothing is copied or merged until it is used.
+        """
         tokenizer, parts = self.spec.tokenizer, self.spec.request.parts
         assert tokenizer is not None
         held, specs, one_copy = (

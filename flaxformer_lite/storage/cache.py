@@ -37,7 +37,7 @@ def unwritable_cache(error: OSError) -> UserError:
 
 
 def cached_array(key: str, dtype: Any, make: Callable[[], Iterable[Any]]) -> np.ndarray:
-    """The pieces that `make` yields, end to end, memory-mapped. They are made only once for each key."""
+    """Join and memory-map the pieces that `make` yields. They are made only once for each key."""
     path, dtype = _entry("tokens", key), np.dtype(dtype).newbyteorder("<")
     if not _is_whole(path):
         try:

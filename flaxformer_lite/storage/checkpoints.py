@@ -34,7 +34,7 @@ Result = TypeVar("Result")
 
 
 def folders(run: RunDirectory) -> list[Path]:
-    """The checkpoints, newest first."""
+    """Return the checkpoints, newest first."""
     found = [path for path in run.checkpoints.glob("*") if path.name.isascii() and path.name.isdigit()]
     return sorted(filter(is_present, found), key=lambda path: -int(path.name))
 
@@ -98,7 +98,7 @@ def read_checkpoint(run: RunDirectory, which: str | int, read: Callable[[Path], 
 
 
 def tidy(run: RunDirectory) -> None:
-    """For the trainer that holds the lock: clear half-done saves, and set damaged checkpoints aside."""
+    """Clear half-done saves, and set damaged checkpoints aside. The caller holds the lock."""
     _clear_leftovers(run)
     for folder in folders(run):
         if not set_aside_if_damaged(run, folder) and run.store.is_mirror:

@@ -60,8 +60,8 @@ class RunConfig(pydantic.BaseModel):
     """These two are habits of earlier releases, which a run keeps if it began with them."""
     task: str | None = None
     """The built-in task that read the data. The recipe names the user's own."""
-    readers: tuple[str, ...] = ()
-    """The same for each source."""
+    source_tasks: tuple[str, ...] = ()
+    """The built-in task that reads each source."""
     recipe: dict[str, Any]
     task_defaults: dict[str, Any] = {}
     """The settings that the user's task had before the recipe changed them."""
@@ -110,7 +110,7 @@ class RunDirectory:
 
     @property
     def has_trained(self) -> bool:
-        """Whether there is anything to lose. Until then a run may start again with other settings."""
+        """Say whether there is anything to lose. Until then a run may start again with other settings."""
         return any(map(is_present, self.checkpoints.glob("[0-9]*"))) or (self.path / "damaged").exists()
 
     def check_usable(self) -> None:

@@ -44,7 +44,7 @@ def new_folder(out: Path, *, last: str) -> Iterator[Path]:
 
 
 def require_empty(folder: Path) -> None:
-    """What an unfinished attempt left does not count."""
+    """Refuse a folder that holds anything but what an unfinished attempt left."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} exists, and is a file. Choose a new folder with {argument('out')}.")
     ours = {folder / LOCK, *_moved(folder)}
@@ -58,7 +58,9 @@ def require_empty(folder: Path) -> None:
 
 
 def _moved(out: Path) -> set[Path]:
-    """The files, unchanged since, that unfinished attempts put in place, and the folders made for them."""
+    """Return the files, unchanged since, that unfinished attempts put in place, and the folders made for
+    them.
+    """
     found: set[Path] = set()
     for listing in out.glob(f"{_STAGES}/{_LIST}"):
         stamps = json.loads(listing.read_bytes())

@@ -62,7 +62,10 @@ class Stamp(NamedTuple):
 
     @property
     def is_checksum(self) -> bool:
-        """An ETag counts only if it looks like a hash. Those of nginx and Apache hold the file's time."""
+        """Say whether this is a hash of the content.
+
+        An ETag counts only if it looks like a hash. Those of nginx and Apache hold the file's time.
+        """
         if self.kind == "ETag":
             return re.fullmatch(r"[0-9a-f]{32,}(-\d+)?", self.value) is not None
         return self.kind in _CHECKSUMS

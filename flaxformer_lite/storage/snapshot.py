@@ -96,7 +96,7 @@ def _mark(folder: Path) -> None:
 
 
 def is_present(folder: Path) -> bool:
-    """Whether it exists, and is neither being written nor being deleted."""
+    """Say whether it exists, and is neither being written nor being deleted."""
     return folder.exists() and not _marker(folder).is_file() and folder.exists()
 
 
@@ -126,7 +126,7 @@ def copy_snapshot(folder: Path, to: Path) -> None:
 
 
 def discard_unfinished(parent: Path) -> None:
-    """For the trainer that holds the lock. Format 1 left folders under these names."""
+    """Delete half-written folders, under format 1's names too. The caller holds the lock."""
     for leftover in (*parent.glob(f"{MARKER}*"), *parent.glob(".deleting-*")):
         if leftover.is_dir():
             shutil.rmtree(leftover, ignore_errors=True)
@@ -193,7 +193,7 @@ def _by_path(tree: Any) -> dict[str, Any]:
 
 
 def read_each(folder: Path, params: dict[str, Any]) -> Iterator[tuple[str, jax.Array]]:
-    """The parameters one at a time, for when they would not all fit as they are stored."""
+    """Yield the parameters one at a time, for when they would not all fit as they are stored."""
     with _reading(folder, {"params": params}) as restore:
         for path, leaf in flatten(params).items():
             yield path, jax.tree.leaves(restore({"params": unflatten({path: leaf})}))[0]

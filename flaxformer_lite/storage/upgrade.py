@@ -18,7 +18,7 @@ def upgraded_config(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | dict(
         began_in_format=began,
         recipe=stored["recipe"] | {"task": stored["recipe"].get("task") or task},
-        readers=[task] if task else [],
+        source_tasks=[task] if task else [],
         roles_by_rank=began == 1,
         holds_out="at even steps" if began <= 2 else "by label",
     )

@@ -28,7 +28,7 @@ _TAKEN = ("prompts", "completions", "completion_ids")
 
 
 def answer_field(name: str) -> str:
-    """The field that `answer` or `answer=FIELD` reads."""
+    """Return the field that `answer` or `answer=FIELD` reads."""
     kind, _, field = (word.strip() for word in name.partition("="))
     field = field or "answer"
     if kind != "answer" or not field.isidentifier() or keyword.iskeyword(field) or field in _TAKEN:

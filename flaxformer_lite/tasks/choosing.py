@@ -98,13 +98,15 @@ class Choice:
 
     def task_for(self, datasets: Sequence[Dataset], likely: Kind | None = None) -> Task:
         """Choose the task for the training data of each source, or without data for the `likely` kind."""
-        readers = [self._reader(index, dataset) for index, dataset in enumerate(datasets)]
-        readers = readers or [self._named(0) or detected(likely, self.model)]
-        first, sources = readers[0], [dataset.kind.name for dataset in datasets]
-        for reader, dataset in zip(readers[1:], datasets[1:], strict=True):
-            if type(reader) is not type(first) and not (reader.predicts_tokens and first.predicts_tokens):
+        source_tasks = [self._source_task(index, dataset) for index, dataset in enumerate(datasets)]
+        source_tasks = source_tasks or [self._named(0) or detected(likely, self.model)]
+        first, sources = source_tasks[0], [dataset.kind.name for dataset in datasets]
+        for source_task, dataset in zip(source_tasks[1:], datasets[1:], strict=True):
+            if type(source_task) is not type(first) and not (
+                source_task.predicts_tokens and first.predicts_tokens
+            ):
                 raise UserError(
-                    f"{dataset.name} is for {reader.name} and {datasets[0].name} for {first.name}. "
+                    f"{dataset.name} is for {source_task.name} and {datasets[0].name} for {first.name}. "
                     "They cannot be mixed."
                 )
         learner = self.own or first
@@ -114,8 +116,8 @@ class Choice:
                     f"A teacher helps to predict tokens, and this data is for the task {first.name}."
                 )
             learner = Distillation()
-        is_alone = all(type(reader) is type(learner) for reader in readers)
-        return learner if is_alone else Combined(learner, readers, sources)
+        is_alone = all(type(source_task) is type(learner) for source_task in source_tasks)
+        return learner if is_alone else Combined(learner, source_tasks, sources)
 
     def _named(self, source: int) -> Task | None:
         if self.rewards:
@@ -126,7 +128,7 @@ class Choice:
             return TASKS.get(self.began_with[source]) if source < len(self.began_with) else None
         return TASKS[self.name] if self.name else None
 
-    def _reader(self, source: int, dataset: Dataset) -> Task:
+    def _source_task(self, source: int, dataset: Dataset) -> Task:
         kind, named = dataset.kind, self._named(source)
         if self.own and kind is kinds.BATCHES:
             return OwnBatches(has_own_fields=True)
@@ -137,7 +139,7 @@ class Choice:
                 f"The task {named.name} cannot learn from {dataset.name}, which holds {kind.name}. "
                 f"Leave out {argument('task')}, or name the fields to read with --columns (data.columns)."
             )
-        reader = detected(kind, self.model)
+        source_task = detected(kind, self.model)
         # A decoder could learn to write the labels out, which is seldom what a table of them is for.
         if kind is kinds.PICTURES and self.model.layers:
             raise UserError(
@@ -145,14 +147,14 @@ class Choice:
                 "alone: start from one, or size it with model.encoder_layers in place of model.layers."
             )
         is_meant = self.model.encoder_layers or self.began_with or (named and not self.is_presumed)
-        if kind is kinds.LABELS and reader.predicts_tokens and not is_meant:
+        if kind is kinds.LABELS and source_task.predicts_tokens and not is_meant:
             raise UserError(
                 f"{dataset.name} holds texts with labels, and this model is a decoder. For a classifier, use "
                 "an encoder, or size one with model.encoder_layers in place of model.layers. For the decoder "
                 f"to write the labels, say {argument('task')} completion. For the texts alone, name their "
                 "field with --columns (data.columns)."
             )
-        return reader
+        return source_task
 
 
 def detected(kind: Kind | None, model: Architecture) -> Task:

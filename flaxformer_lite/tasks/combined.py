@@ -29,17 +29,17 @@ _OF_THE_LEARNER = (
     "needs",
     "method_lines",
 )
-_OF_THE_READER = ("name", "sequences", "next_command", "blank_rows", "examples_in", "closing_prompts")
+_OF_THE_SOURCE_TASK = ("name", "sequences", "next_command", "blank_rows", "examples_in", "closing_prompts")
 _OF_EITHER = ("special_tokens", "default_steps", "metrics")
 
 
 class Combined(Task):
-    def __init__(self, learner: Task, readers: Sequence[Task], sources: Sequence[str]) -> None:
-        """`readers` has the task of each source, and `sources` the kind of data that each was chosen for."""
-        self.learner, self.readers, self.sources = learner, readers, sources
-        first = readers[0]
+    def __init__(self, learner: Task, source_tasks: Sequence[Task], sources: Sequence[str]) -> None:
+        """`source_tasks` has the task of each source, and `sources` the kind of data that each was chosen for."""
+        self.learner, self.source_tasks, self.sources = learner, source_tasks, sources
+        first = source_tasks[0]
         vars(self).update({name: getattr(learner, name) for name in _OF_THE_LEARNER})
-        vars(self).update({name: getattr(first, name) for name in _OF_THE_READER})
+        vars(self).update({name: getattr(first, name) for name in _OF_THE_SOURCE_TASK})
         vars(self).update(
             {name: getattr(learner if overrides(learner, name) else first, name) for name in _OF_EITHER}
         )
@@ -51,36 +51,40 @@ class Combined(Task):
 
     def suggest(self, facts: Facts) -> Settings:
         own = self.learner.suggest(facts) if overrides(self.learner, "suggest") else {}
-        return self.readers[0].suggest(facts) | own
+        return self.source_tasks[0].suggest(facts) | own
 
     def check_model(self, config: ModelConfig, dataset: Dataset) -> None:
-        self._reader(dataset).check_model(config, dataset)
+        self._source_task(dataset).check_model(config, dataset)
 
     def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data, datasets: Sequence[Dataset]) -> Tokenizer:
-        for reader in self.readers:
-            tokenizer = reader.prepare_tokenizer(tokenizer, data, datasets)
+        for source_task in self.source_tasks:
+            tokenizer = source_task.prepare_tokenizer(tokenizer, data, datasets)
         return tokenizer
 
     def prepared(self, datasets: Sequence[Dataset], shape: RowShape) -> Task:
-        return Combined(self.learner.prepared(datasets, shape), self.readers, self.sources)
+        return Combined(self.learner.prepared(datasets, shape), self.source_tasks, self.sources)
 
     def rows(self, dataset: Dataset, shape: RowShape) -> Rows:
-        return self._reader(dataset).rows(dataset, shape)
+        return self._source_task(dataset).rows(dataset, shape)
 
     def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
         return mean_loss_and_metrics(self, model, dataset, shape, options)
 
-    def _reader(self, dataset: Dataset) -> Task:
-        return self.readers[self.sources.index(dataset.kind.name)]
+    def _source_task(self, dataset: Dataset) -> Task:
+        return self.source_tasks[self.sources.index(dataset.kind.name)]
 
 
 def members(task: Task) -> Sequence[Task]:
-    return (*task.readers, task.learner) if isinstance(task, Combined) else (task,)
+    return (*task.source_tasks, task.learner) if isinstance(task, Combined) else (task,)
 
 
-def reader_names(task: Task, sources: int) -> list[str]:
+def source_task_names(task: Task, sources: int) -> list[str]:
     """Name the built-in task that reads each source."""
-    return [each.name for each in task.readers] if isinstance(task, Combined) else [type(task).name] * sources
+    return (
+        [each.name for each in task.source_tasks]
+        if isinstance(task, Combined)
+        else [type(task).name] * sources
+    )
 
 
 def all_settings(task: Task) -> dict[str, Any]:
@@ -91,5 +95,5 @@ def configured(task: Task, values: Mapping[str, Any]) -> Task:
     """Give a task, and any that it combines, their settings from a recipe's `train` section."""
     if not isinstance(task, Combined):
         return with_settings(task, values)
-    readers = [with_settings(reader, values) for reader in task.readers]
-    return Combined(with_settings(task.learner, values), readers, task.sources)
+    source_tasks = [with_settings(source_task, values) for source_task in task.source_tasks]
+    return Combined(with_settings(task.learner, values), source_tasks, task.sources)

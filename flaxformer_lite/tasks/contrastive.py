@@ -145,7 +145,10 @@ class Contrastive(Task):
         return loss.reshape(weights.shape), {"accuracy": is_first.reshape(weights.shape), "tokens": tokens}
 
     def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
-        """Each anchor seeks its partner among all partners and negatives, less its other matches."""
+        """Score retrieval.
+
+        Each anchor seeks its partner among all partners and negatives, less its other matches.
+        """
         examples, matches, (query, document) = (
             list(dataset),
             _matches(dataset),

@@ -139,7 +139,7 @@ class PolicyGradient(Sampling):
         return np.array([reply.draw.log_chance for reply in replies]) - np.concatenate(found)[: len(replies)]
 
     def _other_metrics(self, scores: Float[np.ndarray, "rewards replies"]) -> dict[str, np.ndarray]:
-        """Each of several functions has its mean over the replies that it applies to."""
+        """Give each of several rewards its mean over the replies that it applies to."""
         each = zip(self.rewards.each, scores, strict=True) if len(scores) > 1 else ()
         means = {r.name: np.nansum(row) / max(1, np.isfinite(row).sum()) for r, row in each}
         return {

@@ -252,7 +252,7 @@ class Sampling(Templated):
         return [Reply(prompt, draw, text_of(decoder, model.tokenizer, draw)) for prompt, draw in asked]
 
     def _shapes(self, decoder: Decoder, rows: int) -> Shapes:
-        """The caches may take a quarter of each device."""
+        """Choose the shapes of the sampling loop. The caches may take a quarter of each device."""
         target, length = current_target(), self.prompts.width + self.reply_length - 1
         shards = decoder.mesh.size if decoder.mesh else 1
         each = cache_bytes(dataclasses.replace(decoder.config, context=length), dict(decoder.parts))

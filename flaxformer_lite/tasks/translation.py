@@ -133,7 +133,10 @@ def translation_scores(
 
 
 def suitable_tokenizer(references: Sequence[str]) -> str:
-    """The usual one splits at spaces, so in a script without them a whole sentence would be one word."""
+    """Choose sacreBLEU's tokenizer for the references' script.
+
+    The usual one splits at spaces, so in a script without them a whole sentence would be one word.
+    """
     text = "".join(references)
     letters, han = (len(re.findall(pattern, text)) for pattern in (r"[^\W\d]", "[\u3400-\u9fff]"))
     # Kana; Thai, Lao, Tibetan and Burmese; Khmer.

@@ -14,13 +14,13 @@ ADDED_FILE = "added_ids.json"
 
 
 def added_tokens(tokenizer: Tokenizer) -> tuple[int, int]:
-    """The first id of those that were added here, and their number. LoRA trains their rows."""
+    """Return the first id of those that were added here, and their number. LoRA trains their rows."""
     first, count = json.loads(tokenizer.files.get(ADDED_FILE, b"[0, 0]"))
     return first, count
 
 
 def with_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> Tokenizer:
-    """Each becomes one token wherever it stands in a text, and decodes to itself."""
+    """Add tokens. Each becomes one token wherever it stands in a text, and decodes to itself."""
     if not tokens:
         return tokenizer
     for number, token in enumerate(tokens):

@@ -136,7 +136,10 @@ class Template:
         return ""
 
     def _escaped_reply(self, text: Any) -> Any:
-        """A reply keeps the special tokens of its reasoning and its calls, but cannot begin or end a turn."""
+        """Escape a reply's special tokens.
+
+        A reply keeps the special tokens of its reasoning and its calls, but cannot begin or end a turn.
+        """
         if not isinstance(text, str):
             return self.escaped(text)
         return self.markers.sub(lambda m: _BREAK.join(m[0]) if m[0] in self._turn_markers else m[0], text)
@@ -194,7 +197,10 @@ class Template:
 
     @functools.cached_property
     def _encodes_arguments(self) -> bool:
-        """A few templates want text: given an object, they fail, or print it as Python does."""
+        """Say whether the template encodes a call's arguments itself.
+
+        A few templates want text: given an object, they fail, or print it as Python does.
+        """
 
         def written(arguments: Any) -> str:
             call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": arguments}}

@@ -42,7 +42,10 @@ class MarianTokenizer(Tokenizer):
         return self._numbered(self._target.encode(text, out_type=str))
 
     def source_ids(self, text: str) -> list[int]:
-        """A model with several target languages is told which by a code like `>>fra<<` at the start."""
+        """Encode a source.
+
+        A model with several target languages is told which by a code like `>>fra<<` at the start.
+        """
         self.encode(text)  # It checks the text.
         code = re.match(r">>.+?<<", text)
         pieces = self._source.encode(text[code.end() if code else 0 :], out_type=str)

@@ -17,7 +17,7 @@ class ByteTokenizer(Tokenizer):
     start_id, end_ids, unused_ids, prefix = 256, (256,), (257,), (256,)
 
     def __init__(self, added: Sequence[str] = ()) -> None:
-        """The `added` tokens follow from 258."""
+        """Number the `added` tokens from 258."""
         self.added, self.size = {name: token for token, name in enumerate(added, 258)}, 258 + len(added)
         self.files = {ADDED_BYTES_FILE: json.dumps(list(added)).encode()} if added else {}
         self._spellings = [bytes([byte]) for byte in range(256)] + [b"", b"", *map(str.encode, added)]

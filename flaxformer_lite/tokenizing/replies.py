@@ -163,7 +163,10 @@ class Talk:
 
 
 def _encoded(template: Template, turns: Sequence[Turn]) -> list[Counted]:
-    """A tokenizer splits text at markers, so each turn is encoded with only the marker before it."""
+    """Encode turns as sequences.
+
+    A tokenizer splits text at markers, so each turn is encoded with only the marker before it.
+    """
     sequences: list[Counted] = []
     ids: list[int] = []
     counted: list[bool] = []

@@ -69,7 +69,7 @@ class SentencePieceTokenizer(Tokenizer):
         return self.processor.decode([token for token in ids if token < self._pieces])
 
     def proto(self) -> Any:
-        """A copy of the model's description, to read or to edit."""
+        """Return a copy of the model's description, to read or to edit."""
         schema = import_extra("sentencepiece.sentencepiece_model_pb2", "pretrained")
         return schema.ModelProto.FromString(self.files["tokenizer.model"])
 
@@ -86,7 +86,7 @@ def train_sentencepiece(pieces: Iterable[str | None], size: int, vocab_size: int
 
 
 def train_words(pieces: Iterable[str | None], vocab_size: int) -> SentencePieceTokenizer:
-    """A piece for each of the commonest words, with the space before it. Bytes spell the rest."""
+    """Learn a piece for each of the commonest words, with the space before it. Bytes spell the rest."""
     counts = collections.Counter(word for piece in pieces if piece for word in _WORD.findall(piece))
     words = [word for word, _ in counts.most_common() if not _RESERVED.fullmatch(word)][: vocab_size - 260]
     return _train([" "], vocab_size, [word.replace(" ", SPACE_MARK) for word in words])

@@ -50,7 +50,7 @@ class Tokenizer(abc.ABC):
     def _decode(self, ids: list[int]) -> str: ...
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text`, without start or end tokens."""
+        """Return the ids of `text`, without start or end tokens."""
         if not isinstance(text, str):
             raise UserError(f"A tokenizer takes a string, not {type(text).__name__}.")
         try:
@@ -66,7 +66,7 @@ class Tokenizer(abc.ABC):
         return [self._encode(text) for text in texts]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`. Start, end and padding tokens have none."""
+        """Return the text of `ids`. Start, end and padding tokens have none."""
         return self._decode(checked_ids(ids, self.size))
 
     def decode_written(self, ids: Iterable[int]) -> str:
@@ -74,16 +74,16 @@ class Tokenizer(abc.ABC):
         return self.decode(ids)
 
     def source_ids(self, text: str) -> list[int]:
-        """What an encoder reads."""
+        """Return what an encoder reads."""
         return [*self.encode(text), *self.end_ids[:1]]
 
     @property
     def pair_marks(self) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
-        """What an encoder reads before, between and after two texts."""
+        """Return what an encoder reads before, between and after two texts."""
         return (), self.end_ids[:1], self.end_ids[:1]
 
     def token_named(self, name: str) -> int | None:
-        """The id of a token of the vocabulary's own, such as `<extra_id_0>`."""
+        """Return the id of a token of the vocabulary's own, such as `<extra_id_0>`."""
         return None
 
     @property
@@ -91,11 +91,11 @@ class Tokenizer(abc.ABC):
         return self.token_named(self.template_variables.get("mask_token", MASK))
 
     def target_ids(self, text: str) -> list[int]:
-        """What a translator writes, after the start token."""
+        """Return what a translator writes, after the start token."""
         return self.source_ids(text)
 
     def lost_characters(self, text: str) -> collections.Counter[str]:
-        """The characters of `text` that do not survive being encoded."""
+        """Return the characters of `text` that do not survive being encoded."""
         if not self.may_lose_text:
             return collections.Counter()
         for name in (
@@ -117,7 +117,7 @@ class Tokenizer(abc.ABC):
 
     @property
     def markers(self) -> Mapping[str, int]:
-        """The special tokens, by the names that a chat template writes."""
+        """Return the special tokens, by the names that a chat template writes."""
         return {"<s>": self.start_id} | dict(zip(["</s>"], self.end_ids, strict=False))
 
     @property
@@ -129,17 +129,17 @@ class Tokenizer(abc.ABC):
 
     @property
     def generation(self) -> Mapping[str, Any]:
-        """How its model's makers advise decoding, in the words of generation_config.json."""
+        """Return how its model's makers advise decoding, in the words of generation_config.json."""
         return json.loads(self.files.get(GENERATION_FILE, b"{}"))
 
     @property
     def preprocessing(self) -> Mapping[str, Any]:
-        """How its model wants pictures or sound prepared."""
+        """Return how its model wants pictures or sound prepared."""
         return json.loads(self.files.get(PREPROCESSING_FILE, b"{}"))
 
     @property
     def origin(self) -> Mapping[str, Any]:
-        """What a Hugging Face model's other files say about it."""
+        """Return what a Hugging Face model's other files say about it."""
         return json.loads(self.files.get("special_ids.json", b"{}"))
 
     @property
@@ -159,7 +159,7 @@ class Tokenizer(abc.ABC):
         return [token for ids in each for token in ids]
 
     def piece(self, token: int) -> str:
-        """A label for one token, in pictures and lists."""
+        """Return a label for one token, in pictures and lists."""
         if token in (self.start_id, *self.end_ids, *self.unused_ids) or token >= self.size:
             return "⟨end⟩" if token in self.end_ids else "⟨start⟩" if token == self.start_id else f"⟨{token}⟩"
         anchor = self.encode("a")  # Some tokenizers drop the space from the first token of a text.
@@ -220,7 +220,7 @@ def checked_ids(ids: Iterable[Any], size: int) -> list[int]:
 def stream_text(
     tokenizer: Tokenizer, prompt: Sequence[int], bursts: Iterable[Sequence[int]]
 ) -> Iterator[str]:
-    """The text of tokens as they arrive, in pieces that add up to the text of all of them.
+    """Yield the text of tokens as they arrive, in pieces that add up to the text of all of them.
 
     A token's text can depend on the one before (a space) or after (half a character), so a few are
     decoded again each time, and an unfinished character is held back.

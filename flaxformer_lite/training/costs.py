@@ -50,7 +50,7 @@ def flops_per_token(config: ModelConfig, specs: Specs, length: int, parts: Parts
 
 
 def cache_bytes(config: ModelConfig, parts: Parts) -> int:
-    """The keys and values, or the recurrent states, of one sequence that fills the context."""
+    """Return the keys and values, or the recurrent states, of one sequence that fills the context."""
     mixers = list(enumerate(decoder_mixers(config, parts)))
     states = jax.eval_shape(lambda: [mixer.start(config, n, 1, config.context) for n, mixer in mixers])
     held = [(state.keys, state.values) if isinstance(state, LayerCache) else state for state in states]
@@ -63,7 +63,7 @@ def _bytes(tree: Any) -> int:
 
 
 def training_kernel(config: ModelConfig, length: int, *, packed: bool) -> str:
-    """The kernel that the decoder's self-attention gets on the current target."""
+    """Return the kernel that the decoder's self-attention gets on the current target."""
     queries, keys = (
         jax.ShapeDtypeStruct((1, heads, length, config.head_size), compute_dtype(config))
         for heads in (config.heads, config.key_heads)
@@ -125,7 +125,10 @@ class Workload:
     """How often a step runs the model on each row."""
 
     def flops_per_token(self, length: int) -> int:
-        """For each position of a row. A frozen model has no backward pass, two thirds of the work."""
+        """Count the FLOPs for each position of a row.
+
+        A frozen model has no backward pass, two thirds of them.
+        """
         trained = flops_per_token(
             self.config, self.specs | {TASK: self.trained.get(TASK, {})}, length, self.parts
         )
@@ -144,7 +147,7 @@ class Workload:
         return [(self.specs, self.base_dtype)] * self.keeps_base + others
 
     def abstract_frozen(self, layout: Layout) -> Params:
-        """The arrays that the step takes and does not train."""
+        """Return the arrays that the step takes and does not train."""
         base = abstract_params(layout, self.specs if self.keeps_base else {}, self.base_dtype)
         others = {name: abstract_params(layout, m.specs, m.dtype) for name, m in self.frozen.items() if m}
         return base | ({FROZEN: others} if others else {})
@@ -153,7 +156,7 @@ class Workload:
         return self.memory(layout, rows=0, length=0).total
 
     def memory(self, layout: Layout, *, rows: int, length: int, packed: bool = False) -> TrainingMemory:
-        """For `rows` in one microbatch on one device."""
+        """Estimate one device's memory for `rows` in one microbatch."""
         frozen = sum(
             (1 if is_quantized(spec, dtype) else 4) * layout.values_each(spec)
             for specs, dtype in self._frozen_specs
@@ -170,7 +173,7 @@ class Workload:
         return functools.cache(lambda mixer, length: mixer.kept_bytes(self.config, length))
 
     def _activation_bytes(self, rows: int, length: int, packed: bool, tensor: int) -> int:
-        """What the backward pass keeps from the forward pass, and the scratch space of one layer."""
+        """Return what the backward pass keeps from the forward pass, and the scratch space of one layer."""
         config = self.config
         size, width = np.dtype(compute_dtype(config)).itemsize, config.width
         kernel = "plain" if self.own_attention else training_kernel(config, length, packed=packed)
@@ -198,7 +201,10 @@ def readable_bytes(count: float) -> str:
 
 
 def check_tensor(tensor: int, config: ModelConfig, devices: int, setting: str) -> None:
-    """Each of the devices that share a layer takes whole heads."""
+    """Refuse a degree of tensor parallelism that the model does not allow.
+
+    Each of the devices that share a layer takes whole heads.
+    """
     if devices % tensor:
         raise UserError(f"{setting} is {tensor}, which does not divide the {devices} device(s).")
     if config.heads % tensor:

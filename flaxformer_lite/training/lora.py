@@ -44,7 +44,7 @@ class Lora(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
         return np.dtype(self.dtype if self.rank else "float32")
 
     def trained(self, specs: Specs) -> Specs:
-        """What the optimizer updates.
+        """Declare the parameters that the optimizer updates.
 
         B starts at zero, so training starts from the base. A head trains whole.
         """

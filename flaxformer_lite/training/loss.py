@@ -28,7 +28,7 @@ LOGITS_AT_ONCE = 2**26
 
 
 def batch_states(params: Params, config: ModelConfig, batch: Batch, **options: Any) -> Stream:
-    """The last layer's vectors: the decoder's, or those of an encoder alone."""
+    """Return the last layer's vectors: the decoder's, or those of an encoder alone."""
     if not config.layers:
         marks = {name: batch.get(name) for name in ("segments", "token_types")}
         return encoder_states(params, config, batch["tokens"], **marks, **options)
@@ -47,7 +47,7 @@ def losses_from_states(
     loss: TokenLoss | None = None,
     chunk: int | None = None,
 ) -> tuple[Float[Array, "rows time"], Float[Array, "rows time"]]:
-    """For each target, the loss to descend and the plain loss in nats.
+    """For each target, return the loss to descend and the plain loss in nats.
 
     Of two `passes` with different dropout, `consistency` times their disagreement is added to their mean
     loss (R-Drop, Liang et al. 2021).
@@ -65,7 +65,7 @@ def losses_from_states(
 
 
 def in_chunks(function: Callable[..., Any], chunk: int, *arrays: Any) -> Any:
-    """A function of each position, `chunk` positions of each row at a time.
+    """Apply a function to each position, `chunk` positions of each row at a time.
 
     Its logits are made again in the backward pass, so that they are never all held.
     """
@@ -87,7 +87,7 @@ def position_losses(
     smoothing: float,
     loss: TokenLoss | None,
 ) -> tuple[Float[Array, "*batch"], Float[Array, "*batch"]]:
-    """The loss to descend, which may be the user's, and the plain cross-entropy."""
+    """Return the loss to descend, which may be the user's, and the plain cross-entropy."""
     smoothed, plain = cross_entropy(logits, targets, smoothing)
     own = smoothed if loss is None else loss(logits, targets)
     if jnp.shape(own) != targets.shape:
@@ -99,7 +99,7 @@ def position_losses(
 
 
 def default_chunk(config: ModelConfig, rows: int) -> int:
-    """The largest power of two of positions whose logits fit in `LOGITS_AT_ONCE`."""
+    """Return the largest power of two of positions whose logits fit in `LOGITS_AT_ONCE`."""
     return 1 << (max(1, LOGITS_AT_ONCE // (rows * config.vocab_size or 1)).bit_length() - 1)
 
 

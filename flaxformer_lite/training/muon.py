@@ -41,7 +41,10 @@ def scale_by_orthogonalizing(specs: Specs, dtype: Any, axis_name: str | None) ->
     declared = dict(jax.tree.leaves_with_path(specs))
 
     def shared_out(stack: Array) -> Array:
-        """Each device takes whole matrices, so that the iterations need no communication."""
+        """Shard a stack of matrices over the devices.
+
+        Each device takes whole matrices, so that the iterations need no communication.
+        """
         devices = mesh_size() if axis_name is None else jax.lax.axis_size(axis_name)
         padded = jnp.pad(stack, [(0, -len(stack) % devices), (0, 0), (0, 0)])
         if axis_name is None:

@@ -48,17 +48,17 @@ class Network:
 
     @property
     def own(self) -> Params:
-        """The parameters that the task's `specs` declared."""
+        """Return the parameters that the task's `specs` declared."""
         return self.params.get(TASK, {})
 
     def frozen(self, name: str) -> "Network":
-        """One of the models that the task's `frozen` named."""
+        """Return one of the models that the task's `frozen` named."""
         if name not in self.others:
             raise UserError(f"The task's frozen() names no model {name!r}. {suggestion(name, self.others)}")
         return self.others[name]
 
     def states(self, batch: Batch, *, draw: int | None = None) -> Float[Array, "rows time width"]:
-        """The last layer's vectors for `tokens`, with any `segments`, `source` and `source_segments`.
+        """Return the last layer's vectors for `tokens`, with any `segments`, `source` and `source_segments`.
 
         Each call has dropout of its own, unless two are given the same `draw`.
         """
@@ -75,7 +75,10 @@ class Network:
         return to_logits(self.params, self.config, states)
 
     def chunk(self, states: Float[Array, "rows time width"], models: int = 1) -> int:
-        """How many positions of each row may have their logits at once. With several models, never all."""
+        """Count how many positions of each row may have their logits at once.
+
+        With several models, never all.
+        """
         fitting = default_chunk(self.config, rows_per_device(len(states)) * models)
         return min(self.settings.chunk or fitting, fitting if models > 1 else states.shape[1])
 
@@ -88,7 +91,7 @@ class Network:
 
 
 def next_token_loss(model: Network, batch: Batch) -> tuple[PerTarget, dict[str, PerTarget]]:
-    """The loss to descend, and what to log. The logged loss is always the plain cross-entropy."""
+    """Return the loss to descend, and what to log. The logged loss is always the plain cross-entropy."""
     settings, passes = model.settings, [model.states(batch)]
     if settings.consistency and model.dropout_keys is not None:
         passes.append(dataclasses.replace(model, reports=[]).states(batch, draw=1))

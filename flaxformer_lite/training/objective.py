@@ -57,7 +57,10 @@ class Objective:
         return Network(whole | own, self.config, self.parts, settings, keys, others)
 
     def sums(self, model: Network, batch: Batch) -> tuple[Float[Array, ""], Sums]:
-        """The sum to descend, and the sums to log. The step divides them by the sum of all the weights."""
+        """Return the sum to descend, and the sums to log.
+
+        The step divides them by the sum of all the weights.
+        """
         result, weights = self.loss(model, batch), batch["weights"]
         loss, metrics = result if isinstance(result, tuple) else (result, {})
         if taken := metrics.keys() & {"count", "grad_norm", "step", "train_loss"}:
@@ -81,7 +84,7 @@ class Objective:
 
 
 def reported_sums(model: Network, counts: Float[Array, " rows"]) -> tuple[Sums, Sums]:
-    """The losses and metrics that parts reported: means over the passes, once for each target."""
+    """Return the losses and metrics that parts reported: means over the passes, once for each target."""
 
     def sums(kind: str) -> Sums:
         passes = [reports.values[kind] for reports in model.reports]

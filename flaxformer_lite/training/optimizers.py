@@ -34,7 +34,10 @@ class OptimizerConfig(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf
 
 
 def rate_factor(config: OptimizerConfig, steps: int, step: Any, xp: Any = jnp) -> Float[Array, "..."]:
-    """The share of the peak learning rate in update `step`, counted from 0, of `steps`. `xp` may be NumPy."""
+    """Return the share of the peak learning rate in update `step`, counted from 0, of `steps`.
+
+    `xp` may be NumPy.
+    """
     step = xp.asarray(step, xp.float32)
     warmup = max(config.warmup_steps, 1)
     if config.schedule == "inverse_sqrt":
@@ -88,12 +91,12 @@ def make_optimizer(
 
 
 def follows_schedule(given: Any) -> bool:
-    """Whether the user's optimizer, if there is one, takes the recipe's learning rate."""
+    """Say whether the user's optimizer, if there is one, takes the recipe's learning rate."""
     return given is None or bool(callable(given) and inspect.signature(given).parameters)
 
 
 def own_optimizer(given: Any, config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
-    """The user's transformation, or the one that their function makes from the recipe's schedule."""
+    """Return the user's transformation, or the one that their function makes from the recipe's schedule."""
     if callable(given):
         schedule = [lambda step: config.learning_rate * rate_factor(config, steps, step)]
         given = given(*schedule[: len(inspect.signature(given).parameters)])

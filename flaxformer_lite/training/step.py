@@ -28,7 +28,8 @@ def create_state(params: Params, optimizer: optax.GradientTransformation) -> Tra
 def gradients(
     objective: Objective, params: Params, base: Params, batch: Batch, step: Any, axis_name: str | None = None
 ) -> tuple[Params, Sums]:
-    """The gradient of the mean loss, and the sums to log, among them the `count` of what was summed over.
+    """Return the gradient of the mean loss, and the sums to log, among them the `count` of what was summed
+    over.
 
     `batch` has a leading axis of microbatches. Sums are divided once, by the global count, so every way
     of splitting a batch gives the same gradient.
@@ -72,7 +73,7 @@ def gradients(
 def train_step(
     objective: Objective, state: TrainState, base: Params, batch: Batch, *, axis_name: str | None = None
 ) -> tuple[TrainState, Sums]:
-    """One update. The sums also hold `grad_norm`, from before clipping.
+    """Make one update. The sums also hold `grad_norm`, from before clipping.
 
     If the loss or the gradient is not finite, only the step count moves. With a loss scale not even that
     does, so that the step can be tried again.
@@ -98,7 +99,7 @@ def train_step(
 def eval_step(
     objective: Objective, params: Params, base: Params, batch: Batch, *, axis_name: str | None = None
 ) -> Sums:
-    """The sums without dropout."""
+    """Compute a batch's sums without dropout."""
     if objective.encode:
         return _over_devices(whole_batch_sums(objective, params, base, batch, None, axis_name)[1], axis_name)
     sums = _summed(jax.lax.map(lambda rows: objective.sums(objective.network(params, base), rows)[1], batch))

@@ -64,7 +64,7 @@ class Tuning(Lora, frozen=True):
 
 
 def matching(declared: Specs, patterns: Sequence[str]) -> set[str]:
-    """The paths that a pattern matches, or that lie in a branch which it matches."""
+    """Return the paths that a pattern matches, or that lie in a branch which it matches."""
     chosen: set[str] = set()
     for pattern in map(str.strip, patterns):
         found = {p for p in declared if any(fnmatch.fnmatchcase(p, pattern + end) for end in ("", ".*"))}

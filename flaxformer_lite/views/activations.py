@@ -88,7 +88,7 @@ def _sketch(x: Float[Array, "*rows width"], channels: int) -> Float[Array, "*row
 
 
 def _guesses(decoder: Decoder, inputs: Array, outputs: Array, seen: dict[str, Array]) -> dict[str, Array]:
-    """The likeliest answers.
+    """Return the likeliest answers.
 
     For a decoder also the logit lens: each layer's output read as if it were the last.
     """

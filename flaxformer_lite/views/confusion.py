@@ -12,7 +12,10 @@ MOST_LABELS = 30
 
 
 def draw_confusion(confusion: Confusion, out: str | os.PathLike) -> None:
-    """A row's colours are shares of that row, so that a rare label shows as clearly as a common one."""
+    """Draw a confusion matrix.
+
+    A row's colours are shares of that row, so that a rare label shows as clearly as a common one.
+    """
     from matplotlib.figure import Figure
 
     scores = label_scores(confusion)

@@ -106,7 +106,7 @@ def _data(model: Model, prompt: Any) -> dict[str, Any]:
 
 
 def _layer(model: Model, stack: str, layer: int) -> dict[str, Any]:
-    """What may differ from one layer to the next."""
+    """Return what may differ from one layer to the next."""
     config, attention = model.config, model.config.attention_of(layer)
     own = [name for name in model.parts if part_at(model.parts, name, layer) is not None]
     mixer = "attention" if stack == "encoder" else "own" if "mixer" in own else config.mixer_of(layer)
@@ -120,7 +120,7 @@ def _layer(model: Model, stack: str, layer: int) -> dict[str, Any]:
 
 
 def _inputs(model: Model, prompt: Any) -> tuple[Any, list[int] | None, dict[str, list[str]]]:
-    """What the model reads, a translator's source, and a label for each place of each stack."""
+    """Return what the model reads, a translator's source, and a label for each place of each stack."""
     config, tokenizer = model.config, model.tokenizer
     if config.mel_bins:
         raise UserError(
@@ -161,7 +161,7 @@ def _trimmed(name: str, array: np.ndarray, counts: dict[str, int]) -> np.ndarray
 
 
 def _packed(array: np.ndarray, *, coarse: bool) -> dict[str, Any]:
-    """As float32 or, for values from 0 to 1, a byte for the square root, which keeps small ones apart."""
+    """Pack an array as float32. Values from 0 to 1 get a byte for the square root, to keep small ones apart."""
     values = (
         np.round(255 * np.sqrt(np.clip(np.nan_to_num(array), 0, 1))).astype(np.uint8)
         if coarse

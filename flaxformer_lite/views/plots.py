@@ -36,7 +36,7 @@ def plot(
     metric: str | None = None,
     x: str = "steps",
 ) -> Any:
-    """A matplotlib figure of runs, or of a sweep's variants, also saved to `out` if it is given.
+    """Return a matplotlib figure of runs, or of a sweep's variants, also saved to `out` if it is given.
 
     It draws losses or rewards, or the metrics that `metric` names (`*` matches anything), against `x`:
     "steps", "tokens" or "flops". A variant is the mean of its seeds, in a band of one standard deviation.
@@ -64,7 +64,7 @@ def plot_groups(
     metric: str | None = None,
     x: str = "steps",
 ) -> Any:
-    """The runs of a group share a line."""
+    """Plot groups of runs, with one line for each group."""
     from matplotlib.figure import Figure  # Not pyplot, which would pick a backend for the whole process.
 
     kind = "png" if out is None else picture_format(out)
@@ -121,7 +121,7 @@ def plot_groups(
 
 
 def _with_x(run: RunDirectory, x: str) -> Rows:
-    """The run's metrics, each row with its place on the x axis under the empty name."""
+    """Return the run's metrics, each row with its place on the x axis under the empty name."""
     rows = run.read_metrics()
     if x == "steps" or not rows:
         return [row | {"": row["step"]} for row in rows]
@@ -133,7 +133,7 @@ def _with_x(run: RunDirectory, x: str) -> Rows:
 
 
 def _draw(axes: Any, runs: Sequence[Rows], name: str, index: int) -> Any:
-    """The mean over the runs, at the steps that all of them logged."""
+    """Draw the mean over the runs, at the steps that all of them logged."""
     points = [
         found
         for rows in runs
@@ -185,7 +185,7 @@ def save_figure(figure: Any, out: Location, kind: str) -> None:
 
 
 def _frame_the_descent(axes: Any, lines: Sequence[Any]) -> None:
-    """A run that explodes leaves the picture, and does not flatten all the others."""
+    """Set the y range so that a run that explodes leaves the picture, and does not flatten the others."""
     if curves := [line.get_ydata() for line in lines if len(line.get_ydata())]:
         ceiling = 2 * statistics.median_low(losses[0] for losses in curves)
         if axes.get_ylim()[1] > 2 * ceiling:

@@ -35,7 +35,7 @@ class Budget:
 
 
 def final_points(groups: Mapping[str, Sequence[RunDirectory]], metric: str) -> list[Point]:
-    """One for each group: the mean over its seeds. Only runs that reached their last step count."""
+    """Return each group's final metric, as the mean over its seeds. Only finished runs count."""
     points, measures = [], {}
     for label, runs in groups.items():
         found = []
@@ -93,7 +93,7 @@ def _budget(tried: list[Point]) -> Budget:
 
 
 def power_law(xs: Sequence[float], ys: Sequence[float]) -> tuple[float, float]:
-    """The a and b of y = a · xᵇ, by least squares on the logarithms."""
+    """Fit y = a · xᵇ by least squares on the logarithms, and return a and b."""
     exponent, logarithm = np.polyfit(np.log(xs), np.log(ys), 1)
     return float(np.exp(logarithm)), float(exponent)
 

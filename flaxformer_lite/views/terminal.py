@@ -61,7 +61,7 @@ def tracker(label: str) -> Callable[[Sequence[Any]], Iterable[Any]]:
 def in_blocks(
     items: Sequence[Any], unit: str, *, first_size: int = 32
 ) -> Iterator[tuple[int, Sequence[Any]]]:
-    """Each block with the index of its first item, and progress on standard error.
+    """Yield each block with the index of its first item, and show progress on standard error.
 
     Results can then be written as they come, and an interruption loses at most one block.
     """

@@ -62,7 +62,7 @@ def _array(file: TextFile) -> Iterator[Record]:
         start, line = end, line + text.count("\n", start, end)
 
     def peek() -> str:
-        """The next character that is not blank, or nothing at the end."""
+        """Return the next character that is not blank, or nothing at the end."""
         while True:
             advance(_BLANKS.match(text, start).end())  # type: ignore[union-attr]
             if start < len(text) or not read_on():

@@ -343,7 +343,7 @@ def _talks(described: Described, context: Context) -> bool:
 
 
 def _in_one_direction(files: Sequence[DataFile]) -> list[DataFile]:
-    """A language that is the source in the first file to name it is the source in all."""
+    """Turn the files of pairs so that each language is on the side where the first file has it."""
     sides: dict[str, int] = {}
 
     def directed(file: DataFile) -> DataFile:

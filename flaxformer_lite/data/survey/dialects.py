@@ -79,7 +79,10 @@ def _has_decimal_commas(file: TextFile) -> bool:
 
 
 def _quotes_its_cells(file: TextFile, table: Table) -> bool:
-    """A spreadsheet's TSV quotes every cell that needs it. A script's leaves quotes as they stand."""
+    """Say whether a TSV file's quotes are CSV quoting.
+
+    A spreadsheet's TSV quotes every cell that needs it. A script's leaves quotes as they stand.
+    """
     needed, all_quoted = False, True
     for row in rows_of(file, table):
         if '"' not in row.raw:

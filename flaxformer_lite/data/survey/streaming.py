@@ -27,7 +27,7 @@ from flaxformer_lite.storage.remote import Ranges, RemoteFile
 LARGE, SMALL = 2**28, 2**20
 """By default, files are streamed if they hold LARGE bytes and, on a local disk, are not SMALL on average."""
 MEASURED = 64
-"""Of more shards than this, the sizes of only so many are asked for, evenly spaced."""
+"""At most so many shards, evenly spaced, are asked for their sizes."""
 SAMPLE = 3 * 2**20
 """So many characters are read to estimate the size of the whole."""
 MANY = 1000

@@ -181,7 +181,10 @@ def _is_like_a_name(cell: str) -> bool:
 
 
 def _repeats_a_cell(top: Row, body: Sequence[Row]) -> bool:
-    """A heading does not come again in its own column, and a label does."""
+    """Say whether a cell of the top row comes again in its column.
+
+    A heading does not come again in its own column, and a label does.
+    """
     return any(
         a and a == b
         for row in body

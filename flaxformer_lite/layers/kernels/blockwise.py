@@ -40,7 +40,7 @@ def _put(whole: Array, part: Array, index: Array) -> Array:
 
 
 def _key_blocks(mask: Mask, row: Array, block: int, offset: int | None, total: int) -> tuple[Any, Any]:
-    """The range of key blocks that query block `row` can see."""
+    """Return the range of key blocks that query block `row` can see."""
     if offset is None:
         return 0, total
     first, last = row * block + offset, (row + 1) * block - 1 + offset

@@ -54,7 +54,7 @@ def kernel_attention(
 
 
 def choose_kernel(asked: str, queries: Shape, keys: Shape, mask: Mask, need: str | None = None) -> str:
-    """The kernel that will run. `need` names something that only the plain kernel can do."""
+    """Return the kernel that will run. `need` names something that only the plain kernel can do."""
     target = current_target()
     if asked == "plain" or (asked == "auto" and need):
         return "plain"
@@ -114,7 +114,10 @@ def _failure(kernel: str, queries: Shape, keys: Shape, mask: Mask) -> str | None
 
 
 def _precision(queries: Shape) -> str | None:
-    """Only float32 has a precision to choose; splash does not compile if bfloat16 is given one."""
+    """Choose the precision of attention's products.
+
+    Only float32 has a precision to choose; splash does not compile if bfloat16 is given one.
+    """
     return jax.config.values["jax_default_matmul_precision"] if queries.dtype == jnp.float32 else None
 
 

@@ -31,7 +31,7 @@ _INVERSE = "delta_inverse"
 def chunked_delta_rule(
     memory: Memory, queries: Keys, keys: Keys, values: Values, strength: Gates, log_decay: Gates
 ) -> tuple[Memory, Values]:
-    """What `delta_rule` gives. The backward pass keeps one memory for each chunk, not for each token."""
+    """Compute `delta_rule` in chunks. The backward pass keeps one memory for each chunk, not each token."""
     if (time := queries.shape[2]) == 1:
         return delta_rule(memory, queries, keys, values, strength, log_decay)
     # Longer chunks cost more arithmetic for each token. An accelerator would rather have fewer steps.

@@ -16,7 +16,7 @@ def grouped_matmul(
     kernels: Float[Array, "groups inputs outputs"] | Quantized,
     sizes: Int[Array, " groups"],
 ) -> Float[Array, "rows outputs"]:
-    """The first `sizes[0]` rows times `kernels[0]`, the next `sizes[1]` times `kernels[1]`, and so on."""
+    """Multiply the first `sizes[0]` rows by `kernels[0]`, the next `sizes[1]` by `kernels[1]`, and so on."""
     if isinstance(kernels, Quantized):
         return _quantized(x, kernels, sizes)
     kernels = kernels.astype(x.dtype)
@@ -30,7 +30,10 @@ def _in_tiles(x: Array, kernels: Array, sizes: Array) -> Array:
 
 
 def _quantized(x: Array, kernels: Quantized, sizes: Array) -> Array:
-    """The scales are applied to the activations, and each tile widens only its own matrix."""
+    """Multiply groups of rows by int8 matrices.
+
+    The scales are applied to the activations, and each tile widens only its own matrix.
+    """
     groups = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=len(x))
     scaled = (x * kernels.rows[groups, :, 0]).astype(x.dtype)
     y = _in_tiles(scaled, kernels.values, sizes) * kernels.columns[groups, 0]

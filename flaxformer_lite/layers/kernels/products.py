@@ -90,7 +90,9 @@ _logits.defjvps(
 def _bfloat16_product(
     x: Float[Array, "tokens inputs"], kernel: Float[Array, "inputs outputs"]
 ) -> Float[Array, "tokens outputs"]:
-    """A CPU's bfloat16 instructions are used only where the result is float32 and the left side is not
+    """Multiply in bfloat16 on a CPU.
+
+    A CPU's bfloat16 instructions are used only where the result is float32 and the left side is not
     transposed. Autodiff would break both rules, so the backward products are written out."""
     return _product("ti,io->to", x, kernel)
 
@@ -109,7 +111,9 @@ _bfloat16_product.defvjp(lambda x, kernel: (_bfloat16_product(x, kernel), (x, ke
 def _cpu_product(
     x: Float[Array, "tokens inputs"], kernel: Float[Array, "inputs outputs"]
 ) -> Float[Array, "tokens outputs"]:
-    """The kernel's gradient is xᵀ d_out, and a CPU's fast routine takes no transposed left side.
+    """Multiply on a CPU, with a backward pass of our own.
+
+    The kernel's gradient is xᵀ d_out, and a CPU's fast routine takes no transposed left side.
 
     So xᵀ is made as an array of its own. The barriers keep XLA from folding it back into the product.
     """

@@ -48,7 +48,7 @@ class Quantized(struct.PyTreeNode):
 
 
 def quantize(matrix: Float[np.ndarray, "*copies m n"]) -> Quantized:
-    """A few rows at a time, so that no second copy of a large table is made."""
+    """Quantize a matrix to int8, a few rows at a time, so that no second copy of a large table is made."""
     blocks = [np.s_[..., start : start + 256, :] for start in range(0, matrix.shape[-2], 256)]
     rows = np.empty((*matrix.shape[:-1], 1), np.float32)
     columns = np.full((*matrix.shape[:-2], 1, matrix.shape[-1]), 1e-12, np.float32)
@@ -69,7 +69,7 @@ def quantize(matrix: Float[np.ndarray, "*copies m n"]) -> Quantized:
 
 
 def dequantize(kernel: Any) -> Array:
-    """An ordinary array, whether or not it was quantized."""
+    """Return an ordinary array, whether or not it was quantized."""
     if not isinstance(kernel, Quantized):
         return jnp.asarray(kernel)
     whole = jnp.asarray(kernel.values) * kernel.rows * kernel.columns + kernel.means

@@ -9,7 +9,10 @@ from flaxformer_lite.model.parts import Parts, part_at
 
 
 def mixer_at(config: ModelConfig, parts: Parts, layer: int, *, causal: bool = True) -> TokenMixer:
-    """A recurrence reads from left to right, so an encoder keeps its attention."""
+    """Choose a layer's token mixer.
+
+    A recurrence reads from left to right, so an encoder keeps its attention.
+    """
     if not causal:
         return attention_at(config, layer)
     if (own := part_at(parts, "mixer", layer)) is not None:

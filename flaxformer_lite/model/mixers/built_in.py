@@ -52,7 +52,7 @@ def _delta_rows(
 
 
 def _delta_products(config: ModelConfig) -> int:
-    """The memory is recalled, written and read."""
+    """Count the delta rule's multiply-adds for a token: the memory is recalled, written and read."""
     heads, key_heads, key_dim, value_dim = delta_sizes(config)
     channels = 2 * key_heads * key_dim + heads * value_dim
     return 3 * heads * key_dim * value_dim + config.convolution_size * channels
@@ -69,7 +69,7 @@ def _no_inputs(config: ModelConfig, channels: int) -> Float[Array, "_ {channels}
 
 
 def _from_rows(specs: Callable[..., Specs], state: Callable[..., State], rows: Callable[..., Any]) -> Mixer:
-    """The step is a row of one token."""
+    """Make a mixer from its form for whole rows. Its step is a row of one token."""
 
     def step(params: Params, x: Array, state: State, *, config: ModelConfig) -> tuple[Array, State]:
         before = jax.tree.map(lambda array: array[None], state)

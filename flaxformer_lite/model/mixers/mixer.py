@@ -19,7 +19,7 @@ class TokenMixer(abc.ABC):
 
     @abc.abstractmethod
     def start(self, config: ModelConfig, layer: int, batch: int, length: int) -> State:
-        """The state before any token, with room for `length` of them."""
+        """Return the state before any token, with room for `length` of them."""
 
     @abc.abstractmethod
     def mix(self, params: Params, x: Stream, context: Context, state: State) -> tuple[Stream, State]: ...

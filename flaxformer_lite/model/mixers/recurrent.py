@@ -48,7 +48,7 @@ class Recurrent(TokenMixer):
         return 12 * sum(x.size for x in jax.tree.leaves(jax.eval_shape(lambda: self._first_state(config))))
 
     def kept_bytes(self, config: ModelConfig, length: int) -> int:
-        """What the backward pass keeps of one row. Only tracing can tell, for any code."""
+        """Return what the backward pass keeps of one row. Only tracing can tell, for any code."""
         if asked_by(self.mixer.rows or self.mixer.step) & set(_PER_TOKEN):  # It runs only inside a model.
             return length * (self.flops_per_token(config, 0, length) + 32 * config.width)
         specs = self.specs(config, {}, 0)
@@ -151,7 +151,7 @@ def _choose(flag: Bool[Array, ""] | None, chosen: State, otherwise: State) -> St
 
 
 def _like(after: State, before: State) -> State:
-    """A state keeps the precision that it was declared in."""
+    """Cast a new state to the precision that it was declared in."""
 
     def shapes(state: State) -> Any:
         return jax.tree.map(jnp.shape, state)

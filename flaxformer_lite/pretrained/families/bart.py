@@ -23,7 +23,7 @@ _SIZES = dict(
 
 
 def read_shape(theirs: Json) -> Json:
-    """The fields that Whisper shares."""
+    """Read the config fields that BART and Whisper share."""
     require(
         theirs,
         encoder_attention_heads=theirs["decoder_attention_heads"],

@@ -76,7 +76,7 @@ _DISTILBERT = _Variant(
 
 
 def read_purpose(theirs: Json) -> str | None:
-    """The head that an encoder has: for "labels", for "masked" tokens, or none."""
+    """Return the head that an encoder has: for "labels", for "masked" tokens, or none."""
     name = str((theirs.get("architectures") or ["Model"])[0])
     if name.endswith("SequenceClassification"):
         return "labels"

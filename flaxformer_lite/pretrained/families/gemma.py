@@ -17,7 +17,7 @@ _DEFAULTS: Json = dict(
 
 
 def style(theirs: Json) -> Json:
-    """What every Gemma has that Llama has not."""
+    """Return the config fields in which every Gemma differs from Llama."""
     return dict(
         qk_norm=True, qk_norm_epsilon=theirs["rms_norm_eps"], norm_position="both", scale_embeddings=True
     )

@@ -54,7 +54,10 @@ def _read_config(theirs: Json) -> ModelConfig:
 
 
 def _full_head_size(theirs: Json, kinds: list[str]) -> int:
-    """The published files have global_head_dim. transformers saves what each layer changes in its place."""
+    """Read the head size of the layers with full attention.
+
+    The published files have global_head_dim. transformers saves what each layer changes in its place.
+    """
     if "per_layer_config" not in theirs:
         return theirs["global_head_dim"]
     changes = {int(layer): own for layer, own in (theirs["per_layer_config"] or {}).items()}

@@ -54,7 +54,10 @@ def _read_config(theirs: Json) -> ModelConfig:
 
 
 def _read_attention(theirs: Json) -> Json:
-    """Each group of layers begins with one that sees everything. The others have their own rotary base."""
+    """Read the attention's windows and RoPE bases.
+
+    Each group of layers begins with one that sees everything. The others have their own rotary base.
+    """
     require(theirs, rope_scaling=None)
     bases: dict[str, float] = {}
     for kind, older in (("full_attention", "global"), ("sliding_attention", "local")):

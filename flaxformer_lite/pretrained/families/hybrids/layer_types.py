@@ -25,7 +25,9 @@ def write_mixers(config: ModelConfig, *, theirs: str) -> list[str]:
 
 
 def _pattern(mixers: Sequence[str]) -> tuple[str, ...]:
-    """The shortest `model.mixers` that repeats to these, so that `model.scan` compiles the fewest blocks."""
+    """Return the shortest `model.mixers` that repeats to these, so that `model.scan` compiles the fewest
+    blocks.
+    """
     if set(mixers) <= {"attention"}:
         return ()
     period = next(n for n in range(1, len(mixers) + 1) if mixers[n:] == mixers[:-n])
@@ -33,7 +35,7 @@ def _pattern(mixers: Sequence[str]) -> tuple[str, ...]:
 
 
 def with_mixers_resolved(fields: Json, config: ModelConfig) -> Json:
-    """A config's `fields`, written alike for all configs whose layers mix alike."""
+    """Return a config's `fields`, written alike for all configs whose layers mix alike."""
     mixers = _pattern([config.mixer_of(layer) for layer in range(config.layers)])
     fields = fields | dict(zip(DELTA_FIELDS, delta_sizes(config), strict=True), mixers=mixers)
     idle = (*(() if "delta" in mixers else DELTA_FIELDS), *(() if mixers else ("convolution_size",)))

@@ -49,7 +49,10 @@ def _read_config(theirs: Json) -> ModelConfig:
 
 
 def _hidden_width(theirs: Json) -> int:
-    """The config may give the size for a network without a gate, which has two matrices and not three."""
+    """Read the feed-forward network's hidden width.
+
+    The config may give the size for a network without a gate, which has two matrices and not three.
+    """
     size: int = theirs.get("block_ff_dim") or theirs["intermediate_size"]
     if not theirs["block_auto_adjust_ff_dim"]:
         return size

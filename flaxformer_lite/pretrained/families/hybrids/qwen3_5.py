@@ -82,7 +82,7 @@ def _write_config(config: ModelConfig) -> Json:
 
 
 def rotary_sections(waves: int) -> list[int]:
-    """How many waves go to time, height and width, when they are dealt out in turn."""
+    """Share the RoPE frequencies out in turn among time, height and width, and count each one's."""
     return [len(range(first, waves, 3)) for first in range(3)]
 
 
