@@ -26,7 +26,7 @@ class UserError(ValueError):
 
 
 def argument(name: str) -> str:
-    """Name an argument in a `UserError`: as `top_k=` to a Python caller, and `--top-k` on the command line."""
+    """Name an argument in a `UserError`: as `top_k=` in Python, and `--top-k` on the command line."""
     return f"\ue000{name}\ue001"
 
 

@@ -59,7 +59,7 @@ class Rows(abc.ABC):
         return np.zeros_like(places)
 
     def streams(self, seen: int) -> list[tuple[Any, int]]:
-        """Return the streams within it, which keep a position, each with its share of the first `seen` rows."""
+        """Return its streams, which keep a position, each with its share of the first `seen` rows."""
         return []
 
     def for_validation(self) -> "Rows":

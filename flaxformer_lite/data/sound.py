@@ -104,7 +104,7 @@ def _with_true_length(raw: IO[bytes], path: str | Path) -> IO[bytes]:
 
 
 def is_steady(mel: Float[np.ndarray, "frames bins"]) -> bool:
-    """Say whether this is hiss or hum: in a second or more, no band of pitch rises and falls as syllables do."""
+    """Say whether this is hiss or hum: for a second or more, no band rises and falls as syllables do."""
     if len(mel) < RATE // HOP:
         return False
     moments = mel[: len(mel) // 20 * 20].reshape(-1, 20, mel.shape[1]).mean(axis=1)  # Of 0.2 seconds.

@@ -257,7 +257,7 @@ def load_model(
 
 
 def inference_layout(config: ModelConfig, weight_bytes: int, tensor: int | None = None) -> Layout:
-    """Choose one device if the weights fit on it, and otherwise tensor parallelism over as many as possible."""
+    """Choose one device if the weights fit on it, and otherwise the widest tensor parallelism."""
     target = current_target()
     devices = target.devices
     if tensor is not None:

@@ -51,7 +51,7 @@ def to_logits(
 def pool(
     config: ModelConfig, states: Stream, segments: Int[Array, "batch time"], count: int
 ) -> Float[Array, "batch {count} width"]:
-    """Pool each of a row's inputs, 1 to `count`, into a vector: its first token's, the mean or the maximum."""
+    """Pool each of a row's inputs, 1 to `count`, by its first token, the mean or the maximum."""
 
     def one_row(x: Array, ids: Array) -> Array:
         if config.pooling == "first":

@@ -101,7 +101,7 @@ def with_heads_dealt_out(link: Link, arrays: dict[str, Any], config: ModelConfig
 
 
 def hybrid_tensor(link: Link, array: np.ndarray, architecture: str) -> tuple[str, np.ndarray] | None:
-    """Return a link's parameters under llama.cpp's name and in its form, or None if they go as a Llama's do."""
+    """Return a link's parameters as llama.cpp names and shapes them, or None if they go as a Llama's do."""
     in_layer = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", str(link.theirs))
     block, theirs = (f"blk.{in_layer[1]}.", in_layer[2]) if in_layer else ("", str(link.theirs))
     if (name := _NAMES.get(architecture, {}).get(theirs)) is None:

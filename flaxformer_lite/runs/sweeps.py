@@ -227,7 +227,7 @@ class Sweep:
         return record.result
 
     def _figures(self, trial: Trial, best: dict[str, float]) -> dict[str, float]:
-        """Return the last value of each metric, but for validation's, which are those of the best checkpoint."""
+        """Return the best checkpoint's validation metrics, and the last value of each other metric."""
         run, parts = RunDirectory(trial.folder), trial.request.parts
         config = make_recipe(run.read_config().settings).model
         specs, rows = model_specs(config, parts), run.read_metrics()

@@ -35,7 +35,7 @@ _OF_EITHER = ("special_tokens", "default_steps", "metrics")
 
 class Combined(Task):
     def __init__(self, learner: Task, source_tasks: Sequence[Task], sources: Sequence[str]) -> None:
-        """`source_tasks` has the task of each source, and `sources` the kind of data that each was chosen for."""
+        """Take the task of each source, and in `sources` the kind of data that each was chosen for."""
         self.learner, self.source_tasks, self.sources = learner, source_tasks, sources
         first = source_tasks[0]
         vars(self).update({name: getattr(learner, name) for name in _OF_THE_LEARNER})

@@ -161,7 +161,7 @@ def _trimmed(name: str, array: np.ndarray, counts: dict[str, int]) -> np.ndarray
 
 
 def _packed(array: np.ndarray, *, coarse: bool) -> dict[str, Any]:
-    """Pack an array as float32. Values from 0 to 1 get a byte for the square root, to keep small ones apart."""
+    """Pack an array as float32. Values from 0 to 1 get one byte, on a square-root scale."""
     values = (
         np.round(255 * np.sqrt(np.clip(np.nan_to_num(array), 0, 1))).astype(np.uint8)
         if coarse
