@@ -150,6 +150,7 @@ def test_the_experts_that_each_token_chose(show):
 
 
 def test_a_part_that_taps_nothing(show):
+    @fl.unchecked
     def mean_of_values(queries, keys, values, **_):
         return queries + values.mean()
 

@@ -81,7 +81,7 @@ def test_whole_token_by_token_packed_and_exported(base, tmp_path):
 
 def test_adapters_learn_conversations_and_go_to_peft_and_back(base, tmp_path):
     settings = {"train.steps": 2, "train.batch_size": 2, "lora.rank": 2, "optimizer.learning_rate": 0.03}
-    settings |= {"parallel.strategy": "single"}
+    settings |= {"parallel.strategy": "single", "data.overlap": True}
     tuned = fl.train(settings, init=base, data=[{"messages": TALK[:2]}] * 9, out=tmp_path / "run")
     fl.export(tmp_path / "run", out=tmp_path / "adapter", format="peft")
     before = their_logits(theirs := loaded(CAUSAL, base))
