@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import pydantic
 
+from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError, argument, check_whole, first_problem
 from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.hardware.target import current_target
@@ -63,6 +64,7 @@ class StoredRecipe(pydantic.BaseModel):
     model: ModelConfig
     init: str | None = None
     reward: str | None = None
+    data: Data = Data()
     lora: Lora = Lora()
     parts: dict[str, str] = {}
     train: dict[str, Any] = {}
@@ -144,8 +146,10 @@ def _open_run(run: RunDirectory, checkpoint: str | int, parts: Parts) -> StoredM
         return read_checkpoint(run, checkpoint, lambda folder: int(folder.name)) if stored.text else None
 
     provenance = Provenance(
-        task=stored.task, reward=recipe.reward, train=recipe.train, task_defaults=stored.task_defaults
-    )
+        task=stored.task, reward=recipe.reward, train=recipe.train, task_defaults=stored.task_defaults,
+        columns=tuple(map(str, stored.columns or recipe.data.columns or ())),
+        label_names=recipe.data.label_names,
+    )  # fmt: skip
     return StoredModel(
         recipe.model, tokenizer, read, fingerprint, parts, recipe.lora.base_dtype, provenance, step
     )

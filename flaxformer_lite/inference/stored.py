@@ -25,6 +25,9 @@ class Provenance:
     """The `train` section of the run that made it."""
     task_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The settings that the user's task had before that section changed them."""
+    columns: tuple[str, ...] = ()
+    label_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """These two say how that run read its data."""
     new: tuple[str, ...] = ()
     """The paths of parameters that an edit brought, and that have not trained."""
     edits: tuple[str, ...] = ()

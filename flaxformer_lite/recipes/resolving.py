@@ -51,9 +51,13 @@ def resolve(request: Request, run: RunDirectory | None = None, *, read_data: boo
     start_from = open_model(request.model or given["init"], parts=request.parts) if has_start else None
     teacher = teachers.open_teacher(request, given)
 
-    choice = dataclasses.replace(choice, model=_architecture(given, start_from, teacher))
+    tokenizer = start_from.read_tokenizer if start_from else None
+    choice = dataclasses.replace(
+        choice, model=_architecture(given, start_from, teacher), read_tokenizer=tokenizer
+    )
     data, files = RunData(), section(Data, given)
-    wanted = dataclasses.replace(choice.wanted(), whole_passes=bool(given.get("train.epochs")))
+    labels = given["model.labels"] if stored else ()
+    wanted = dataclasses.replace(choice.wanted(), whole_passes=bool(given.get("train.epochs")), labels=labels)
     if read_data:
         data = (
             resumed_data(request, files, wanted, run, stored)

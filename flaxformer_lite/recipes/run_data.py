@@ -7,7 +7,8 @@ import os
 from collections.abc import Mapping, Sequence
 
 from flaxformer_lite.addresses import redacted
-from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.data import kinds
+from flaxformer_lite.data.dataset import Corpus, Dataset
 from flaxformer_lite.data.generated import UNSEEN_STEP, Batches
 from flaxformer_lite.data.locations import Location, by_key, list_files
 from flaxformer_lite.data.opening import STREAMED, open_splits
@@ -17,6 +18,7 @@ from flaxformer_lite.data.settings import PATH_ARGUMENTS, Data
 from flaxformer_lite.data.survey.context import Wanted
 from flaxformer_lite.data.survey.planning import idle_setting, survey, survey_whole
 from flaxformer_lite.data.survey.resuming import recovered_plan, stored_plan
+from flaxformer_lite.data.survey.validation import count_repeats
 from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.recipes.request import Request
 from flaxformer_lite.recipes.resuming import another_run
@@ -40,6 +42,12 @@ class RunData:
     @property
     def training(self) -> list[Dataset]:
         return [train for train, _ in self.splits]
+
+    @property
+    def columns(self) -> list[str]:
+        """Name the fields of the first file of pairs or labelled texts, for scoring to read too."""
+        parts = (x for each in self.training if each.kind in (kinds.PAIRS, kinds.LABELS) for x in each.parts)
+        return next((list(part.file.columns.values()) for part in parts if part.file.fields), [])
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -80,6 +88,8 @@ def resumed_data(
         data = _opened(plan, by_key(listing))
         if text is None and stored.holds_out != "by input":
             has_same_files = _seems_unchanged(data, settings, run, stored)
+        if stored.holds_out != "by input" and not settings.overlap:
+            _warn_of_repeats(data)
     for side, (name, fingerprint) in enumerate(data.fingerprints.items()):
         if fingerprint != stored.text[name] and not has_same_files:
             raise another_run(run, f"its {name} text is not the text in {data.splits[0][side].name}")
@@ -117,6 +127,16 @@ def _parsed(text: bytes, run: RunDirectory) -> DataPlan:
         raise UserError(
             f"data.json in {run.name} is damaged. Delete it, and the files are surveyed again."
         ) from error
+
+
+def _warn_of_repeats(data: RunData) -> None:
+    """Say if an earlier release's split has inputs on both sides. The model has seen them already."""
+    for train, valid in data.splits:
+        if not isinstance(train, Corpus) and (count := count_repeats(train, valid)):
+            logger.warning(
+                f"This run keeps the split that it began with, in which {count:,} of {valid.count:,} "
+                "validation inputs are also trained on, so its scores look too good. A new run parts them."
+            )
 
 
 def _seems_unchanged(data: RunData, settings: Data, run: RunDirectory, stored: RunConfig) -> bool:

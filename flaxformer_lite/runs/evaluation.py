@@ -25,9 +25,14 @@ def evaluate_on(model: Model, request: Request, options: Scoring) -> dict[str, A
     choice = Choice.for_scoring(model, name, request.task, request.rewards(given.get("reward")))
     if options.window is not None:
         check_whole("window", options.window, 1, config.context)
-    dataset = read_dataset(request, choice.wanted(), ("test", "valid", "train"))
+    made = provenance_of(model)
+    columns = made.columns if choice.is_presumed or name == made.task else ()
+    wanted = dataclasses.replace(
+        choice.wanted(), columns=columns, label_names=made.label_names, labels=config.labels
+    )
+    dataset = read_dataset(request, wanted, ("test", "valid", "train"))
     task = choice.task_for([dataset])
-    logger.info(f"Task: {task.name}")
+    logger.info(f"Task: {given.get('task') or task.name}")
     settings = _task_settings(task, model, request)
     task = configured(task, settings)
     task.check_model(config, dataset)

@@ -241,6 +241,7 @@ class _Loop:
             spec.tokenizer,
             **spec.stored.model_dump(include=kept) if spec.stored else {},
             text=spec.data.fingerprints,
+            columns=spec.data.columns,
             task=source_tasks[0],
             source_tasks=source_tasks,
             task_defaults={key.removeprefix("train."): x for key, x in spec.request.own_settings.items()},

@@ -62,6 +62,8 @@ class RunConfig(pydantic.BaseModel):
     """The built-in task that read the data. The recipe names the user's own."""
     source_tasks: tuple[str, ...] = ()
     """The built-in task that reads each source."""
+    columns: list[str] = []
+    """The fields that its first file of pairs or labelled texts was read from."""
     recipe: dict[str, Any]
     task_defaults: dict[str, Any] = {}
     """The settings that the user's task had before the recipe changed them."""

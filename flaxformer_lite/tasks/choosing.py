@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flaxformer_lite.data import kinds
@@ -12,6 +12,7 @@ from flaxformer_lite.data.survey.context import Wanted
 from flaxformer_lite.errors import UserError, argument, suggestion
 from flaxformer_lite.inference.model import Model, provenance_of
 from flaxformer_lite.tasks import TASKS
+from flaxformer_lite.tasks.chat import Chat
 from flaxformer_lite.tasks.combined import Combined
 from flaxformer_lite.tasks.contrastive import Contrastive
 from flaxformer_lite.tasks.distillation import Distillation
@@ -21,6 +22,8 @@ from flaxformer_lite.tasks.own_batches import OwnBatches
 from flaxformer_lite.tasks.policy_gradient import PolicyGradient
 from flaxformer_lite.tasks.rewards import columns_wanted
 from flaxformer_lite.tasks.task import Task
+from flaxformer_lite.tokenizing.chat import undeclared_ends
+from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +42,8 @@ class Choice:
     """In a run that resumes, the task that read each source."""
     is_presumed: bool = False
     """Whether `name` only follows from the model, so that other data may overrule it."""
+    read_tokenizer: Callable[[], Tokenizer] | None = None
+    """Gives the tokenizer of a model that is trained already."""
 
     def __post_init__(self) -> None:
         # A reward and a teacher each bring the loss, as a task of the user's does.
@@ -77,13 +82,17 @@ class Choice:
             else:
                 logger.info(f"It is scored by its own reward, {made.reward}. For its loss, name a task.")
                 rewards = made.reward.split(",")
+        if made.task == Task.name and not (name or own):
+            logger.warning(
+                f"This model was trained by a task of your own. To score it by that, pass {argument('task')}."
+            )
         if name or own or rewards:
             return cls(shape, name, own, rewards)
         if not (config.layers or config.labels or config.patch_size):
             name = Masked.name if config.masked_head else Contrastive.name
         elif made.task in TASKS and not {"reward", "teacher"}.intersection(TASKS[made.task].needs):
             name = made.task
-        return cls(shape, name, is_presumed=True)
+        return cls(shape, name, is_presumed=True, read_tokenizer=lambda: model.tokenizer)
 
     def wanted(self) -> Wanted:
         """Say how the survey should read data that could be read in several ways."""
@@ -140,6 +149,8 @@ class Choice:
                 f"Leave out {argument('task')}, or name the fields to read with --columns (data.columns)."
             )
         source_task = detected(kind, self.model)
+        if kind is kinds.PAIRS and not self.model.encoder_layers and self._is_chat_model():
+            return TASKS[Chat.name]  # It will be prompted through its template, so it must learn through it.
         # A decoder could learn to write the labels out, which is seldom what a table of them is for.
         if kind is kinds.PICTURES and self.model.layers:
             raise UserError(
@@ -155,6 +166,10 @@ class Choice:
                 "field with --columns (data.columns)."
             )
         return source_task
+
+    def _is_chat_model(self) -> bool:
+        tokenizer = self.read_tokenizer() if self.read_tokenizer and self.model.layers else None
+        return tokenizer is not None and bool(tokenizer.chat_template()) and not undeclared_ends(tokenizer)
 
 
 def detected(kind: Kind | None, model: Architecture) -> Task:

@@ -226,8 +226,12 @@ def _head(facts: Facts) -> Settings:
 def _label_names(datasets: Sequence[Dataset], start: ModelConfig | None) -> Sequence[str]:
     counts = sum((collections.Counter(each.label_counts) for each in datasets), collections.Counter[str]())
     names, first = sorted(counts, key=lambda name: (len(name) * name.isdecimal(), name)), datasets[0]
-    is_score = (start and len(start.labels) == 1) or first.parts[0].file.columns.get("label") in SCORES
-    if first.kind is kinds.LABELS and (are_scores(names) or (is_score and all(map(is_number, names)))):
+    field = first.parts[0].file.columns.get("label")
+    is_score = (start and len(start.labels) == 1) or field in SCORES
+    is_score = (
+        all(map(is_number, names)) if is_score else are_scores(names) and field not in ("class", "category")
+    )
+    if first.kind is kinds.LABELS and is_score:
         return start.labels if start and len(start.labels) == 1 else SCORE
     if start and len(start.labels) == len(names) and _numbers(names, start.labels, names):
         return start.labels

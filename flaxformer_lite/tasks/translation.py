@@ -107,7 +107,7 @@ class Translation(Task):
             truncate=True, quiet=is_quick,
         )  # fmt: skip
         outputs = [best[0][0] for best in translator(sources)]
-        samples = {"samples": list(zip(sources[:2], outputs, strict=False))} if is_quick else {}
+        samples = {"samples": list(dict(zip(sources, outputs, strict=True)).items())[:2]} if is_quick else {}
         return translation_scores(outputs, targets, tokenizer) | samples
 
     def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:

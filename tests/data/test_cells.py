@@ -137,3 +137,32 @@ def test_a_text_and_its_score_alone_are_a_question(tmp_path):
 def test_a_cell_of_two_lines_among_quoted_cells_is_one_cell(tmp_path):
     rows = [("Good, very\nindeed", "a"), ("Bad, very", "b"), ("Fair", "a")]
     assert examples(save(tmp_path / "a.csv", [dict(text=a, label=b) for a, b in rows])) == rows
+
+
+@pytest.mark.parametrize(
+    ("header", "second", "count"), [("tweet,polarity", "{label}", 20), ("mr,ref", "It is near pier {n}.", 60)]
+)
+def test_names_above_labels_or_many_sentences_are_a_header(header, second, count, tmp_path):
+    rows = [f"name[Pier {n}]," + second.format(n=n, label=("good", "bad")[n % 2]) for n in range(count)]
+    (path := tmp_path / "a.csv").write_text("\n".join([header, *rows]))
+    assert examples(path) == [tuple(row.split(",")) for row in rows]
+
+
+def test_a_spreadsheets_text_file_is_a_table(tmp_path):
+    rows = [f"{n}\tFilm {n} was long.\t{('good', 'bad')[n % 2]}" for n in range(6)]
+    (path := tmp_path / "a.txt").write_text("\n".join(["ID\tReview\tSentiment", *rows]))
+    assert examples(path) == [tuple(row.split("\t")[1:]) for row in rows]
+
+
+def test_files_that_code_their_labels_differently_are_refused_until_that_is_explained(tmp_path):
+    table(tmp_path / "a.csv", ["0", "1"]), table(tmp_path / "b.csv", ["bad", "good"])
+    with pytest.raises(fl.UserError, match=r'data.labels=\["0=bad"\]'):
+        whole(tmp_path)
+    assert whole(tmp_path, labels="0=bad,1=good").label_counts == {"bad": 12, "good": 12}
+
+
+def test_a_field_that_marks_test_rows_is_not_ignored(tmp_path):
+    rows = [dict(text=f"Film {n}.", label=n % 2, split=("train", "test")[n > 7]) for n in range(12)]
+    with pytest.raises(fl.UserError, match="has a field 'split', with test, train"):
+        halves(save(tmp_path / "a.csv", rows))
+    assert sum(side.count for side in halves(save(tmp_path / "b.csv", rows[:8]))) == 8

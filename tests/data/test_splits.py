@@ -33,6 +33,8 @@ def unused(root, *paths):
         (["a_train.csv"], ["a_dev.csv"], ["a_test.csv", "sample_submission.csv"]),
         (["train-0.parquet", "train-1.parquet"], ["val-0.parquet"], ["unsupervised-0.parquet"]),
         (["train/a.txt", "train/the_test.txt"], ["eval/a.txt"], ["test/train.txt"]),
+        (["trainset.csv"], ["devset.csv"], ["testset.csv"]),
+        (["myTrainData.txt"], ["myValData.txt"], ["myTestData.txt"]),
         (["part-0.jsonl", "part-1.jsonl"], ["valid.jsonl"], []),
     ],
 )

@@ -87,3 +87,9 @@ def test_an_earlier_run_whose_tokens_differ_says_so_and_chooses_its_best_afresh(
     assert caplog.text.count("gives other tokens") == 1 and after["rescaled_after"] == [step]
     assert after["text"] == before["text"] and (after["format"], after["began_in_format"]) == (4, 2)
     assert go_on(run)["rescaled_after"] == [step] and caplog.text.count("gives other tokens") == 1
+
+
+def test_an_earlier_split_that_leaks_is_kept_and_named(tmp_path, monkeypatch, caplog):
+    run = released("format_1/translator", tmp_path, monkeypatch)
+    fl.train(out=run, dry_run=True, progress=False)
+    assert "validation inputs are also trained on" in caplog.text

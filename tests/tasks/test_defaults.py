@@ -10,11 +10,12 @@ import pytest
 import flaxformer_lite as fl
 from flaxformer_lite.inference.stored import Provenance
 from flaxformer_lite.recipes.completing import complete
-from flaxformer_lite.recipes.request import make_request
+from flaxformer_lite.recipes.request import make_request, parse_overrides
 from flaxformer_lite.recipes.resolving import resolve
 from flaxformer_lite.runs import loop
 from flaxformer_lite.tasks.completion import Completion
 from flaxformer_lite.tasks.facts import RowShape
+from flaxformer_lite.tokenizing.chat import with_template
 from tests.data.inputs import assistant, save, user, whole
 from tests.helpers import TINY, tiny_model
 
@@ -157,3 +158,30 @@ def test_a_built_in_tasks_tokens_are_cached_by_its_settings():
     for separator in ":=":
         rows = Joined(separator).rows(dataset, RowShape(model.tokenizer, model.config, 8))
         assert rows.store.read(0)["tokens"].tolist() == list(f"a{separator}b".encode())
+
+
+@pytest.mark.slow
+def test_evaluate_reads_columns_and_labels_as_the_run_did(tmp_path):
+    rows = [dict(said=f"Film {n}.", other="No matter.", mark=(-1, 0, 0, 1)[n % 4]) for n in range(24)]
+    reading = {"data.columns": "said,mark", "data.labels": ["0=terrible", "1=great", "-1=-1"]}
+    data, settings = save(tmp_path / "a.csv", rows), {"train.steps": 1, "parallel.strategy": "single"}
+    fl.train(settings | reading, data=data, init=tiny_model(layers=0, encoder_layers=1), out=tmp_path / "run")
+    assert fl.evaluate(tmp_path / "run", data=data) == fl.evaluate(
+        tmp_path / "run", data=data, overrides=reading
+    )
+
+
+def test_a_chat_model_learns_questions_and_answers_through_its_template():
+    records, model = [dict(question=f"Why {n}?", answer="So.") for n in range(9)], tiny_model()
+    talker = dataclasses.replace(model, tokenizer=with_template(model.tokenizer))
+    assert [plan_of(data=records, init=x)["task"] for x in (model, talker)] == ["completion", "chat"]
+
+
+def test_codes_with_a_point_are_categories():
+    records = [dict(text=f"Film {n}.", category=("1.1", "1.10")[n % 2]) for n in range(9)]
+    assert plan_of(data=records)["sources"][0]["training"]["labels"].keys() == {"1.1", "1.10"}
+
+
+def test_a_settings_text_keeps_its_spaces():
+    given = parse_overrides(["data.prefix=sum: ", "model.norm = layer"])
+    assert given == {"data.prefix": "sum: ", "model.norm": "layer"}

@@ -1,5 +1,6 @@
 """Finding what kind of data some files hold, and which of their fields fills each role."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Sequence
@@ -53,8 +54,9 @@ def describe(file: DataFile, content: Content, context: Context, wanted: Sequenc
     if file.format == "picture":
         return Described(file, kinds.PICTURES)
     file = with_encoding(file, content, context)
-    if file.format == "text" and len(data.columns or ()) > 1:
+    if file.format == "text" and (len(data.columns or ()) > 1 or _is_a_table(content, data)):
         file = file.replace(format="table")
+    context = _with_trained_columns(file, content, context)
     if fields := context.wanted.fields:
         if data.columns:
             raise UserError(f"This task reads the fields {', '.join(fields)}, so data.columns has no use.")
@@ -67,7 +69,11 @@ def describe(file: DataFile, content: Content, context: Context, wanted: Sequenc
     if kinds.TRIPLETS in wanted and (found := _triplets(file, content, context)):
         return found
     if file.format == "text":
-        _refuse_columns_in_text(content, data)
+        if _has_columns(content, data):
+            raise UserError(
+                f"The lines of {content.name} have columns. Name those to read, as in --columns 1,2 "
+                "(data.columns in a recipe). To read it as running text, set data.verbatim=true."
+            )
         return Described(file.replace(columns={"text": "text"}), kinds.TEXT)
     sample = sample_of(file, content, data)
     return _by_fields(sample, context, wanted) if sample.records else sample.read_as(kinds.TEXT, context)
@@ -122,6 +128,20 @@ def sample_of(file: DataFile, content: Content, data: Data, header: Sequence[str
         file = file.replace(table=table)
     count = 200 if file.table else 20
     return Sample(file, list(itertools.islice(FORMATS[file.format].read(content, file), count)), notes)
+
+
+def _with_trained_columns(file: DataFile, content: Content, context: Context) -> Context:
+    """Read a file by the columns that the model was trained on, if it has them and the user names none."""
+    columns = context.wanted.columns
+    if not columns or context.data.columns or context.wanted.fields or not FORMATS[file.format].has_fields:
+        return context
+    data = context.data.model_copy(update={"columns": columns})
+    try:
+        sample = sample_of(file, content, data)
+    except UserError:
+        return context
+    has_them = sample.records and set(map(normalized, columns)) <= set(sample.names)
+    return dataclasses.replace(context, data=data) if has_them else context
 
 
 def _aligned(file: DataFile, context: Context, wanted: Sequence[Kind]) -> Described:
@@ -233,14 +253,17 @@ def _named_columns(record: Record, data: Data) -> list[str]:
     return chosen
 
 
-def _refuse_columns_in_text(content: Content, data: Data) -> None:
+def _has_columns(content: Content, data: Data) -> bool:
     assert isinstance(content, TextFile)
     lines = [line.strip() for line in next(content.chunks()).split("\n")[:200] if line.strip()]
-    if not data.verbatim and len(lines) > 1 and sum("\t" in line for line in lines) >= 0.9 * len(lines):
-        raise UserError(
-            f"The lines of {content.name} have columns. To read the first two as pairs, pass --columns 1,2 "
-            "(data.columns in a recipe). To read it as running text, set data.verbatim=true."
-        )
+    return not data.verbatim and len(lines) > 1 and sum("\t" in line for line in lines) >= 0.9 * len(lines)
+
+
+def _is_a_table(content: Content, data: Data) -> bool:
+    """Say whether plain text has tabs under a known header, as a spreadsheet saves it."""
+    assert isinstance(content, TextFile)
+    top = set(map(normalized, next(content.chunks()).partition("\n")[0].split("\t")))
+    return _has_columns(content, data) and len(top) > 1 and bool(top & {*headings.HEADINGS, *headings.LABELS})
 
 
 def _prompts(file: DataFile, content: Content, context: Context, *, is_needed: bool) -> Described | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from flaxformer_lite.data.kinds import Kind
 from flaxformer_lite.data.locations import Location
@@ -22,6 +22,12 @@ class Wanted:
     """The fields that go with each prompt, in lower case. None means all."""
     whole_passes: bool = False
     """Whether the run lasts for so many passes, which are exact only over data that is read whole."""
+    columns: tuple[str, ...] = ()
+    """The columns that the model was trained on. A file that has them all is read by them."""
+    label_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """What the model's run read these labels as."""
+    labels: Collection[str] = ()
+    """The model's own labels, which are never taken for anything else."""
 
 
 @dataclasses.dataclass(frozen=True)

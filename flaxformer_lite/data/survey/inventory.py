@@ -3,7 +3,7 @@
 import collections
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from flaxformer_lite.data import kinds
@@ -13,7 +13,7 @@ from flaxformer_lite.data.kinds import Kind
 from flaxformer_lite.data.plan import DataFile, Source, spans_of
 from flaxformer_lite.data.readers import FORMATS
 from flaxformer_lite.data.survey.context import Context
-from flaxformer_lite.data.survey.labels import respellings
+from flaxformer_lite.data.survey.labels import is_number, respellings
 from flaxformer_lite.errors import UserError
 
 MAX_NAMES = 1000
@@ -34,6 +34,8 @@ def take_stock(source: Source, context: Context) -> Source:
         if names:
             source = source.with_files(file.replace(label_names=names) for file, _ in found)
             found = _counted(source, context)
+        if source.kind == kinds.LABELS.name and not context.wanted.labels:
+            _refuse_two_codings({file.name: each["labels"] for file, each in found if each["labels"]})
     files = [DataFile(**dict(file) | stock["file"]) for file, stock in found]
     for file, (_, stock) in zip(files, found, strict=True):
         if stock["note"]:
@@ -51,6 +53,17 @@ def take_stock(source: Source, context: Context) -> Source:
 def warn_of_empty(names: Sequence[str], context: Context) -> None:
     if names:
         context.warn(f"{len(names):,} file(s) are empty, such as {names[0]}.")
+
+
+def _refuse_two_codings(labels: Mapping[str, Collection[str]]) -> None:
+    numbered = [name for name, each in labels.items() if all(map(is_number, each))]
+    worded = [name for name, each in labels.items() if not any(map(is_number, each))]
+    if numbered and worded:
+        number, word = min(labels[numbered[0]]), min(labels[worded[0]])
+        raise UserError(
+            f"{numbered[0]} numbers its labels, and {worded[0]} names them. Say what each number stands for, "
+            f'as in data.labels=["{number}={word[:40]}"].'
+        )
 
 
 def warn_of_unused(files: Iterable[DataFile], context: Context) -> None:

@@ -10,8 +10,8 @@ from flaxformer_lite.data.survey import headings
 from flaxformer_lite.data.survey.context import Context
 from flaxformer_lite.errors import UserError
 
-MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", "#value!", "#div/0!")
-_ALWAYS_MISSING = ("#n/a", "<na>", "#value!", "#div/0!")
+_ALWAYS_MISSING = ("#n/a", "<na>", "#value!", "#div/0!", "#ref!", "#name?", "#num!", "#null!")
+MISSING = ("na", "n/a", "nan", "null", "none", "?", "-", *_ALWAYS_MISSING)
 _HINT = (
     "Name the text, or two texts, and then the label with the option columns "
     "(--columns TEXT,LABEL, or data.columns in a recipe)."
@@ -89,8 +89,8 @@ def respellings(
     counts: Mapping[str, int], origin: str, context: Context, *, decimal_commas: bool
 ) -> dict[str, str]:
     """Say what each label that is not read as it stands is read as. An empty one is missing."""
-    said = context.data.label_names
-    if absent := [label for label in said if label not in counts]:
+    said, known = {**context.wanted.label_names, **context.data.label_names}, set(context.wanted.labels)
+    if absent := [label for label in context.data.label_names if label not in counts]:
         context.warn(f"data.labels names {absent[0]!r}, and {origin} has no such label.")
     labels = [label for label in counts if label not in said]
     rest = [label for label in labels if label.lower() not in MISSING]
@@ -101,8 +101,10 @@ def respellings(
     missing = [x for x in labels if x.lower() in (MISSING if are_numbers else _ALWAYS_MISSING)]
     if not are_numbers:
         new |= _one_spelling(rest, counts)
-        _refuse_lists(rest, origin)
-    _refuse_doubtful(labels, {new.get(label, label) for label in rest}, missing, origin)
+        _refuse_lists(rest, known, origin)
+    new = {old: name for old, name in new.items() if old not in known}
+    missing = [label for label in missing if label not in known]
+    _refuse_doubtful(labels, {new.get(label, label) for label in rest}, {*missing, *known}, origin)
     if merged := [f"{old!r} as {name!r}" for old, name in new.items() if not are_numbers]:
         context.warn(
             f"{origin}: read {', '.join(merged[:5])}. To keep such labels apart, name them in data.labels."
@@ -126,9 +128,9 @@ def _one_spelling(labels: Sequence[str], counts: Mapping[str, int]) -> dict[str,
     return {label: name for label, name in commonest.items() if label != name}
 
 
-def _refuse_lists(labels: Sequence[str], origin: str) -> None:
+def _refuse_lists(labels: Sequence[str], settled: set[str], origin: str) -> None:
     known = set(labels)
-    for label in labels:
+    for label in (label for label in labels if label not in settled):
         items = [item.strip(" '\"") for item in re.split(r"[,;|]", label.strip("[]"))]
         is_bracketed = label.startswith("[") and label.endswith("]")
         if len(items) > 1 and (is_bracketed or all(map(str.isdecimal, items)) or known.issuperset(items)):
@@ -138,12 +140,12 @@ def _refuse_lists(labels: Sequence[str], origin: str) -> None:
             )
 
 
-def _refuse_doubtful(labels: Sequence[str], classes: set[str], missing: Sequence[str], origin: str) -> None:
-    doubtful = [x for x in labels if x.lower() in ("na", "n/a", "nan", "null", "?") and x not in missing]
+def _refuse_doubtful(labels: Sequence[str], classes: set[str], settled: set[str], origin: str) -> None:
+    doubtful = [x for x in labels if x.lower() in ("na", "n/a", "nan", "null", "?")]
     if all(re.fullmatch(r"-?\d+", name) for name in classes) and "0" in classes:
         negative = [name for name in classes if name.startswith("-")]
         doubtful += negative if negative in (["-1"], ["-100"]) else []
-    if doubtful:
+    if doubtful := [label for label in doubtful if label not in settled]:
         label = doubtful[0]
         raise UserError(
             f"{origin} has the label {label!r}, which often marks an example that has none. To leave such "

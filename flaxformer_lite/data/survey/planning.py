@@ -46,7 +46,7 @@ def survey(data: Data, listing: Listing, wanted: Wanted, plan_source: PlanSource
 
 def unused_files(source: Source, locations: Mapping[str, Location]) -> list[str]:
     """Name the files that a source leaves alone, unless it reads them by another path."""
-    left = [file for file in source.of("test", "unused") if file.key in locations]
+    left = [file for file in source.of("test", "unused") if file.key in locations and not file.held_out]
     used = {locations[file.key].identity for file in source.of("train", "valid")} if left else set()
     return list(dict.fromkeys(file.name for file in left if locations[file.key].identity not in used))
 
@@ -72,7 +72,7 @@ def survey_whole(
             if first.ids:
                 source = Source(kind=kinds.IDS.name, files=tuple(files))
                 return read_shards(train, context.locations, None, holds_ids=True), _plan([source], context)
-    source = described(files, context, False)
+    validation.refuse_named_splits(source := described(files, context, False), context)
     return dataset_of(source, "train", context.locations), _plan([source], context)
 
 
@@ -102,6 +102,7 @@ def described(
 
 def with_validation(source: Source, context: Context) -> Source:
     """Hold out a part of a source that has no validation files."""
+    validation.refuse_named_splits(source, context)
     overlap = context.data.overlap
     if source.streaming:
         skips = source.kind == kinds.TEXT.name and not overlap

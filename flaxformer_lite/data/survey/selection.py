@@ -17,6 +17,7 @@ _SPLITS: dict[str, Split] = {
     "train": "train", "training": "train", "validation": "valid", "valid": "valid", "val": "valid",
     "dev": "valid", "eval": "valid", "test": "test", "testing": "test", "unsupervised": "unused",
 }  # fmt: skip
+_JOINED = "(dataset|data|set|split|file)"
 _BACKUP = re.compile(r".*(~|\.(bak|orig|sw[op]))|#.*#", re.IGNORECASE | re.DOTALL)
 _ABOUT = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 _SCRIPTS = (".py", ".sh", ".ipynb", ".yaml", ".yml", ".toml")
@@ -97,7 +98,7 @@ def _is_data(file: Location, encoding: str | None) -> bool:
 def _splits(folder: str, files: Sequence[Location], context: Context) -> list[Split]:
     paths = [file.parts for file in files]
     places = [_place(parts) for parts in paths]
-    named = [None if at is None else _split_in(parts[at]) for parts, at in zip(paths, places, strict=True)]
+    named = [None if at is None else split_in(parts[at]) for parts, at in zip(paths, places, strict=True)]
     if "train" in named and 2 * named.count(None) <= len(named):
         found = zip(paths, places, named, strict=True)
         _refuse_configurations(folder, {parts[:at] for parts, at, name in found if name == "train"})
@@ -125,7 +126,7 @@ def _splits(folder: str, files: Sequence[Location], context: Context) -> list[Sp
 
 def _only_says_split(name: str, stems: Collection[str]) -> bool:
     """Say whether a name is like `test.txt`, `wiki.test.raw`, or `corpus_test.txt` beside `corpus.txt`."""
-    split = f"({'|'.join(_SPLITS)})"
+    split = f"({'|'.join(_SPLITS)}){_JOINED}?"
     rest = re.sub(rf"[\W_]*{split}(?![^\W\d_])[\W_]*", "", name.partition(".")[0].lower())
     return not re.search(r"[^\W\d_]", rest.replace("-of-", "")) or rest in stems
 
@@ -150,7 +151,7 @@ def _pictures(listed: Listed, context: Context, held: Collection[str]) -> list[D
 def _picture_splits(folder: str, paths: Sequence[Parts]) -> list[tuple[Split, str]]:
     """Give each picture's split and label. `train` may be a class too, beside `car`."""
     for depth in range(min(3, max(map(len, paths)))):
-        named = [_split_in(parts[depth]) if len(parts) > depth else None for parts in paths]
+        named = [split_in(parts[depth]) if len(parts) > depth else None for parts in paths]
         trained = [parts for parts, name in zip(paths, named, strict=True) if name == "train"]
         has_classes = any(len(parts) > depth + 1 for parts in trained)
         if trained and (all(named) or (has_classes and {"valid", "test"} & set(named))):
@@ -179,11 +180,13 @@ def _label(parts: Parts, depth: int) -> str:
 def _place(parts: Parts) -> int | None:
     """Find the part of a path that names its split: a folder so named, or else the last to hold it."""
     exact = [i for i, part in enumerate(parts[:-1]) if part.lower() in _SPLITS]
-    return next(iter(exact or [i for i, part in enumerate(parts) if _split_in(part)][::-1]), None)
+    return next(iter(exact or [i for i, part in enumerate(parts) if split_in(part)][::-1]), None)
 
 
-def _split_in(name: str) -> Split | None:
-    words = re.findall(r"[^\W\d_]+", name.lower())
+def split_in(name: str) -> Split | None:
+    """Find the split that a name such as `a_dev.csv`, `devset.csv` or `myTestData.csv` says."""
+    words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = [re.sub(f"{_JOINED}$", "", word) for word in words]
     return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), None)
 
 

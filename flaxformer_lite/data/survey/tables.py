@@ -165,6 +165,10 @@ def _top(file: TextFile, sample: Sequence[Row], data: Data, notes: list[Note]) -
             return first, True
         words = [set(re.split(r"[\W_]+", name)) for name in names(top)]
         are_headings = all(any(len(word) > 2 for word in headings.HEADINGS & each) for each in words)
+        if not _repeats_a_cell(top, body) and (_heads_few_values(top, body) or _stands_alone(body)):
+            text = f"{file.name}: line {top.line}, {top.raw[:80]!r}, is read as a header. {_HEADER_HINT}"
+            notes.append(Note(text=text, is_warning=False))
+            return first, True
         if are_headings or (share_like_names(body) < 0.02 and not _repeats_a_cell(top, body)):
             raise UserError(doubt)
         text = f"{file.name}: line {top.line}, {top.raw[:80]!r}, is read as data. {_HEADER_HINT}"
@@ -206,6 +210,18 @@ def _heads_labels(top: Row, sample: Sequence[Row]) -> bool:
     labels = [cells[column] for cells in others]
     has_no_word_pairs = not any(all(map(_is_like_a_name, cells)) for cells in others)
     return names[column] not in labels and (has_no_word_pairs or 2 * len(set(labels)) <= len(labels))
+
+
+def _heads_few_values(top: Row, body: Sequence[Row]) -> bool:
+    columns = (
+        {"".join(row.names[index : index + 1]) for row in body} for index, x in enumerate(top.names) if x
+    )
+    return any(10 * len(values) <= len(body) for values in columns)
+
+
+def _stands_alone(body: Sequence[Row]) -> bool:
+    """Say whether, of many rows, none could be a row of names."""
+    return len(body) >= 50 and not any(all(map(_is_like_a_name, filter(None, row.names))) for row in body)
 
 
 def _heads_numbers(top: Row, body: Sequence[Row]) -> bool:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from flaxformer_lite.data import kinds
-from flaxformer_lite.data.dataset import Dataset, Part, dataset_of
+from flaxformer_lite.data.dataset import Dataset, Part, dataset_of, opened
 from flaxformer_lite.data.files import CHUNK
 from flaxformer_lite.data.plan import Source, Spans, spans_of
 from flaxformer_lite.data.settings import OVERLAP_HINT
 from flaxformer_lite.data.streams.repeats import PASSAGE
 from flaxformer_lite.data.survey.context import Context
 from flaxformer_lite.data.survey.labels import are_scores
+from flaxformer_lite.data.survey.selection import split_in
 from flaxformer_lite.errors import UserError, argument
 
 MAX_EXAMPLES, MAX_BYTES = 1000, 500_000
@@ -95,6 +96,25 @@ def without_repeats(sources: Sequence[Source], streamed: Sequence[Dataset], cont
             f"{train.name}: left out {count:,} {unit} that the validation data repeats. {OVERLAP_HINT}"
         )
     return [kept.get(id(source), source) for source in sources]
+
+
+def count_repeats(train: Dataset, valid: Dataset) -> int:
+    """Count the validation examples whose input is trained on."""
+    found = valid.remember(f"trained on in {train.key}", lambda: _repeated_inputs(valid, [train]))
+    return sum(stop - start for spans in found.values() for start, stop in spans)
+
+
+def refuse_named_splits(source: Source, context: Context) -> None:
+    """Refuse a file whose field `split` marks several splits, since its records are all read alike."""
+    files = [file for file in source.of("train") if "split" in file.unused_fields]
+    for file in () if context.data.overlap or source.streaming else files:
+        records = Part(file, [opened(file, context.locations)]).records()
+        values = {str(record.fields.get("split")) for record in records}
+        if len(set(map(split_in, values)) - {None}) > 1:
+            raise UserError(
+                f"{file.name} has a field 'split', with {', '.join(sorted(values))[:80]}. Save each split as "
+                "a file of that name, in one folder. To read all its records alike, set data.overlap=true."
+            )
 
 
 def nothing_to_train_on(name: str) -> UserError:
