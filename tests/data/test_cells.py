@@ -6,6 +6,9 @@ import pytest
 
 import flaxformer_lite as fl
 from flaxformer_lite.data import kinds
+from flaxformer_lite.data.survey.context import Wanted
+from flaxformer_lite.recipes.request import make_request
+from flaxformer_lite.recipes.run_data import read_dataset
 from tests.data.inputs import examples, halves, save, text_of, whole
 
 
@@ -166,3 +169,9 @@ def test_a_field_that_marks_test_rows_is_not_ignored(tmp_path):
     with pytest.raises(fl.UserError, match="has a field 'split', with test, train"):
         halves(save(tmp_path / "a.csv", rows))
     assert sum(side.count for side in halves(save(tmp_path / "b.csv", rows[:8]))) == 8
+
+
+def test_a_file_is_read_by_the_columns_that_a_model_was_trained_on(tmp_path):
+    (path := tmp_path / "a.csv").write_text("mr,ref\nname[Pier],It is a pier.\n")
+    found = read_dataset(make_request(files={"data": str(path)}), Wanted(columns=("ref", "mr")))
+    assert list(found) == [("It is a pier.", "name[Pier]")]

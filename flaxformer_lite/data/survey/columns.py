@@ -57,6 +57,7 @@ def describe(file: DataFile, content: Content, context: Context, wanted: Sequenc
     if file.format == "text" and (len(data.columns or ()) > 1 or _is_a_table(content, data)):
         file = file.replace(format="table")
     context = _with_trained_columns(file, content, context)
+    data = context.data
     if fields := context.wanted.fields:
         if data.columns:
             raise UserError(f"This task reads the fields {', '.join(fields)}, so data.columns has no use.")
