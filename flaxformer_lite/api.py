@@ -22,6 +22,7 @@ from flaxformer_lite.inference.model import Model, provenance_of
 from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
+from flaxformer_lite.model.storing import QUANTIZED
 from flaxformer_lite.pretrained.gguf import write_gguf
 from flaxformer_lite.pretrained.peft import Adapter, write_adapter
 from flaxformer_lite.pretrained.writing import write_pretrained
@@ -153,8 +154,9 @@ def train(  # type: ignore[misc]
             if confusion := read_progress(best_of_each_scale(run, folders(run))[0]).get("confusion"):
                 draw_confusion(confusion, run.path / "confusion.png")
             run.store.publish()
-        is_small = run.read_config().settings.get("lora.dtype") == "int8"
-        return load_model(run, dtype="int8" if is_small else None, parts=request.parts)
+        held = run.read_config().settings.get("lora.dtype")  # In float32, such a base may not fit.
+        dtype = held if held in QUANTIZED else "auto" if held in ("bfloat16", "float16") else None
+        return load_model(run, dtype=dtype, parts=request.parts)
 
 
 def load(
@@ -169,7 +171,7 @@ def load(
     """Open a run directory, a Hugging Face folder, or a model on the hub by its name.
 
     `checkpoint` is "best", "latest" or a step. Weights are float32 unless `dtype` is "bfloat16", "float16",
-    "int8", or "auto" for whichever the device computes in. `tensor` devices share each layer. A run that
+    "int8", "int4", or "auto" for what the device computes in. `tensor` devices share each layer. A run that
     swapped parts needs them again in `parts`: loading never imports code. Other `parts` edit the model, and
     so do `overrides` of its mixers, context, rotary positions and `tokenizer.add`. What is new starts afresh.
     """

@@ -49,9 +49,16 @@ def describe(
     }
     if compiled := facts.get("compiled"):
         lines["compiled"] = f"for {compiled['device']}: it {'fits' if compiled['fits'] else 'does not fit'}"
-        lines |= {f"  {key}": compiled[key] for key in ("kernel", "dtype", "strategy", "microbatches")}
+        lines |= {
+            f"  {key}": compiled[key] for key in ("kernel", "dtype", "strategy", "microbatches", "remat")
+        }
         needed, available = (readable_bytes(compiled[key]) for key in ("bytes_per_device", "bytes_available"))
         lines["  memory"] = f"{needed} of the {available} on each device, by the compiler's count"
+        if "bytes_moved" in compiled:
+            lines["  traffic"] = (
+                f"each device moves about {readable_bytes(compiled['bytes_moved'])} in a step"
+            )
+            lines["  speed"] = f"at most {compiled['most_tokens_per_second']:,} tokens/s, by estimate"
     _show_lines(lines)
 
 

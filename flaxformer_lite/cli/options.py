@@ -32,7 +32,7 @@ Reward = Annotated[
 Checkpoint = Annotated[str, Option(metavar="WHICH", help="best, latest or a step.")]
 Dtype = Annotated[
     str | None,
-    Option(metavar="NAME", help="float32, bfloat16, float16 or int8; by default what suits the device."),
+    Option(metavar="NAME", help="float32, bfloat16, float16, int8 or int4; by default it suits the device."),
 ]
 Tensor = Annotated[int | None, Option(metavar="N", help="This many devices share each layer.")]
 Prefix = Annotated[str, Option(metavar="TEXT", help="Put before each source, as T5 wants.")]

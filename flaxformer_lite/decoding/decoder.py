@@ -1,7 +1,8 @@
 """A model as the decoding loops see it, and the padding that keeps their compiled shapes few."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,6 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.hardware.layout import mesh_of, tracing_on
 from flaxformer_lite.layers.kernels.quantized import Quantized
 from flaxformer_lite.layers.parameters import Own, Params, flatten, role_of, unflatten
@@ -23,6 +23,8 @@ from flaxformer_lite.model.specs import model_specs
 Padded = tuple[Int[np.ndarray, "rows length"], Bool[np.ndarray, "rows length"]]
 """Token ids, and True where they are real."""
 
+Result = TypeVar("Result")
+
 _resized = jax.jit(resized, static_argnums=(1, 2))
 
 
@@ -33,14 +35,27 @@ class Decoder(struct.PyTreeNode):
     config: ModelConfig = struct.field(pytree_node=False)
     parts: tuple[tuple[str, Any], ...] = struct.field(pytree_node=False, default=())
     mesh: Any = struct.field(pytree_node=False, default=None)
-    may_overflow: bool = struct.field(pytree_node=False, default=False)
 
-    def check_finite(self, values: Any) -> None:
-        """Refuse a result that overflowed float16. Loading has tried only one input."""
-        if self.may_overflow and not np.isfinite(values).all():
-            raise UserError(
-                f"This input makes the model overflow float16. Set {argument('dtype')} to float32."
-            )
+    @property
+    def may_overflow(self) -> bool:
+        return self.config.dtype == "float16"
+
+    def in_float32(self) -> "Decoder":
+        """Return a decoder that multiplies in float32, with the same weights."""
+        return self.replace(config=dataclasses.replace(self.config, dtype="float32"))
+
+    def finite(
+        self,
+        compute: Callable[..., Result],
+        *arguments: Any,
+        checked: Callable[[Result], Any] = lambda x: x,
+        **options: Any,
+    ) -> Result:
+        """Call `compute(self, ...)`, and again in float32 if its `checked` part has overflowed float16."""
+        result = compute(self, *arguments, **options)
+        if self.may_overflow and not all(np.isfinite(x).all() for x in jax.tree.leaves(checked(result))):
+            return compute(self.in_float32(), *arguments, **options)
+        return result
 
     def start(self, batch: int, length: int, source: Padded | None) -> Cache:
         ids, real = source or (None, None)

@@ -99,12 +99,19 @@ def write_draws(
         keep = shapes.slots - max(1, shapes.slots // 8) if pool.waiting else 0
         steps = min(burst, BURST, pool.make_room())
         pool.cache, out = _write(decoder, pool.cache, rows, sampler, steps, keep, scored)
-        for slot, (draw, ids, *scores) in enumerate(zip(pool.running, *jax.device_get(out), strict=True)):
+        out = jax.device_get(out)
+        if decoder.may_overflow and not np.isfinite(out[1][out[0] >= 0]).all():
+            # The burst is dropped, and the unfinished draws go on in float32 from their tokens so far.
+            if prefix:
+                prefix.tokens, prefix.cache, prefix = [], None, None
+            decoder, unfinished = decoder.in_float32(), [*filter(None, pool.running), *pool.waiting]
+            pool = _Pool(decoder, shapes, unfinished, None)
+            continue
+        for slot, (draw, ids, *scores) in enumerate(zip(pool.running, *out, strict=True)):
             if draw is None:
                 continue
             draw.ids += ids[new := ids >= 0].tolist()
             if scored:
-                decoder.check_finite(scores[0][new])
                 draw.log_probs += scores[0][new].tolist()
                 draw.log_chance += float(scores[1][new].sum(dtype=np.float64))
             if prefix:  # The newest token, which may be the end token, has not been read yet.

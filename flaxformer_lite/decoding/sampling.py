@@ -44,9 +44,13 @@ def filtered_logits(
         logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
     if sampler.temperature is not None:
         logits /= sampler.temperature
-    if sampler.top_k is None and sampler.top_p is None:
-        return logits
-    best = selection.top_k(logits, sampler.top_k or logits.shape[-1])[0]
+    if sampler.top_k is None:
+        return (
+            logits
+            if sampler.top_p is None
+            else jnp.where(selection.nucleus(logits, sampler.top_p), logits, -jnp.inf)
+        )
+    best = selection.top_k(logits, sampler.top_k)[0]
     if sampler.top_p is not None:
         shares = jax.nn.softmax(best)
         best = jnp.where(jnp.cumsum(shares, axis=-1) - shares < sampler.top_p, best, jnp.inf)

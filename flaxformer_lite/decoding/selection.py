@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 BLOCK = 64
 
@@ -52,3 +52,18 @@ def top_k(x: Float[Array, "rows size"], k: int) -> tuple[Float[Array, "rows k"],
     best = jnp.sort(jax.lax.top_k(blocks.max(axis=2), k)[1])
     values, places = jax.lax.top_k(jnp.take_along_axis(blocks, best[..., None], axis=1).reshape(rows, -1), k)
     return values, jnp.take_along_axis(best, places // BLOCK, axis=1) * BLOCK + places % BLOCK
+
+
+def nucleus(logits: Float[Array, "rows size"], mass: float | Float[Array, ""]) -> Bool[Array, "rows size"]:
+    """Mark the fewest likeliest tokens that have this much probability together, without sorting.
+
+    The least probability to keep is found bit by bit: positive floats are ordered as their bits are.
+    """
+    shares = jax.nn.softmax(logits.astype(jnp.float32))
+    bits = shares.view(jnp.int32)
+
+    def with_bit(place: Array, least: Array) -> Array:
+        tried = least | 1 << (29 - place)
+        return jnp.where(jnp.where(bits >= tried, shares, 0).sum(axis=1, keepdims=True) >= mass, tried, least)
+
+    return bits >= jax.lax.fori_loop(0, 30, with_bit, jnp.zeros_like(bits[:, :1]))

@@ -12,6 +12,7 @@ import jax
 
 from flaxformer_lite.errors import UserError, missing_extra
 from flaxformer_lite.hardware.target import Target, current_target
+from flaxformer_lite.hardware.traffic import Rates
 
 _SLICES = {1: (1, 1), 4: (2, 2), 8: (2, 4), 16: (4, 4), 32: (4, 8), 64: (8, 8), 128: (8, 16), 256: (16, 16)}
 _TPU_MEMORY = {"v5e": 16_909_000_000, "v6e": 33_545_000_000}
@@ -32,16 +33,18 @@ class _Card:
     lanes: int
     gigahertz: float
     gigabytes_per_second: int
+    teraflops: tuple[float, float]
+    """In half precision, and in float32 or TF32."""
     l2_mebibytes: int
     shared_kibibytes: int
     threads_per_core: int = 2048
 
 
 _CARDS = {
-    "h100": _Card("NVIDIA H100 80GB HBM3", 9, 0, 79.1, 132, 128, 1.98, 3352, 50, 228),
-    "a100": _Card("NVIDIA A100-SXM4-40GB", 8, 0, 39.4, 108, 64, 1.41, 1555, 40, 164),
-    "a100-80gb": _Card("NVIDIA A100-SXM4-80GB", 8, 0, 79.1, 108, 64, 1.41, 2039, 40, 164),
-    "t4": _Card("Tesla T4", 7, 5, 14.7, 40, 64, 1.59, 320, 4, 64, 1024),
+    "h100": _Card("NVIDIA H100 80GB HBM3", 9, 0, 79.1, 132, 128, 1.98, 3352, (989, 495), 50, 228),
+    "a100": _Card("NVIDIA A100-SXM4-40GB", 8, 0, 39.4, 108, 64, 1.41, 1555, (312, 156), 40, 164),
+    "a100-80gb": _Card("NVIDIA A100-SXM4-80GB", 8, 0, 79.1, 108, 64, 1.41, 2039, (312, 156), 40, 164),
+    "t4": _Card("Tesla T4", 7, 5, 14.7, 40, 64, 1.59, 320, (65, 8.1), 4, 64, 1024),
 }
 KNOWN_DEVICES = (*(f"{chip}-{count}" for chip in _TPU_MEMORY for count in _SLICES), *_CARDS)
 
@@ -58,6 +61,13 @@ def described_target(name: str) -> Target:
         return _gpus(_CARDS[card], int(count or 1))
     chip, _, chips = card.partition("-")
     return _tpus(chip, int(chips))
+
+
+def rates_of(target: Target) -> Rates | None:
+    """Return the data sheet's rates of a described GPU."""
+    if (card := next((card for card in _CARDS.values() if card.name == target.kind), None)) is None:
+        return None
+    return Rates(card.gigabytes_per_second * 1e9, *(rate * 1e12 for rate in card.teraflops))
 
 
 def _require(pattern: str, what: str, extra: str) -> None:

@@ -58,8 +58,11 @@ class Layout:
         rules = FSDP_RULES if fsdp else TENSOR_RULES
         if isinstance(devices, int):
             return cls(AbstractMesh((devices // tensor, tensor), (DATA, TENSOR)), rules)
-        # Neighbours share a layer, because they talk the most.
-        return cls(Mesh(np.array(devices).reshape(-1, tensor), (DATA, TENSOR)), rules)
+        grid = np.array(devices).reshape(-1, tensor)  # Neighbours share a layer, because they talk the most.
+        if len(devices) == 8 and devices[0].platform == "tpu" and all(map(is_local, devices)):
+            # This puts them in the order of their ring.
+            grid = jax.make_mesh(grid.shape, (DATA, TENSOR), devices=devices).devices
+        return cls(Mesh(grid, (DATA, TENSOR)), rules)
 
     @property
     def row_shards(self) -> int:

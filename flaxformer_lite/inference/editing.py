@@ -15,12 +15,11 @@ import numpy as np
 
 from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.inference.stored import Checkpoint, StoredModel
-from flaxformer_lite.layers.kernels.quantized import Quantized
 from flaxformer_lite.layers.parameters import Param, flatten, initialize, unflatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.model.specs import model_specs
-from flaxformer_lite.model.storing import is_quantized, put
+from flaxformer_lite.model.storing import put, quantized_as
 from flaxformer_lite.tokenizing.adding import with_tokens
 
 EDITABLE_FIELDS = (
@@ -55,7 +54,7 @@ def edited(
                 array = _with_rows(np.asarray(read.pop(path)), spec, old_tokenizer().size, spellings)
             elif before[path].shape != spec.shape:  # A shorter context than the one that was learnt.
                 array = np.asarray(read.pop(path))[: spec.shape[0]]
-            elif isinstance(array := read.pop(path), Quantized) == is_quantized(spec, dtype):
+            elif isinstance(array := read.pop(path), quantized_as(spec, dtype) or jax.Array):
                 params[path] = array
                 continue
             params[path] = put(layout, spec, array, dtype)

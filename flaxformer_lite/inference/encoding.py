@@ -140,8 +140,9 @@ def pooled(
         for start in range(0, len(inputs), size):
             pictures = picture_array(config, tokenizer, inputs[start : start + size])
             padded = np.pad(pictures, [(0, size - len(pictures)), (0, 0), (0, 0), (0, 0)])
-            out[start : start + size] = np.asarray(_pooled(decoder, padded, None, labels))[: len(pictures), 0]
-        decoder.check_finite(out)
+            out[start : start + size] = np.asarray(decoder.finite(_pooled, padded, None, labels))[
+                : len(pictures), 0
+            ]
         return out
 
     prepared = str.strip if labels else functools.partial(as_embedded, tokenizer, prompt=prompt)
@@ -158,12 +159,11 @@ def pooled(
             types = [
                 [p >= encoded[index].first for index in row for p in range(len(ids[index]))] for row in batch
             ]
-            found = _pooled(
-                decoder, tokens, segments, labels, pad_rows(types, length)[0] if has_types else None
+            found = decoder.finite(
+                _pooled, tokens, segments, labels, pad_rows(types, length)[0] if has_types else None
             )
             for row, vectors in zip(batch, np.asarray(found), strict=True):
                 out[row] = vectors[: len(row)]
-    decoder.check_finite(out)
     return out[:, : None if labels else tokenizer.origin.get("embedding", {}).get("truncate_dim")]
 
 
@@ -215,8 +215,7 @@ def unmask(
         if not (places := [place for place, token in enumerate(ids) if token == mask]):
             raise UserError(f"Input {number} has no {name}, which marks a token to predict.")
         row = pad_rows([ids], bucket(len(ids), decoder.config.context))
-        chances, tokens = jax.device_get(_likeliest(decoder, *row, np.array(places), top_k))
-        decoder.check_finite(chances)
+        chances, tokens = jax.device_get(decoder.finite(_likeliest, *row, np.array(places), top_k))
         guesses: list[dict[str, float]] = [{} for _ in places]
         for guess, row_chances, row_tokens in zip(guesses, chances.tolist(), tokens.tolist(), strict=True):
             for chance, token in zip(row_chances, row_tokens, strict=True):

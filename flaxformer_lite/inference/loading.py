@@ -24,13 +24,23 @@ from flaxformer_lite.inference.model import Model, provenance_of
 from flaxformer_lite.inference.overflow import overflows
 from flaxformer_lite.inference.stored import Checkpoint, Provenance, StoredModel
 from flaxformer_lite.inference.weights import Weights
-from flaxformer_lite.layers.kernels.quantized import Quantized
+from flaxformer_lite.layers.kernels.four_bits import FourBits
+from flaxformer_lite.layers.kernels.quantized import Int8
 from flaxformer_lite.layers.parameters import Own, Params, Specs, flatten, unflatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts, checked_parts
 from flaxformer_lite.model.precision import compute_dtype, with_float16_if_faster
-from flaxformer_lite.model.specs import check_shapes, count_parameters, model_specs
-from flaxformer_lite.model.storing import abstract_params, as_dicts, check_parts, from_dicts, put
+from flaxformer_lite.model.specs import check_shapes, model_specs
+from flaxformer_lite.model.storing import (
+    QUANTIZED,
+    abstract_params,
+    as_dicts,
+    bytes_each,
+    check_parts,
+    from_dicts,
+    is_quantizing,
+    put,
+)
 from flaxformer_lite.pretrained.adapter_base import FrozenBase
 from flaxformer_lite.pretrained.peft import Adapter, open_pretrained
 from flaxformer_lite.pretrained.reading import Track
@@ -129,7 +139,7 @@ def _open_run(run: RunDirectory, checkpoint: str | int, parts: Parts) -> StoredM
             return read_trained(specs, layout, dtype)
         trained, held = read_trained(tuning.trained(specs), layout, jnp.float32), tuning.base_dtype
         base = functools.partial(read_base, run.store.fetched(run.path / "base"), specs, layout)
-        if dtype == np.int8 or held != np.int8:
+        if dtype == held or not is_quantizing(held):
             params = tuning.merged(trained.params, base(dtype, held))
         else:
             params = _placed(tuning.merged(trained.params, base(held)), specs, layout, dtype)
@@ -185,14 +195,15 @@ def _in_memory(model: Model) -> StoredModel:
     specs = model_specs(model.config, model.parts)
     check_shapes(model.params, specs, "this model")
 
-    is_int8 = any(isinstance(x, Quantized) for x in flatten(model.params).values())
+    forms = set(map(type, flatten(model.params).values()))
+    held = jnp.dtype("int4" if FourBits in forms else "int8" if Int8 in forms else "float32")
 
     def read(layout: Layout, dtype: Any) -> Checkpoint:
         return Checkpoint(_placed(model.params, specs, layout, dtype), model.task_params)
 
     return StoredModel(
         model.config, lambda: model.tokenizer, read, lambda: name_in_memory(model), model.parts,
-        np.int8 if is_int8 else np.float32, Provenance(new=provenance_of(model).new),
+        held, Provenance(new=provenance_of(model).new),
     )  # fmt: skip
 
 
@@ -226,9 +237,9 @@ def load_model(
 ) -> Model:
     """`edit` gives the config that is wanted in place of the stored one, and the tokens to add."""
     wanted: Any = "auto" if dtype is None else getattr(dtype, "__name__", str(dtype))
-    if wanted not in ("auto", "float32", "bfloat16", "float16", "int8"):
+    if wanted not in ("auto", "float32", "bfloat16", "float16", *QUANTIZED):
         raise UserError(
-            f"{argument('dtype')} must be auto, float32, bfloat16, float16 or int8, not {wanted!r}."
+            f"{argument('dtype')} must be auto, float32, bfloat16, float16, int8 or int4, not {wanted!r}."
         )
     stored = open_model(name, checkpoint=checkpoint, parts=parts, track=track)
     name = name.name if isinstance(name, RunDirectory) else name
@@ -236,16 +247,22 @@ def load_model(
     stored = edited(stored, config, checked_parts(parts), tokens)
     for change in stored.provenance.edits:
         logger.warning(f"In {name}, {change}.")
+    if wanted == "auto" and is_quantizing(stored.dtype) and not current_target().is_cpu:
+        wanted = dtype = jnp.dtype(stored.dtype).name  # Widened, such a base may not fit.
     # The kernel and precision that a run trained with belong to the machine it trained on.
-    config = dataclasses.replace(stored.config, dtype="auto" if wanted == "int8" else wanted, kernel="auto")
+    config = dataclasses.replace(
+        stored.config, dtype="auto" if wanted in QUANTIZED else wanted, kernel="auto"
+    )
 
     def read(config: ModelConfig) -> Checkpoint:
         storage = jnp.dtype(
-            "float32" if dtype is None else "int8" if wanted == "int8" else compute_dtype(config)
+            "float32" if dtype is None else wanted if wanted in QUANTIZED else compute_dtype(config)
         )
         check_parts(storage, checked_parts(parts))
-        size = count_parameters(model_specs(config, parts)) * storage.itemsize
-        return stored.read(inference_layout(config, size, tensor), storage)
+        size = sum(
+            spec.size * bytes_each(spec, storage) for spec in flatten(model_specs(config, parts)).values()
+        )
+        return stored.read(inference_layout(config, round(size), tensor), storage)
 
     tokenizer = stored.read_tokenizer()
     arrays = read(config := with_float16_if_faster(config))
@@ -291,7 +308,7 @@ def read_base(
         raise UserError(
             f"The base weights in {folder} are damaged ({error}). Restore them from a copy."
         ) from error
-    if (dtype if held is None else held) != np.int8:
+    if not is_quantizing(dtype if held is None else held):
         return _read_params(folder, specs, layout, dtype)
     shapes, half = stored_shapes(folder), ".adapter.0"  # What an earlier LoRA run learnt.
     ranks = {path.removesuffix(half): shape[-1] for path, shape in shapes.items() if path.endswith(half)}
@@ -300,7 +317,7 @@ def read_base(
 
 
 def _read_params(folder: Path, specs: Specs, layout: Layout, dtype: Any) -> Params:
-    if dtype != np.int8:
+    if not is_quantizing(dtype):
         return read_arrays(folder, {"params": layout.abstract(specs, dtype)})["params"]
     declared, arrays = flatten(specs), read_each(folder, layout.abstract(specs))
     return unflatten({path: put(layout, declared[path], array, dtype) for path, array in arrays})

@@ -27,7 +27,7 @@ from flaxformer_lite.inference.saving import save_model
 from flaxformer_lite.inference.scoring import conversation_log_probs, pair_log_probs, text_log_probs
 from flaxformer_lite.inference.stored import Provenance
 from flaxformer_lite.inference.translation import Translator, with_prefix
-from flaxformer_lite.inference.weights import LiveWeights, Weights
+from flaxformer_lite.inference.weights import Weights
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts, checked_parts
@@ -310,9 +310,7 @@ class Model:
     def _made_decoder(self) -> Decoder:
         params = self._weights.for_decoding(self.config, self.parts)
         masks = self.tokenizer.vocabulary_masks(self.config.vocab_size)
-        # A run watches for overflows itself, and goes on in float32.
-        may_overflow = self.config.dtype == "float16" and not isinstance(self._weights, LiveWeights)
-        return make_decoder(params, self.config, self.parts, *masks).replace(may_overflow=may_overflow)
+        return make_decoder(params, self.config, self.parts, *masks)
 
     @property
     def _chat(self) -> Chat:

@@ -39,8 +39,7 @@ _log_probs = on_network(lambda network, batch: network.log_probs(batch) * batch[
 
 def batch_log_probs(decoder: Decoder, batch: Batch) -> Float[np.ndarray, "rows time"]:
     """Return each target's log-probability, times its weight."""
-    decoder.check_finite(found := np.asarray(_log_probs(decoder, batch)))
-    return found
+    return np.asarray(decoder.finite(_log_probs, batch))
 
 
 def batches_for_scoring(rows: Rows) -> Iterator[Batch]:

@@ -106,9 +106,9 @@ class _Listener:
             temperature=temperature,
         )
         limit, mel = self.decoder.config.context - 1, np.stack([window.mel for window in windows])
-        found = beam_search(
-            self.decoder, (mel, None), self.tokenizer.start_id, np.full(len(mel), limit, np.int32), 0.0,
-            length=limit, beam=1, rules=rules,
+        found = self.decoder.finite(
+            beam_search, (mel, None), self.tokenizer.start_id, np.full(len(mel), limit, np.int32), 0.0,
+            length=limit, beam=1, rules=rules, checked=lambda found: found.scores,
         )  # fmt: skip
         readings, chose = [], bool(choices) and len(choices[0]) > 1
         for tokens, log_prob in zip(found.tokens[:, 0].tolist(), found.scores[:, 0].tolist(), strict=True):
@@ -121,7 +121,7 @@ class _Listener:
         least = self.settings["logprob_threshold"] * len(reading.words)
         if reading.log_prob > least or "no_timestamps_token_id" not in self.settings:
             return False  # Most windows stop here, which spares a second pass through the encoder.
-        logits = _first_logits(self.decoder, window.mel, self.tokenizer.start_id)
+        logits = self.decoder.finite(_first_logits, window.mel, self.tokenizer.start_id)
         log_prob = reading.log_prob
         if reading.chose_language:
             log_prob -= float(logits[reading.first] - jax.nn.logsumexp(logits[np.array(self.choices[0])]))

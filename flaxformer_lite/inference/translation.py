@@ -143,11 +143,11 @@ class Translator:
             chosen.sort(key=lambda index: -len(sources[index]))
             rows = [sources[index] for index in chosen]
             limits = np.array([limit(len(row)) for row in rows], np.int32)
-            result = beam_search(
-                decoder, pad_rows(rows, width), self.tokenizer.start_id, limits, self._penalty,
+            result = decoder.finite(
+                beam_search, pad_rows(rows, width), self.tokenizer.start_id, limits, self._penalty,
                 length=limit(width), beam=int(self._beam), n_best=self.n_best, rules=rules,
+                checked=lambda found: found.scores[:, 0],
             )  # fmt: skip
-            decoder.check_finite(result.scores[:, 0])
             for index, *beam in zip(chosen, result.tokens, result.scores.tolist(), strict=True):
                 found[index] = [(ids[ids >= 0], s) for ids, s in zip(*beam, strict=True) if s > -math.inf]
         return found

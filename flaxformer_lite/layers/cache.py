@@ -1,5 +1,6 @@
 """The key/value cache. In a causal model earlier keys and values never change, so decoding keeps them."""
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
@@ -20,6 +21,24 @@ def empty_cache(batch: int, kv_heads: int, size: int, head_dim: int, dtype: DTyp
     shape = (batch, kv_heads, size, head_dim)
     keys, values = (constrain(jnp.zeros(shape, dtype), "batch", "heads") for _ in range(2))
     return LayerCache(keys, values, jnp.full((batch, size), -1, jnp.int32))
+
+
+def fill_cache(
+    cache: LayerCache,
+    keys: Float[Array, "batch kv_heads time head_dim"],
+    values: Float[Array, "batch kv_heads time head_dim"],
+    positions: Int[Array, "batch time"],
+    real: Bool[Array, "batch time"] | None,
+) -> LayerCache:
+    """Write prompts that are padded at the end into an empty cache, as one slice: a TPU scatters slowly."""
+    if real is None or keys.shape[2] > cache.keys.shape[2]:
+        return extend_cache(cache, keys, values, positions, real)[0]
+
+    def written(old: Array, new: Array) -> Array:
+        return jax.lax.dynamic_update_slice(old, new.astype(old.dtype), (0,) * old.ndim)
+
+    keys, values = (jnp.where(real[:, None, :, None], x, 0) for x in (keys, values))
+    return jax.tree.map(written, cache, LayerCache(keys, values, jnp.where(real, positions, -1)))
 
 
 def extend_cache(

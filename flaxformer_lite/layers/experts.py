@@ -11,7 +11,7 @@ from flaxformer_lite.hardware.layout import on_shards
 from flaxformer_lite.layers.dense import dense, dense_specs, in_float32
 from flaxformer_lite.layers.feed_forward import ACTIVATIONS, feed_forward_specs
 from flaxformer_lite.layers.kernels.grouped import grouped_matmul
-from flaxformer_lite.layers.kernels.quantized import Quantized
+from flaxformer_lite.layers.kernels.quantized import Int8
 from flaxformer_lite.layers.parameters import Params, Specs
 
 
@@ -28,7 +28,8 @@ def routing_probabilities(
     params: Params, x: Float[Array, "batch time width"]
 ) -> Float[Array, "batch time experts"]:
     """softmax(x W_router), in float32, because rounding would change which experts are chosen."""
-    return jax.nn.softmax(dense(params["router"], in_float32(x)))
+    with jax.default_matmul_precision("highest"):
+        return jax.nn.softmax(dense(params["router"], in_float32(x)))
 
 
 def mix_experts(
@@ -67,11 +68,11 @@ def mix_experts(
     return (weights[..., None] * each).sum(axis=2).astype(x.dtype)
 
 
-def _axes(name: str, array: Array | Quantized) -> Any:
+def _axes(name: str, array: Array | Int8) -> Any:
     """Name the axes of one of the experts' arrays, to say where its hidden units lie."""
     inputs, outputs = (("experts", "hidden"), ()) if name == "down" else ((), ("experts", "width", "hidden"))
-    if isinstance(array, Quantized):
-        return Quantized(inputs or outputs, inputs, outputs, outputs, array.adapter and (inputs, outputs))
+    if isinstance(array, Int8):
+        return Int8(inputs or outputs, inputs, outputs, outputs, array.adapter and (inputs, outputs))
     return ("experts", "hidden") if array.ndim == 2 else inputs or outputs
 
 

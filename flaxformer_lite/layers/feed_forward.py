@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from flaxformer_lite.layers.dense import dense, dense_specs
 from flaxformer_lite.layers.hooks import Tap, Transform, no_tap
+from flaxformer_lite.layers.kernels.derivatives import keeping_only_products
 from flaxformer_lite.layers.parameters import Params, Specs
 
 ACTIVATIONS: dict[str, Transform] = {
@@ -34,6 +35,10 @@ def feed_forward(
     Gated SiLU is known as SwiGLU, and gated GELU as GEGLU.
     """
     activate = ACTIVATIONS[activation]
-    up = dense(params["up"], x)
-    hidden = activate(dense(params["gate"], x)) * up if "gate" in params else activate(up)
-    return dense(params["down"], tap("hidden", hidden))
+
+    @keeping_only_products
+    def hidden(params: Params, x: Array) -> Array:
+        up = dense(params["up"], x)
+        return activate(dense(params["gate"], x)) * up if "gate" in params else activate(up)
+
+    return dense(params["down"], tap("hidden", hidden(params, x)))

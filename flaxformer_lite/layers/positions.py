@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from flaxformer_lite.layers.dense import in_float32
+from flaxformer_lite.layers.kernels.small_tables import look_up_ascending, look_up_few
 
 
 def token_positions(
@@ -107,10 +108,10 @@ def relative_position_bias(
 
     behind = query_positions[:, :, None] - key_positions[:, None, :]
     distance = jnp.maximum(behind, 0) if causal else jnp.abs(behind)
-    bucket = jnp.asarray(bucket_of)[jnp.minimum(distance, max_distance)]
+    bucket = look_up_ascending(bucket_of, distance)
     if not causal:
         bucket = jnp.where(behind < 0, bucket + buckets, bucket)
-    return table[bucket].transpose(0, 3, 1, 2)
+    return look_up_few(table, bucket).transpose(0, 3, 1, 2)
 
 
 def _angles(

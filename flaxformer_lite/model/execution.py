@@ -25,8 +25,8 @@ from flaxformer_lite.model.wiring import choose_block
 
 def run_block(params: Params, x: Stream, layer: Layer, state: State) -> tuple[Stream, State]:
     with matmul_precision(layer.context.config):
-        x, state = choose_block(layer.context)(params, x, layer, state)
-    return layer.tap("residual", x), state
+        y, state = choose_block(layer.context)(params, x, layer, state)
+    return layer.tap("residual", y.astype(x.dtype)), state
 
 
 def recompute_block(params: Params, x: Stream, layer: Layer) -> Stream:

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int
 from flaxformer_lite.hardware.layout import constrain
 from flaxformer_lite.layers.dense import dense, dense_specs
 from flaxformer_lite.layers.feed_forward import ACTIVATIONS
+from flaxformer_lite.layers.kernels.half import softmax_logits
 from flaxformer_lite.layers.kernels.products import times_table
 from flaxformer_lite.layers.norms import layer_norm, norm_specs
 from flaxformer_lite.layers.parameters import Param, Params, Specs
@@ -40,7 +41,9 @@ def to_logits(
     with matmul_precision(config):
         if config.masked_head:
             rows = _normed_layer(params["head"], config, rows)
-        logits = times_table(rows.astype(compute_dtype(config)), table)
+        # A cap is applied to the logits themselves, so they may not be shifted.
+        product = times_table if config.logit_cap else softmax_logits
+        logits = product(rows.astype(compute_dtype(config)), table)
     if config.output_bias:
         logits += params["output_bias"][None]
     if config.logit_cap:

@@ -12,7 +12,7 @@ from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.model.config import ModelConfig
 
 Stream = Float[Array, "batch time width"]
-"""The residual stream. It stays in float32; each sublayer computes in `compute_dtype`."""
+"""The residual stream. It is float32, except under `half_storage`. Sublayers compute in `compute_dtype`."""
 
 
 def compute_dtype(config: ModelConfig) -> Any:
@@ -30,3 +30,8 @@ def with_float16_if_faster(config: ModelConfig) -> ModelConfig:
     """Resolve the dtype `auto` to float16 where that is faster. The caller must watch for overflows."""
     is_faster = config.dtype == "auto" and 7 <= current_target().capability < 8
     return dataclasses.replace(config, dtype="float16") if is_faster else config
+
+
+def held_dtype(config: ModelConfig) -> str:
+    """Name the precision in which frozen weights are held: that of an accelerator's products."""
+    return "float32" if current_target().is_cpu else compute_dtype(with_float16_if_faster(config)).name

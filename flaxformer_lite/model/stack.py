@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.layers.kernels.half import as_stream
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.layers.positions import sinusoidal_positions
 from flaxformer_lite.model.context import Context, Memory
@@ -13,7 +14,7 @@ from flaxformer_lite.model.execution import recompute_block, run_block, scan_blo
 from flaxformer_lite.model.layer import Layer
 from flaxformer_lite.model.layer_inputs import layer_inputs
 from flaxformer_lite.model.mixers.mixer import State
-from flaxformer_lite.model.precision import Stream
+from flaxformer_lite.model.precision import Stream, compute_dtype
 
 
 def stack(
@@ -31,6 +32,7 @@ def stack(
 
     x = _before_blocks(params, x, context)
     inputs = layer_inputs(params["layer_inputs"], x, context) if "layer_inputs" in params else None
+    wide, x = x.dtype, as_stream(x, compute_dtype(context.config))
     contexts = map(context.at, range(len(blocks)), memories or nothing, inputs or nothing)
     layers = list(map(Layer.of, contexts))
     # A probed value cannot leave `checkpoint`, and decoding has no backward pass.
@@ -42,7 +44,7 @@ def stack(
             x = recompute_block(blocks[span], x, layers[span])
         else:
             x, new_states[span] = run_block(blocks[span], x, layers[span], new_states[span])
-    return context.taps("output", final_norm(params, x, context)), tuple(new_states)
+    return context.taps("output", final_norm(params, x.astype(wide), context)), tuple(new_states)
 
 
 def final_norm(params: Params, x: Stream, context: Context) -> Stream:

@@ -5,28 +5,45 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import Layout
-from flaxformer_lite.layers.kernels.quantized import Quantized, quantize
+from flaxformer_lite.layers.kernels.four_bits import BLOCK, FourBits
+from flaxformer_lite.layers.kernels.quantized import Int8, Quantized, quantize
 from flaxformer_lite.layers.parameters import Own, Param, Params, Specs, flatten, role_of, unflatten
 from flaxformer_lite.model.parts import Parts
 
+QUANTIZED = ("int8", "int4")
 
-def is_quantized(spec: Param, dtype: Any) -> bool:
-    """int8 is for the blocks' matrices and the token tables. The rest is small, and stays in float32."""
+
+def is_quantizing(dtype: Any) -> bool:
+    return jnp.dtype(dtype).name in QUANTIZED
+
+
+def quantized_as(spec: Param, dtype: Any) -> type[Quantized] | None:
+    """Choose the form of an array. Only the blocks' matrices and the token tables are large enough to matter.
+
+    Under int4, tables suffer most from rounding and stay in int8, as do experts and matrices of odd sizes.
+    """
     in_block = role_of(spec) == "matrix" and bool({"heads", "hidden"} & set(spec.axes))
     is_table = role_of(spec) == "table" and spec.axes[0] == "vocab"
-    return dtype == np.int8 and (in_block or is_table) and not isinstance(spec, Own)
+    if not (is_quantizing(dtype) and (in_block or is_table)) or isinstance(spec, Own):
+        return None
+    has_blocks = in_block and len(spec.shape) == 2 and spec.shape[0] % BLOCK == 0
+    return FourBits if dtype == jnp.int4 and has_blocks else Int8
 
 
 def check_parts(dtype: Any, parts: Parts) -> None:
-    if dtype == np.int8 and "feed_forward" in parts:
-        raise UserError("int8 weights need the built-in feed_forward: a part would read them as arrays.")
+    if is_quantizing(dtype) and "feed_forward" in parts:
+        raise UserError(
+            f"{jnp.dtype(dtype)} weights need the built-in feed_forward: a part would read them as arrays."
+        )
 
 
-def _pieces(spec: Param, rank: int = 0) -> Quantized:
+def _pieces(spec: Param, form: type[Quantized], rank: int = 0) -> Any:
+    """Declare the arrays of a quantized matrix."""
     *copies, m, n = spec.shape
 
     def piece(*shape: int) -> Param:
@@ -34,15 +51,25 @@ def _pieces(spec: Param, rank: int = 0) -> Quantized:
 
     a = Param((*copies, m, rank), (*spec.axes[:-1], "rank"))
     b = Param((*copies, rank, n), (*spec.axes[:-2], "rank", spec.axes[-1]))
-    return Quantized(spec, piece(m, 1), piece(1, n), piece(1, n), (a, b) if rank else None)
+    if form is FourBits:
+        return FourBits(piece(m // 2, n), piece(m // BLOCK, n), (a, b) if rank else None)
+    return Int8(spec, piece(m, 1), piece(1, n), piece(1, n), (a, b) if rank else None)
+
+
+def _plain_dtype(dtype: Any) -> Any:
+    return np.float32 if is_quantizing(dtype) else dtype
 
 
 def put(layout: Layout, spec: Param, array: Any, dtype: Any) -> Any:
-    """Put one array on the devices. One that is int8 already is not rounded again."""
-    if not is_quantized(spec, dtype):
-        return layout.put(np.asarray(array, np.float32 if dtype == np.int8 else dtype, order="C"), spec)
-    held = array if isinstance(array, Quantized) else quantize(np.asarray(array))
-    return jax.tree.map(layout.put, held, _pieces(spec, held.adapter[0].shape[-1] if held.adapter else 0))
+    """Put one array on the devices. One that is quantized in this form already is not rounded again."""
+    if (form := quantized_as(spec, dtype)) is None:
+        return layout.put(np.asarray(array, _plain_dtype(dtype), order="C"), spec)
+    held: Any = array
+    if not isinstance(array, form):
+        held = (FourBits.of if form is FourBits else quantize)(np.asarray(array))
+    return jax.tree.map(
+        layout.put, held, _pieces(spec, form, held.adapter[0].shape[-1] if held.adapter else 0)
+    )
 
 
 def abstract_params(
@@ -50,16 +77,25 @@ def abstract_params(
 ) -> Params:
     """Return the shapes, dtypes and shardings of what `put` gives.
 
-    `ranks` are of adapters on int8 weights.
+    `ranks` are those of the adapters on quantized weights.
     """
 
     def abstract(path: str, spec: Param) -> Any:
-        if is_quantized(spec, dtype):
-            pieces = _pieces(spec, (ranks or {}).get(path, 0))
-            return layout.abstract(pieces).replace(values=layout.abstract(spec, dtype))
-        return layout.abstract(spec, np.float32 if dtype == np.int8 else dtype)
+        if (form := quantized_as(spec, dtype)) is None:
+            return layout.abstract(spec, _plain_dtype(dtype))
+        pieces = _pieces(spec, form, (ranks or {}).get(path, 0))
+        if form is FourBits:
+            return layout.abstract(pieces).replace(codes=layout.abstract(pieces.codes, np.uint8))
+        return layout.abstract(pieces).replace(values=layout.abstract(spec, np.int8))
 
     return unflatten({path: abstract(path, spec) for path, spec in flatten(specs).items()})
+
+
+def bytes_each(spec: Param, dtype: Any) -> float:
+    """Return the bytes that one of an array's values takes, with its share of the scales."""
+    if (form := quantized_as(spec, dtype)) is None:
+        return float(jnp.dtype(_plain_dtype(dtype)).itemsize)
+    return 1 / 2 + 4 / BLOCK if form is FourBits else 1.0
 
 
 def as_dicts(params: Params) -> Params:
@@ -72,6 +108,6 @@ def as_dicts(params: Params) -> Params:
 
 def from_dicts(stored: Params, like: Params) -> Params:
     def restore(leaf: Any, x: Any) -> Any:
-        return Quantized(**x) if isinstance(leaf, Quantized) else x
+        return type(leaf)(**x) if isinstance(leaf, Quantized) else x
 
     return jax.tree.map(restore, like, stored, is_leaf=lambda leaf: isinstance(leaf, Quantized))

@@ -57,7 +57,7 @@ def check_training(recipe: Recipe, task: Task, datasets: Sequence[Dataset]) -> N
     if not recipe.init and (lora.rank or needs_start):
         what = f"The task {name}" if needs_start else "lora.rank"
         raise UserError(f"{what} adapts a trained model, so it needs {argument('init')}.")
-    if lora.dtype == "int8" and not lora.rank:
+    if lora.dtype not in ("auto", "float32") and not lora.rank:
         raise UserError("lora.dtype is for the frozen base of LoRA, so it needs lora.rank.")
     if train.loss and "loss" not in loss_keys_of(task):
         raise UserError(f"A loss of your own takes logits and target tokens, and {name} has its own loss.")

@@ -11,6 +11,7 @@ from flaxformer_lite.inference.loading import open_model
 from flaxformer_lite.inference.stored import StoredModel
 from flaxformer_lite.layers.parameters import as_own
 from flaxformer_lite.model.parts import Parts
+from flaxformer_lite.model.precision import held_dtype
 from flaxformer_lite.model.presets import preset
 from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.model.storing import check_parts
@@ -26,7 +27,7 @@ from flaxformer_lite.tasks.choosing import Choice
 from flaxformer_lite.tasks.combined import configured
 from flaxformer_lite.tasks.distillation import TEACHER
 from flaxformer_lite.tasks.facts import Architecture, Settings
-from flaxformer_lite.tasks.task import START, Task
+from flaxformer_lite.tasks.task import START, Task, overrides
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from flaxformer_lite.training.costs import Frozen, Workload
 from flaxformer_lite.training.network import TASK
@@ -73,6 +74,9 @@ def resolve(request: Request, run: RunDirectory | None = None, *, read_data: boo
     recipe = make_recipe(
         override(defaults, given) | names | {"task": given["task"] if request.task else task.name}
     )
+    if recipe.lora.dtype == "auto":
+        held = held_dtype(recipe.model) if recipe.lora.rank else "float32"
+        recipe = recipe.model_copy(update={"lora": recipe.lora.model_copy(update={"dtype": held})})
     task = configured(task, recipe.train.task_settings)
     if run:
         checks.check_training(recipe, task, data.training)
@@ -111,6 +115,8 @@ def workload_of(
         muon=recipe.optimizer.kind == "muon" and not recipe.optimizer.function,
         loss_chunk=recipe.train.loss_chunk,
         passes=task.passes * (2 if recipe.train.consistency else 1),
+        has_adapters=bool(tuning.rank),
+        has_usual_loss=not (overrides(task, "loss") or recipe.train.loss or config.logit_cap),
     )
 
 

@@ -52,6 +52,7 @@ def resumed_settings(
             f"{argument('out')}."
         )
     before, given = make_recipe(stored.settings).settings() | {"train.callback": None}, request.settings
+    given = {key: x for key, x in given.items() if (key, x) != ("lora.dtype", "auto")}
     for key in given.keys() & {"init", "teacher"}:
         is_checked_later = key == TEACHER and given[key] and f"frozen.{TEACHER}" in stored.start.fingerprints
         if not is_checked_later and not _same_model(Path(given[key] or ""), Path(before[key] or "")):

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 
-import numpy as np
+import jax.numpy as jnp
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference.loading import IN_MEMORY, open_model
 from flaxformer_lite.inference.stored import StoredModel
 from flaxformer_lite.model.config import ModelConfig
-from flaxformer_lite.model.storing import check_parts
+from flaxformer_lite.model.precision import held_dtype
+from flaxformer_lite.model.storing import check_parts, is_quantizing
 from flaxformer_lite.recipes.request import Request
 from flaxformer_lite.tasks.facts import Settings
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
@@ -23,10 +24,10 @@ def open_teacher(request: Request, asked: Settings) -> StoredModel | None:
     teacher = open_model(request.teacher or name)
     if not teacher.config.layers or teacher.config.mel_bins:
         raise UserError(f"The teacher {name} does not write text from text, so it has nothing to teach here.")
-    dtype = np.dtype(asked.get("train.teacher_dtype") or teacher.dtype)
-    check_parts(dtype, teacher.parts)
     # How it was computed while it trained belongs to the machine it trained on.
     config = dataclasses.replace(teacher.config, kernel="auto", dtype=asked.get("model.dtype", "auto"))
+    usual = teacher.dtype if is_quantizing(teacher.dtype) else held_dtype(config)
+    check_parts(dtype := jnp.dtype(asked.get("train.teacher_dtype") or usual), teacher.parts)
     read_tokenizer = functools.cache(teacher.read_tokenizer)
     return dataclasses.replace(teacher, config=config, dtype=dtype, read_tokenizer=read_tokenizer)
 

@@ -10,10 +10,11 @@ import jax
 
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError, argument, check_whole, is_out_of_memory
-from flaxformer_lite.hardware.compilers import described_target
+from flaxformer_lite.hardware.compilers import described_target, rates_of
 from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.hardware.process import Parallel
 from flaxformer_lite.hardware.target import current_target, targeting
+from flaxformer_lite.hardware.traffic import traffic_of
 from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.model.precision import compute_dtype
@@ -28,7 +29,7 @@ from flaxformer_lite.recipes.spec import RunSpec
 from flaxformer_lite.runs.plan import Plan, plan_draft
 from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.tasks import TASKS
-from flaxformer_lite.training.costs import cache_bytes, check_tensor, training_kernel
+from flaxformer_lite.training.costs import Workload, cache_bytes, check_tensor, training_kernel
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +59,15 @@ def describe(
             resolve(request, read_data=is_here), max(1, devices // parallel.tensor), tokenize=False
         )
         check_tensor(parallel.tensor, spec.recipe.model, devices, "parallel.tensor")
+        if devices == len(current_target().devices) == 1 and not current_target().is_cpu:
+            plan = Plan(spec)  # An accelerator with room holds all the logits, and one without recomputes.
+            return _counts(spec, plan.workload, plan.strategy.layout, 1, plan.microbatches)
         layout = Layout.over(
             devices, tensor=parallel.tensor, fsdp=parallel.strategy not in ("single", "pmap")
         )
-        return _counts(spec, layout, devices, layout.row_shards * (spec.recipe.train.microbatches or 1))
+        return _counts(
+            spec, spec.workload, layout, devices, layout.row_shards * (spec.recipe.train.microbatches or 1)
+        )
 
     with targeting(target := described_target(on)):
         if devices not in (1, len(target.devices)):
@@ -71,7 +77,11 @@ def describe(
         plan = plan_draft(resolve(request, read_data=is_here))
         strategy = plan.strategy
         counts = _counts(
-            plan.spec, strategy.layout, len(strategy.devices), strategy.row_shards * plan.microbatches
+            plan.spec,
+            plan.workload,
+            strategy.layout,
+            len(strategy.devices),
+            strategy.row_shards * plan.microbatches,
         )
         return counts | {"compiled": _compiled(plan, on)}
 
@@ -104,8 +114,8 @@ def _request(name: str, overrides: Overrides | None, parts: Parts | None) -> Req
     return dataclasses.replace(request, settings=override(own, request.settings))
 
 
-def _counts(spec: RunSpec, layout: Layout, devices: int, pieces: int) -> dict[str, Any]:
-    recipe, workload, length = spec.recipe, spec.workload, spec.train_rows.length
+def _counts(spec: RunSpec, workload: Workload, layout: Layout, devices: int, pieces: int) -> dict[str, Any]:
+    recipe, length = spec.recipe, spec.train_rows.length
     config, rows = recipe.model, -(-(recipe.train.batch_size or 1) // pieces)
     memory = workload.memory(layout, rows=rows, length=length, packed=spec.train_rows.packed)
     family, changes = nearest_family(config)
@@ -129,7 +139,11 @@ def _compiled(plan: Plan, on: str) -> dict[str, Any]:
         f"Compiling the training step for {len(plan.strategy.devices)} × {target.kind}. "
         "This can take minutes."
     )
-    needed, fits = compiled_bytes(plan.lower())
+    needed, fits = compiled_bytes(lowered := plan.lower())
+    speed = {}
+    if rates := rates_of(target):
+        moved, seconds = traffic_of(lowered.compile().as_text(), rates)
+        speed = dict(bytes_moved=moved, most_tokens_per_second=round(plan.batch_size * rows.length / seconds))
     return {
         "device": on,
         "kernel": "own"
@@ -138,10 +152,11 @@ def _compiled(plan: Plan, on: str) -> dict[str, Any]:
         "dtype": compute_dtype(config).name,
         "strategy": plan.strategy.name,
         "microbatches": plan.microbatches,
+        "remat": config.remat,
         "bytes_per_device": needed,
         "bytes_available": target.memory,
         "fits": fits,
-    }
+    } | speed
 
 
 def compiled_bytes(lowered: Any) -> tuple[int, bool]:

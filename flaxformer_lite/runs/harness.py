@@ -90,11 +90,10 @@ class _Methods:
         for room, chosen in group_by_length(rows, lambda n: bucket(n - 1, self.max_length, least=32) + 1):
             for batch in equal_batches(chosen, TOKENS_AT_ONCE // (room - 1), chosen[0]):
                 ids, _real = pad_rows([rows[index] for index in batch], room)
-                scored = jax.device_get(_scored(decoder_of(self.ours), ids))
+                scored = jax.device_get(decoder_of(self.ours).finite(_scored, ids))
                 for index, missed, nats in zip(batch, *scored, strict=True):
                     answer = slice(len(rows[index]) - 1 - len(requests[index][2]), len(rows[index]) - 1)
                     found[index] = -math.fsum(nats[answer]), not missed[answer].any()
-        decoder_of(self.ours).check_finite([score for score, _ in found.values()])
         return [found[index] for index in range(len(rows))]
 
     def loglikelihood_rolling(self, requests: list[Any], **_: Any) -> list[float]:

@@ -186,7 +186,10 @@ class _Loop:
         trainer = Trainer(self.plan, newest, run.store.fetched(base), self.progress.loss_scale)
         trainer.check_rows_are_apart(self.progress.rows)
         if spec.workload.keeps_base and not spec.stored:
-            saver.save(base, {"params": as_dicts(strategy.gather(trainer.base))}, {})
+            # No step overwrites the base, so it need not be copied to the host first.
+            arrays = (strategy.one_copy if jax.process_count() == 1 else strategy.gather)(trainer.base)
+            with checkpoints.Saver(run, frozen=True) as once:
+                once.save(base, {"params": as_dicts(arrays)}, {})
         if spec.recipe.init and not self.newest:
             self._validate(trainer)  # What fine-tuning has to beat.
         if self.newest and self._owes_validation:

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 
 from flaxformer_lite.data.batches import Rows
 from flaxformer_lite.errors import UserError, is_out_of_memory
@@ -12,13 +13,15 @@ from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.hardware.process import Parallel
 from flaxformer_lite.hardware.strategies import Pmap, Sharded, Single, Strategy
 from flaxformer_lite.hardware.target import current_target
+from flaxformer_lite.model.precision import held_dtype
 from flaxformer_lite.model.specs import count_parameters
 from flaxformer_lite.training.costs import Workload, check_tensor, readable_bytes
 
 MEMORY_ADVICE = (
-    "Raise train.microbatches, set model.remat=true, lower train.batch_size, train.loss_chunk or "
-    "model.context, set parallel.strategy=fsdp on more devices, or choose a smaller model."
+    "Lower train.sequence_length or model.context, leave train.microbatches and model.remat unset, set "
+    "parallel.strategy=fsdp on more devices, or choose a smaller model."
 )
+STATE_ADVICE = "Tune with lora.rank, set parallel.strategy=fsdp on more devices, or choose a smaller model."
 CPU_PMAP_PARAMETERS = 30_000_000
 """Above this, updating a copy of the weights on each core costs more than splitting the rows saves."""
 CPU_SCRATCH = 2**28
@@ -75,6 +78,15 @@ def choose_microbatches(
     return count
 
 
+def needs_remat(
+    workload: Workload, strategy: Strategy, rows: Rows, batch_size: int, microbatches: int | None
+) -> bool:
+    """Say whether the activations are too large even in the smallest microbatches, which cost less time."""
+    return estimated_bytes(workload, strategy, rows, batch_size, microbatches or batch_size) > _budget(
+        strategy
+    )
+
+
 def choose_loss_chunk(
     workload: Workload, strategy: Strategy, rows: Rows, batch_size: int, microbatches: int
 ) -> Workload:
@@ -90,15 +102,22 @@ def _budget(strategy: Strategy) -> float:
     return 0.8 * current_target().memory_each(len(strategy.devices))
 
 
-def check_fits(workload: Workload, strategy: Strategy, needed: int) -> None:
-    if needed > 1.2 * (
-        limit := current_target().memory_each(len(strategy.devices))
-    ):  # Estimates may be that high.
-        raise UserError(
-            f"Training {count_parameters(workload.specs):,} parameters needs about "
-            f"{readable_bytes(needed)} of "
-            f"memory on each device, and each has {readable_bytes(limit)}. {MEMORY_ADVICE}"
-        )
+def check_fits(workload: Workload, strategy: Strategy, length: int, estimate: int = 0) -> None:
+    """Refuse a run whose state exceeds a device, or whose `estimate`, which may be a fifth too high, does."""
+    limit, state = current_target().memory_each(len(strategy.devices)), workload.state_bytes(strategy.layout)
+    if state <= limit and estimate <= 1.2 * limit:
+        return
+    advice = MEMORY_ADVICE if state <= limit else STATE_ADVICE
+    for dtype in ("int4", "int8", held_dtype(workload.config)) if workload.has_adapters else ():
+        smaller = dataclasses.replace(workload, base_dtype=jnp.dtype(dtype)).recomputing()
+        is_smaller = smaller.state_bytes(strategy.layout) < state
+        if is_smaller and smaller.memory(strategy.layout, rows=1, length=length).total <= _budget(strategy):
+            advice = f"It would fit with lora.dtype={dtype}."
+    raise UserError(
+        f"Training {count_parameters(workload.specs):,} parameters needs about "
+        f"{readable_bytes(max(state, estimate))} of memory on each device, and each has "
+        f"{readable_bytes(limit)}. {advice}"
+    )
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from flaxformer_lite.runs.placement import (
     choose_microbatches,
     choose_strategy,
     estimated_bytes,
+    needs_remat,
 )
 from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.tasks.facts import Step
@@ -30,24 +31,30 @@ from flaxformer_lite.tasks.scoring import task_batch
 from flaxformer_lite.tasks.task import overrides
 from flaxformer_lite.training.objective import Objective
 from flaxformer_lite.training.optimizers import make_optimizer, own_optimizer
-from flaxformer_lite.training.step import LOSS_SCALE, create_state, eval_step, train_step
+from flaxformer_lite.training.step import LOSS_SCALE, STEP, create_state, eval_step, train_step
 
 
 class Plan:
-    def __init__(self, spec: RunSpec) -> None:
+    def __init__(self, spec: RunSpec, *, microbatches: int | None = None, remat: bool = False) -> None:
+        """Microbatches and recomputing suit the machine, so those that are chosen here are not stored."""
         self.spec, recipe, workload = spec, spec.recipe, spec.workload
         assert recipe.train.steps and recipe.train.batch_size
         self.steps, self.batch_size = recipe.train.steps, recipe.train.batch_size
         self.strategy = strategy = choose_strategy(workload, recipe.parallel)
         rows = spec.train_rows
-        self.microbatches = choose_microbatches(
-            workload, strategy, rows, self.batch_size, recipe.train.microbatches
+        microbatches = microbatches or recipe.train.microbatches
+        if remat or (
+            self._may_recompute and needs_remat(workload, strategy, rows, self.batch_size, microbatches)
+        ):
+            workload = workload.recomputing()
+        self.microbatches = choose_microbatches(workload, strategy, rows, self.batch_size, microbatches)
+        self.workload = workload = choose_loss_chunk(
+            workload, strategy, rows, self.batch_size, self.microbatches
         )
-        workload = choose_loss_chunk(workload, strategy, rows, self.batch_size, self.microbatches)
         self.estimated_bytes = estimated_bytes(workload, strategy, rows, self.batch_size, self.microbatches)
         self.local_rows = strategy.local_rows(self.batch_size, self.microbatches)
         self.objective = Objective(
-            with_float16_if_faster(recipe.model),
+            with_float16_if_faster(workload.config),
             spec.request.parts,
             loss=spec.task.loss,
             encode=spec.task.encode if overrides(spec.task, "encode") else None,
@@ -62,12 +69,27 @@ class Plan:
             clip=recipe.optimizer.clip,
         )
 
+    @property
+    def _may_recompute(self) -> bool:
+        return self.spec.request.settings.get("model.remat") is not False
+
+    def leaner(self) -> "Plan | None":
+        """Return a plan with the same gradient that needs less memory, if there is one."""
+        remat = self.objective.config.remat
+        if self.local_rows.shape[2] > 1:
+            return Plan(self.spec, microbatches=2 * self.microbatches, remat=remat)
+        return (
+            Plan(self.spec, microbatches=self.microbatches, remat=True)
+            if self._may_recompute and not remat
+            else None
+        )
+
     @functools.cached_property
     def optimizer(self) -> optax.GradientTransformation:
         recipe, specs = self.spec.recipe, self.spec.workload.trained
         if (given := self.spec.request.functions.get("optimizer.function")) is not None:
             return own_optimizer(given, recipe.optimizer, self.steps)
-        dtype, axis_name = compute_dtype(recipe.model), self.strategy.axis_name
+        dtype, axis_name = compute_dtype(with_float16_if_faster(recipe.model)), self.strategy.axis_name
         return make_optimizer(recipe.optimizer, self.steps, specs, dtype=dtype, axis_name=axis_name)
 
     @functools.cached_property
@@ -111,28 +133,29 @@ class Plan:
     def lower(self) -> Any:
         """Lower the training step for the target's compiler."""
         strategy, batch = self.strategy, self.first_batch()
-        batch = with_loss_scale(batch, 1.0) if self.is_float16 else batch
+        batch = with_loss_scale(batch, 1.0, 0) if self.is_float16 else batch
         frozen = self.spec.workload.abstract_frozen(strategy.layout)
         return self.train_step.lower(
             *strategy.spread((self.abstract_state, frozen)), strategy.abstract_batch(batch)
         )
 
 
-def with_loss_scale(batch: Arrays, scale: float) -> Arrays:
-    return batch | {LOSS_SCALE: np.full(batch["rows"].shape, scale, np.float32)}
+def with_loss_scale(batch: Arrays, scale: float, step: int) -> Arrays:
+    shape = batch["rows"].shape
+    return batch | {LOSS_SCALE: np.full(shape, scale, np.float32), STEP: np.full(shape, step, np.int32)}
 
 
 def plan_draft(draft: Draft) -> Plan:
     """Choose the strategy, and complete the draft for it. A run's state must fit before it is tokenized."""
     strategy = choose_strategy(draft.workload, draft.recipe.parallel)
     if draft.run:
-        check_fits(draft.workload, strategy, draft.workload.state_bytes(strategy.layout))
+        check_fits(draft.workload, strategy, draft.recipe.train.sequence_length or draft.recipe.model.context)
     return Plan(complete(draft, strategy.row_shards))
 
 
 def plan_training(request: Request, run: RunDirectory) -> Plan:
     plan = plan_draft(resolve(request, run))
-    check_fits(plan.spec.workload, plan.strategy, plan.estimated_bytes)
+    check_fits(plan.workload, plan.strategy, plan.spec.train_rows.length, plan.estimated_bytes)
     if plan.spec.task.generates and plan.strategy.name != "pmap" and jax.process_count() > 1:
         raise UserError(
             "On several hosts, each writes its own replies, so it needs a whole copy of the model. "

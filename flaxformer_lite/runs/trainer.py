@@ -1,6 +1,7 @@
 """The arrays of a run on their devices: created or restored, stepped, validated, and handed to a saver."""
 
 import functools
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxformer_lite.data.batches import Arrays, Rows
-from flaxformer_lite.errors import UserError, suggestion
+from flaxformer_lite.errors import UserError, is_out_of_memory, suggestion
 from flaxformer_lite.inference.editing import edited
 from flaxformer_lite.inference.loading import open_model, read_base
 from flaxformer_lite.inference.model import Model
@@ -28,13 +29,17 @@ from flaxformer_lite.tasks.task import overrides
 from flaxformer_lite.training.network import TASK
 from flaxformer_lite.training.objective import FROZEN, Sums
 
+logger = logging.getLogger(__name__)
+
 
 class Trainer:
+    state: Any
+
     def __init__(
         self, plan: Plan, checkpoint: Path | None, base_folder: Path, loss_scale: float | None = None
     ) -> None:
         self.plan, self.spec, self.strategy = plan, plan.spec, plan.strategy
-        self.scaling = LossScaling(plan, loss_scale, self.read) if plan.is_float16 else None
+        self._checkpoint, self._loss_scale, self._has_stepped = checkpoint, loss_scale, False
         workload, base = self.spec.workload, dict[str, Any]()
         own: Params = {}
         if workload.keeps_base:
@@ -47,12 +52,22 @@ class Trainer:
             for name, model in self.spec.frozen.items()
             if model
         }
-        state = self._restored(checkpoint) if checkpoint else self._fresh(base, own)
-        self.state, self.base, others = self.strategy.spread((state, base, others))
+        self._learnt = own
+        self._begin(base)
+        self.base, others = self.strategy.spread((base, others))
         self.samples: list[tuple[str, str]] = []
         """What the task showed of the newest validation."""
         self.updates = int(checkpoint.name) if checkpoint else 0
         self.frozen = self.base | ({FROZEN: others} if others else {})
+
+    def _begin(self, base: Params) -> None:
+        state = self._restored(self._checkpoint) if self._checkpoint else self._fresh(base, self._learnt)
+        self.state = self.strategy.spread(state)
+        self.scaling = (
+            LossScaling(self.plan, self._loss_scale, self._update, self._numbers)
+            if self.plan.is_float16
+            else None
+        )
 
     def _fresh(self, base: Params, learnt: Params) -> Any:
         """`learnt` are the task parameters of the starting model. Those that fit this task go on training."""
@@ -69,7 +84,7 @@ class Trainer:
             frozen = flatten(base)  # What trains whole beside the adapters starts as the base has it.
             params = unflatten(
                 {
-                    path: jnp.copy(dequantize(frozen[path])) if path in frozen else x
+                    path: jnp.array(dequantize(frozen[path]), jnp.float32) if path in frozen else x
                     for path, x in flatten(params).items()
                 }
             )
@@ -114,17 +129,37 @@ class Trainer:
         return arrays.params, arrays.task_params
 
     def step(self, step: int, rows_seen: int) -> Sums:
-        """Start update number `step`, counted from 0. Reading the result waits for it."""
+        """Start update number `step`, counted from 0. Reading the result waits for it.
+
+        If the first runs out of memory, it is tried again in less.
+        """
+        while not self._has_stepped:
+            try:
+                self.read(sums := self.update(step, self.batch(step, rows_seen)))
+                self._has_stepped = True
+                return sums
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                # Other hosts would not know of it.
+                if not (
+                    is_out_of_memory(error) and jax.process_count() == 1 and (leaner := self.plan.leaner())
+                ):
+                    raise
+            self.plan, self.updates, self.state = leaner, step, None  # The failed step was given the state.
+            how = ", recomputing activations" if leaner.objective.config.remat else ""
+            logger.warning(
+                f"The device ran out of memory. Trying {leaner.microbatches:,} microbatch(es){how}."
+            )
+            self._begin(self.strategy.one_copy(self.base))
         return self.update(step, self.batch(step, rows_seen))
 
     def batch(self, step: int, rows_seen: int) -> Arrays:
         """Return a step's rows as the task has changed them, which may take sampling from the model."""
+        if self.scaling and overrides(self.spec.task, "batch"):
+            self.scaling.settle()
         return self._for_task(self.plan.batch(step, rows_seen), step, is_training=True)
 
     def update(self, step: int, batch: Arrays) -> Sums:
-        sums = (
-            self.scaling.update(step, self._update, batch) if self.scaling else self._update(self.plan, batch)
-        )
+        sums = self.scaling.update(step, batch) if self.scaling else self._update(self.plan, batch)
         self.updates = step + 1
         return sums
 
@@ -169,10 +204,7 @@ class Trainer:
         ).objective.config
 
     def check_rows_are_apart(self, rows_seen: int) -> None:
-        """Refuse a loss in which rows meet each other.
-
-        A loss that compares rows would otherwise depend, in silence, on how the batch is split.
-        """
+        """Refuse a loss that compares rows, which would depend on how the batch is split."""
         task, rows = self.spec.request.task, self.plan.local_rows
         if (
             task is None
@@ -192,6 +224,11 @@ class Trainer:
 
     def read(self, sums: Sums) -> dict[str, float]:
         """Fetch a step's sums as numbers. Each value of a vector gets a name of its own."""
+        if self.scaling:
+            self.scaling.settle(sums)
+        return self._numbers(sums)
+
+    def _numbers(self, sums: Sums) -> dict[str, float]:
         numbers: dict[str, float] = {}
         for name, array in self.strategy.gather(sums).items():
             values = np.asarray(array).tolist()

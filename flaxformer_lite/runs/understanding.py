@@ -46,6 +46,9 @@ def understood(plan: Plan) -> Json:
         batch_size=plan.batch_size,
         sequence_length=rows.length,
         strategy=plan.strategy.name,
+        microbatches=plan.microbatches,
+        remat=plan.objective.config.remat,
+        base_dtype=recipe.lora.dtype if recipe.lora.rank else None,
         devices=f"{len(plan.strategy.devices)} × {current_target().kind}",
     )
 
@@ -130,7 +133,12 @@ def in_words(found: Json) -> list[str]:
         f"{found['batch_size']} × {found['sequence_length']}; "
         f"strategy {found['strategy']} on {found['devices']}"
     )
-    return lines
+    saving = [f"{found['microbatches']:,} microbatches"] if found["microbatches"] > 1 else []
+    saving += ["activations are recomputed"] if found["remat"] else []
+    saving += (
+        [f"the base is in {found['base_dtype']}"] if found["base_dtype"] not in (None, "float32") else []
+    )
+    return lines + ([f"Memory: {'; '.join(saving)}"] if saving else [])
 
 
 def _files(split: Json) -> str:

@@ -147,7 +147,8 @@ def _is_kept(folder: Path) -> bool:
 class Saver:
     """Saves in the background, one checkpoint at a time. Leaving the context waits for the last."""
 
-    def __init__(self, run: RunDirectory) -> None:
+    def __init__(self, run: RunDirectory, *, frozen: bool = False) -> None:
+        """`frozen` promises that nothing will overwrite the arrays that it is given."""
         self.run = run
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         # Each host has its own copy of a bucket, so there the first writes everything.
@@ -155,7 +156,7 @@ class Saver:
         self._writes = not (self._alone and jax.process_index())
         # Orbax is imported while the step compiles.
         self._writer = self._thread.submit(
-            lambda: SnapshotWriter(alone=self._alone) if self._writes else None
+            lambda: SnapshotWriter(alone=self._alone, frozen=frozen) if self._writes else None
         )
         self._saving: concurrent.futures.Future | None = None
 

@@ -34,15 +34,25 @@ class DamagedError(Exception):
 class SnapshotWriter:
     """`begin` returns once the arrays are copied. `finish` may run in another thread."""
 
-    def __init__(self, *, alone: bool = False) -> None:
-        """`alone`, the first of several hosts writes whole arrays by itself."""
+    def __init__(self, *, alone: bool = False, frozen: bool = False) -> None:
+        """`alone`, the first of several hosts writes whole arrays by itself.
+
+        Arrays that are `frozen` need no copy, so they pass through the host a gigabyte at a time.
+        """
         import orbax.checkpoint as ocp  # Slow to import, and not needed to read a Hugging Face model.
         from orbax.checkpoint._src.path.atomicity import CommitFileTemporaryPath
 
         # One file for each array: the default, a merged store, cannot be written under a name like `run[1]`.
         self._alone, hosts = alone, _hosts(alone)
+        lean = dict(
+            save_device_host_concurrent_gb=1,
+            is_prioritized_key_fn=lambda _: False,
+            enable_pinned_host_transfer=True,
+        )
         self._checkpointer = ocp.AsyncCheckpointer(
-            ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False, **hosts),
+            ocp.PyTreeCheckpointHandler(
+                use_ocdbt=False, use_compression=False, **hosts, **lean if frozen else {}
+            ),
             temporary_path_class=CommitFileTemporaryPath,
             **hosts,
         )
@@ -213,7 +223,12 @@ def _reading(folder: Path, wanted: dict[str, Any]) -> Iterator[Callable[[dict[st
         request = ocp.args.PyTreeRestore(part, restore_args=jax.tree.map(how, part), partial_restore=True)
         return checkpointer.restore(folder / "arrays", args=request)
 
-    with _quiet_orbax(), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+    # The host holds little more than the largest array at once.
+    gigabytes = 1 + 4 * max(leaf.size for leaf in jax.tree.leaves(wanted)) // 10**9
+    with (
+        _quiet_orbax(),
+        ocp.Checkpointer(ocp.PyTreeCheckpointHandler(restore_concurrent_gb=gigabytes)) as checkpointer,
+    ):
         stored = checkpointer.metadata(folder / "arrays").item_metadata.tree
         check_shapes(_by_path(stored["params"]), _by_path(wanted["params"]), str(folder))
         if "optimizer" in wanted and shapes(stored.get("optimizer")) != shapes(wanted["optimizer"]):

@@ -167,7 +167,7 @@ class Classification(Task):
         labels, each = model.config.labels, []
         for batch in batches_for_scoring(examples.rows):
             counted = batch["weights"] > 0
-            logits = np.asarray(_compiled_logits(decoder_of(model), batch), np.float32)
+            logits = np.asarray(decoder_of(model).finite(_compiled_logits, batch), np.float32)
             each.append((batch["scores" if len(labels) == 1 else "labels"][counted], logits[counted]))
         true, logits = map(np.concatenate, zip(*each, strict=True))
         if len(labels) == 1:

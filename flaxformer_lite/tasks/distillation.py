@@ -35,7 +35,7 @@ class _Taught(Task):
     """A task with a teacher. Both models' logits are made a few positions at a time."""
 
     temperature: Temperature = 1.0
-    teacher_dtype: Literal["float32", "int8"] | None = None
+    teacher_dtype: Literal["float32", "bfloat16", "float16", "int8", "int4"] | None = None
     vocabulary: int | None = dataclasses.field(default=None, metadata=NO_SETTING)
     """The tokenizer's size. Either model may have rows of padding beyond it."""
 

@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.layers.cache import LayerCache
 from flaxformer_lite.layers.kernels.choice import choose_kernel
+from flaxformer_lite.layers.kernels.half import is_half
 from flaxformer_lite.layers.masks import Mask
 from flaxformer_lite.layers.parameters import Params, Specs, flatten, role_of
 from flaxformer_lite.model.config import ModelConfig
@@ -20,9 +22,9 @@ from flaxformer_lite.model.mixers import decoder_mixers, mixer_at
 from flaxformer_lite.model.mixers.mixer import TokenMixer
 from flaxformer_lite.model.mixers.recurrent import Recurrent
 from flaxformer_lite.model.parts import Parts
-from flaxformer_lite.model.precision import compute_dtype, matmul_precision
+from flaxformer_lite.model.precision import compute_dtype, matmul_precision, with_float16_if_faster
 from flaxformer_lite.model.specs import active_size, model_specs
-from flaxformer_lite.model.storing import abstract_params, is_quantized
+from flaxformer_lite.model.storing import abstract_params, bytes_each
 from flaxformer_lite.training.loss import default_chunk
 from flaxformer_lite.training.network import TASK
 from flaxformer_lite.training.objective import FROZEN
@@ -123,6 +125,12 @@ class Workload:
     loss_chunk: int | None = None
     passes: int = 1
     """How often a step runs the model on each row."""
+    has_adapters: bool = False
+    has_usual_loss: bool = False
+    """Whether its loss is the cross-entropy, which may store its largest arrays in half precision."""
+
+    def recomputing(self) -> "Workload":
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, remat=True))
 
     def flops_per_token(self, length: int) -> int:
         """Count the FLOPs for each position of a row.
@@ -158,7 +166,7 @@ class Workload:
     def memory(self, layout: Layout, *, rows: int, length: int, packed: bool = False) -> TrainingMemory:
         """Estimate one device's memory for `rows` in one microbatch."""
         frozen = sum(
-            (1 if is_quantized(spec, dtype) else 4) * layout.values_each(spec)
+            round(bytes_each(spec, dtype) * layout.values_each(spec))
             for specs, dtype in self._frozen_specs
             for spec in flatten(specs).values()
         )
@@ -166,7 +174,14 @@ class Workload:
         trained = sum(size for size, _ in each)
         moments = sum(size * (1 if self.muon and role == "matrix" else 2) for size, role in each)
         activations = rows and self._activation_bytes(rows * self.passes, length, packed, layout.tensor)
-        return TrainingMemory(trained + frozen, trained, moments, activations)
+        # The backward pass keeps half-precision copies of float32 weights.
+        wide = trained + (frozen if self.keeps_base and self.base_dtype == np.float32 else 0)
+        copies = wide // 2 if rows and is_half(self._dtype) and not self.config.remat else 0
+        return TrainingMemory(trained + frozen, trained, moments, activations + copies)
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return np.dtype(compute_dtype(with_float16_if_faster(self.config)))
 
     @functools.cached_property
     def _kept_bytes(self) -> Callable[[Recurrent, int], int]:
@@ -175,23 +190,28 @@ class Workload:
     def _activation_bytes(self, rows: int, length: int, packed: bool, tensor: int) -> int:
         """Return what the backward pass keeps from the forward pass, and the scratch space of one layer."""
         config = self.config
-        size, width = np.dtype(compute_dtype(config)).itemsize, config.width
+        size, width = self._dtype.itemsize, config.width
         kernel = "plain" if self.own_attention else training_kernel(config, length, packed=packed)
         channels = (config.heads + config.key_heads) * config.head_size
         heads = (3 if config.qk_norm else 2) * size * channels
-        heads += 4 * config.heads * length if kernel == "plain" else 0
+        heads += (2 if is_half(self._dtype) else 4) * config.heads * length if kernel == "plain" else 0
         hidden = (3 if config.gated else 2) * size * config.hidden_width // tensor
         if config.experts:
             hidden = config.experts_per_token * (hidden * tensor + 2 * size * width)
-        attention, network = (4 + 2 * size) * width + heads // tensor, (4 + 2 * size) * width + hidden
+        is_rounded = self.has_usual_loss and is_half(self._dtype)
+        stream = (2 if is_rounded and self._dtype == jnp.bfloat16 else 4) * width
+        attention, network = (stream + 2 * size * width + more for more in (heads // tensor, hidden))
         mixers = [
             self._kept_bytes(mixer, length) // length if isinstance(mixer, Recurrent) else attention
             for _, mixer in _mixers(config, self.parts)
         ]
         layers, largest = len(mixers), max(mixers)
         kept = sum(mixers) + _cross_attentions(config) * attention + layers * network
-        kept = 4 * width * layers + largest + network if config.remat else kept
-        logits = 8 * config.vocab_size * min(length, self.loss_chunk or default_chunk(config, rows)) // tensor
+        kept = stream * layers + largest + network if config.remat else kept
+        each = 3 if is_rounded and rows * length >= width else 8
+        logits = (
+            each * config.vocab_size * min(length, self.loss_chunk or default_chunk(config, rows)) // tensor
+        )
         return rows * (length * (kept + largest + network) + logits * (config.layers > 0))
 
 

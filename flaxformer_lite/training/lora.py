@@ -28,8 +28,8 @@ class Lora(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
 
     rank: Annotated[int, Field(ge=0, le=2**16)] = 0
     alpha: Annotated[float, Field(gt=0)] = 16.0
-    dtype: Literal["float32", "int8"] = "float32"
-    """The frozen base is held in this dtype."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"] = "auto"
+    """The frozen base is held in this dtype. A run stores what `auto` came to."""
     targets: Annotated[
         tuple[str, ...],
         pydantic.BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
@@ -41,7 +41,7 @@ class Lora(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
 
     @property
     def base_dtype(self) -> np.dtype:
-        return np.dtype(self.dtype if self.rank else "float32")
+        return jnp.dtype(self.dtype if self.rank and self.dtype != "auto" else "float32")
 
     def trained(self, specs: Specs) -> Specs:
         """Declare the parameters that the optimizer updates.

@@ -9,6 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import constrain, rows_per_device
+from flaxformer_lite.layers.dense import in_float32
+from flaxformer_lite.layers.kernels.half import half_cross_entropy
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.heads import to_logits
@@ -107,7 +109,9 @@ def cross_entropy(
     logits: Float[Array, "*batch vocab"], targets: Int[Array, "*batch"], smoothing: float
 ) -> tuple[Float[Array, "*batch"], Float[Array, "*batch"]]:
     """-Σ q log softmax(logits), for q = (1 - smoothing) · one-hot + smoothing / vocab, and for one-hot."""
-    log_total = jax.nn.logsumexp(logits, axis=-1)
+    if logits.dtype.itemsize == 2 and not smoothing:
+        return (nats := half_cross_entropy(logits, targets)), nats
+    log_total = jax.nn.logsumexp(logits := in_float32(logits), axis=-1)
     # A comparison, not a gather: its gradient fuses, where a gather's is a scatter into a matrix of zeros.
     is_target = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) == targets[..., None]
     plain = log_total - jnp.where(is_target, logits, 0).sum(axis=-1)
@@ -120,5 +124,6 @@ def disagreement(
     first: Float[Array, "*batch vocab"], second: Float[Array, "*batch vocab"]
 ) -> Float[Array, "*batch"]:
     """(KL(p‖q) + KL(q‖p)) / 2 = Σ (p - q)(log p - log q) / 2, for the softmaxes p and q of two logits."""
+    first, second = in_float32(first), in_float32(second)
     p, q = (jnp.exp(logits - jax.nn.logsumexp(logits, axis=-1, keepdims=True)) for logits in (first, second))
     return ((p - q) * (first - second)).sum(axis=-1) / 2  # Σ (p - q) = 0, so the normalizers drop out.

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Key
 
 from flaxformer_lite.errors import UserError, suggestion
 from flaxformer_lite.hardware.layout import rows_per_device
+from flaxformer_lite.layers.kernels.half import half_storage
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.heads import to_logits
@@ -92,17 +93,14 @@ class Network:
 
 def next_token_loss(model: Network, batch: Batch) -> tuple[PerTarget, dict[str, PerTarget]]:
     """Return the loss to descend, and what to log. The logged loss is always the plain cross-entropy."""
-    settings, passes = model.settings, [model.states(batch)]
-    if settings.consistency and model.dropout_keys is not None:
-        passes.append(dataclasses.replace(model, reports=[]).states(batch, draw=1))
-    descended, plain = losses_from_states(
-        model.params,
-        model.config,
-        passes,
-        batch["targets"],
-        label_smoothing=settings.label_smoothing,
-        consistency=settings.consistency,
-        loss=settings.token_loss,
-        chunk=settings.chunk,
-    )
+    settings, is_training = model.settings, model.dropout_keys is not None
+    # A loss of the user's may read more from the logits than their softmax.
+    with half_storage(is_training and not settings.token_loss):
+        passes = [model.states(batch)]
+        if settings.consistency and is_training:
+            passes.append(dataclasses.replace(model, reports=[]).states(batch, draw=1))
+        descended, plain = losses_from_states(
+            model.params, model.config, passes, batch["targets"], label_smoothing=settings.label_smoothing,
+            consistency=settings.consistency, loss=settings.token_loss, chunk=settings.chunk,
+        )  # fmt: skip
     return descended, {"loss": plain} | ({"own_loss": descended} if settings.token_loss else {})

@@ -19,6 +19,8 @@ from flaxformer_lite.training.whole_batch import whole_batch_sums
 
 LOSS_SCALE = "loss_scale"
 """This key of a batch holds the loss scale, which keeps float16 gradients from underflowing."""
+STEP = "for_step"
+"""With a loss scale, this key says which update the batch is for. At any other, it changes nothing."""
 
 
 def create_state(params: Params, optimizer: optax.GradientTransformation) -> TrainState:
@@ -28,15 +30,14 @@ def create_state(params: Params, optimizer: optax.GradientTransformation) -> Tra
 def gradients(
     objective: Objective, params: Params, base: Params, batch: Batch, step: Any, axis_name: str | None = None
 ) -> tuple[Params, Sums]:
-    """Return the gradient of the mean loss, and the sums to log, among them the `count` of what was summed
-    over.
+    """Return the gradient of the mean loss, and the sums to log, with the `count` of what was summed.
 
     `batch` has a leading axis of microbatches. Sums are divided once, by the global count, so every way
     of splitting a batch gives the same gradient.
     """
     key = jax.random.fold_in(jax.random.key(objective.seed), step)
     scale = batch[LOSS_SCALE].max() if LOSS_SCALE in batch else None
-    batch = {name: array for name, array in batch.items() if name != LOSS_SCALE}
+    batch = {name: array for name, array in batch.items() if name not in (LOSS_SCALE, STEP)}
 
     def scaled(loss: Array, sums: Sums) -> tuple[Array, Sums]:
         return loss if scale is None else loss * scale, sums
@@ -90,10 +91,11 @@ def train_step(
         updates, opt_state = optimizer.update(grads, state.opt_state, state.params, value=loss)
     updated = state.replace(params=optax.apply_updates(state.params, updates), opt_state=opt_state)
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+    if STEP in batch:
+        finite &= batch[STEP].max() == state.step
     updated = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, state)
-    return updated.replace(step=state.step + (finite if LOSS_SCALE in batch else 1)), sums | {
-        "grad_norm": norm
-    }
+    step = state.step + (finite if STEP in batch else 1)
+    return updated.replace(step=step), sums | {"grad_norm": norm}
 
 
 def eval_step(

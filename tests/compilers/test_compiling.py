@@ -15,9 +15,10 @@ import flaxformer_lite as fl
 from flaxformer_lite.decoding import beam, generate
 from flaxformer_lite.decoding.decoder import Decoder, pad_rows
 from flaxformer_lite.decoding.sampling import make_sampler
-from flaxformer_lite.hardware.compilers import described_target
+from flaxformer_lite.hardware.compilers import described_target, rates_of
 from flaxformer_lite.hardware.layout import mesh_of
 from flaxformer_lite.hardware.target import targeting
+from flaxformer_lite.hardware.traffic import traffic_of
 from flaxformer_lite.inference.loading import inference_layout
 from flaxformer_lite.model.specs import count_parameters, model_specs
 from flaxformer_lite.model.storing import abstract_params
@@ -205,3 +206,45 @@ def test_the_command_compiles_for_a_card_on_a_machine_without_one():
     usual = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     done = cli("describe", "gpt2", "--on", "h100", *shape, env=usual)
     assert "for h100: it fits" in done.stdout and "Traceback" not in done.stderr, done.stderr
+
+
+@gpu
+@pytest.mark.parametrize(("card", "megabytes", "milliseconds"), [("h100", 1200, 0.36), ("t4", 1460, 4.7)])
+def test_a_small_models_traffic_does_not_grow_and_its_memory_is_foreseen(card, megabytes, milliseconds):
+    shape = dict(layers=1, width=256, heads=4, vocab_size=8192, context=512)
+    found = fl.describe("gpt2", on=card, overrides={"model": shape, "train.batch_size": 8})
+    compiled = found["compiled"]
+    assert 0.8 * megabytes < compiled["bytes_moved"] / 1e6 < megabytes
+    assert 8 * 512e3 / compiled["most_tokens_per_second"] < milliseconds
+    assert 0.65 < found["memory"]["training"] / compiled["bytes_per_device"] < 1.5
+
+
+@gpu
+@pytest.mark.parametrize(("card", "dtype"), [("h100", "bfloat16"), ("t4", "float16")])
+def test_a_step_of_decoding_moves_little_more_than_the_weights_and_the_cache(card, dtype):
+    config = fl.preset("llama3-8b", layers=1, vocab_size=8192, dtype=dtype)
+    with targeting(target := described_target(card)):
+        decoder, one = decoder_on(config, dtype=dtype), np.ones(8, np.int32)
+        cache = jax.eval_shape(lambda decoder: decoder.start(8, 256, None), decoder)
+        rows = generate.Rows(one, one, np.zeros((8, 0), bool), one, one, one.astype(np.uint32))
+        step = generate._write.lower(decoder, cache, rows, make_sampler(0.8, None, 0.9, 1.0), 1, 0, True)
+        moved = traffic_of(step.compile().as_text(), rates_of(target)).bytes
+    held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((decoder.params, cache)))
+    assert 0.8 * held < moved < 1.15 * held
+
+
+@gpu
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"lora.dtype": "int4", "train.sequence_length": 512},
+        {"model": dict(width=3072, layers=28, heads=24, ff_width=8192, tie_output=True, context=2048)},
+    ],
+    ids=["8B", "3B"],
+)
+def test_lora_on_a_llama_fits_a_t4(changes):
+    tuning = {"lora.rank": 16, "optimizer.kind": "adamw", "train.batch_size": 1}
+    compiled = fl.describe("llama3-8b", on="t4", overrides=tuning | changes)["compiled"]
+    print(compiled)
+    assert compiled["fits"]

@@ -2,13 +2,27 @@
 
 import dataclasses
 import json
+import math
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import flaxformer_lite as fl
 from flaxformer_lite.runs import loss_scaling
-from tests.helpers import TINY, assert_identical, metrics, pretending
+from flaxformer_lite.tokenizing.plain import ByteTokenizer
+from flaxformer_lite.training.step import LOSS_SCALE, STEP
+from tests.helpers import (
+    FAMILY_SHAPES,
+    TINY,
+    assert_close,
+    assert_identical,
+    ids,
+    metrics,
+    pretending,
+    random_params,
+)
 
 
 def scale_of(run, step):
@@ -59,3 +73,42 @@ def test_a_run_that_overflows_goes_on_in_float32_and_skips_nothing(huge, text, t
     )
     assert caplog.text.count("goes on in float32") == 1 and scale_of(tmp_path / "float16", 3) == 0
     assert_identical(half.params, wide.params)
+
+
+@pytest.mark.parametrize("family", ["t5", "qwen3.5", "gemma3", "bert"])
+def test_a_call_that_overflows_is_done_again_in_float32(family):
+    config = FAMILY_SHAPES[family]
+    params = random_params(config)
+    network = params["decoder" if config.layers else "encoder"]["blocks"]["0"]["feed_forward"]
+    for name in ("up", "down"):
+        network[name]["kernel"] *= 2000
+    params = jax.tree.map(lambda x: x.astype(jnp.float16).astype(jnp.float32), params)
+    half, wide = (
+        fl.Model(params, dataclasses.replace(config, dtype=x), ByteTokenizer())
+        for x in ("float16", "float32")
+    )
+    given = {"source": ids(1, 4)} if family == "t5" else {}
+    assert not jnp.isfinite(fl.forward(params, half.config, ids(1, 4), **given)).all()
+    if family == "bert":
+        return assert_close(half.embed(["abc"]), wide.embed(["abc"]))
+    sources, options = ["de"] if given else None, dict(max_tokens=6, seed=1)
+    assert_close(half.score(["abc"], sources=sources), wide.score(["abc"], sources=sources))
+    assert half.generate(["abc", "d"], **options) == wide.generate(["abc", "d"], **options)
+    assert not given or half.translate(["abc"], max_tokens=4) == wide.translate(["abc"], max_tokens=4)
+
+
+def test_a_step_is_checked_only_once_the_next_has_started():
+    events, done = [], []
+
+    def run(plan, batch):
+        step, scale = int(batch[STEP][0]), float(batch[LOSS_SCALE][0])
+        events.append(("run", step))
+        is_finite = step != 1 or scale <= 256
+        done.extend([step] if is_finite and step == len(done) else [])
+        return {"step": step, "loss": 1.0, "grad_norm": 1.0 if is_finite else math.inf}
+
+    scaling = loss_scaling.LossScaling(None, None, run, lambda x: events.append(("read", x["step"])) or x)
+    results = [scaling.update(step, {"rows": np.zeros(1)}) for step in range(4)]
+    scaling.settle()
+    assert events[:5] == [("run", 0), ("run", 1), ("read", 0), ("run", 2), ("read", 1)]
+    assert done == [0, 1, 2, 3] and scaling.scale == 256 and [x["grad_norm"] for x in results] == [1] * 4

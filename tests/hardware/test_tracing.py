@@ -58,7 +58,8 @@ def test_the_precision_suits_the_device_and_no_cpu_trick_is_traced(platform, cap
     with pretending(platform, capability):
         program = plan_for(shape(config) | {"parallel.strategy": "single"}).lower().as_text()
         assert compute_dtype(config) == dtype
-    assert ("bf16" in program) == (dtype == "bfloat16") and "optimization_barrier" not in program
+    assert ("bf16" in program) == (dtype == "bfloat16")
+    assert not re.search(r"optimization_barrier %\w+ :", program)  # The CPU's hold one array each.
 
 
 def test_the_memory_estimate_is_for_the_kernel_that_runs():

@@ -1,6 +1,5 @@
 """Nothing of a paragraph, or of a text longer than the context, is lost without a word."""
 
-import dataclasses
 import json
 
 import numpy as np
@@ -91,15 +90,3 @@ def test_a_run_notes_whether_its_sources_are_sentences(source, splits, tmp_path)
     data = [{"source": source.format(n), "target": "a"} for n in range(20)]
     request = make_request({"parallel.strategy": "single"}, files={"data": data}, init=model_with())
     assert reads_sentences(plan_training(request, RunDirectory(tmp_path / "a")).spec.tokenizer) is splits
-
-
-def test_an_input_that_overflows_float16_is_refused(monkeypatch):
-    monkeypatch.undo()
-    params = random_params(T5)
-    params["embedding"] = params["embedding"].at[ord("!")].set(np.inf)
-    params["output"] = np.asarray(random_params(T5)["embedding"])
-    model = fl.Model(params, dataclasses.replace(T5, dtype="float16", tie_output=False), ByteTokenizer())
-    assert len(model.generate(["a"], max_tokens=2)) == 1
-    for use in (model.generate, model.translate, lambda texts: model.score(["a"], sources=texts)):
-        with pytest.raises(fl.UserError, match="overflow float16"):
-            use(["!"])

@@ -16,6 +16,7 @@ from flaxformer_lite.layers.hooks import Tap, Transform, no_tap, unchanged
 from flaxformer_lite.layers.kernels.blockwise import blockwise_attention
 from flaxformer_lite.layers.kernels.cudnn import cudnn_attention, largest_head, needs_dense_mask
 from flaxformer_lite.layers.kernels.derivatives import in_precision
+from flaxformer_lite.layers.kernels.half import half_attention, is_half
 from flaxformer_lite.layers.masks import Mask
 
 LONG = 1024
@@ -44,11 +45,15 @@ def kernel_attention(
     needs["relative positions"] = bias is not None
     need = next((name for name, needed in needs.items() if needed), None)
     kernel = choose_kernel(kernel, queries, keys, mask or Mask(), need)
+    scale = queries.shape[-1] ** -0.5 if scale is None else scale
+    if kernel == "plain" and not need and is_half(queries.dtype):
+        allowed = None if mask is None else mask.dense(queries.shape[2], keys.shape[2])[:, None]
+        return half_attention(queries, keys, values, allowed, scale)
     if kernel == "plain":
         return dot_product_attention(
             queries, keys, values, mask=mask, bias=bias, scale=scale, dropout=dropout, tap=tap
         )
-    run = _bound(kernel, queries.shape[-1] ** -0.5 if scale is None else scale, _precision(queries))
+    run = _bound(kernel, scale, _precision(queries))
     rules = jax.tree.map(lambda rule: jnp.broadcast_to(rule, (len(keys), rule.shape[1])), mask or Mask())
     return on_shards(run, *((x, ("batch", "heads")) for x in (queries, keys, values)), (rules, ("batch",)))
 

@@ -11,6 +11,7 @@ Putting that into uₜ gives a triangular system for all of a chunk's writes, an
     O = c ⊙ Q S + (D ⊙ Q Kᵀ) U
 """
 
+import contextlib
 import functools
 
 import jax
@@ -32,8 +33,17 @@ def chunked_delta_rule(
     memory: Memory, queries: Keys, keys: Keys, values: Values, strength: Gates, log_decay: Gates
 ) -> tuple[Memory, Values]:
     """Compute `delta_rule` in chunks. The backward pass keeps one memory for each chunk, not each token."""
-    if (time := queries.shape[2]) == 1:
-        return delta_rule(memory, queries, keys, values, strength, log_decay)
+    rule = delta_rule if queries.shape[2] == 1 else _in_chunks
+    # A TPU would round the float32 memory to bfloat16 in every product.
+    is_tpu = current_target().platform == "tpu"
+    with jax.default_matmul_precision("highest") if is_tpu else contextlib.nullcontext():
+        return rule(memory, queries, keys, values, strength, log_decay)
+
+
+def _in_chunks(
+    memory: Memory, queries: Keys, keys: Keys, values: Values, strength: Gates, log_decay: Gates
+) -> tuple[Memory, Values]:
+    time = queries.shape[2]
     # Longer chunks cost more arithmetic for each token. An accelerator would rather have fewer steps.
     size = min(time, 32 if current_target().is_cpu else 64)
 

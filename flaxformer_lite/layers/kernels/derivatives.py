@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
+from flaxformer_lite.hardware.target import current_target
+
 
 def with_softmax_derivative(softmax: Callable[..., Array]) -> Callable[..., Array]:
     """dw = w ⊙ (ds - Σ w ⊙ ds). It needs only the weights, so training keeps one matrix per head."""
@@ -18,6 +20,13 @@ def with_softmax_derivative(softmax: Callable[..., Array]) -> Callable[..., Arra
         return weights, weights * (change - (weights * change).sum(axis=-1, keepdims=True))
 
     return function
+
+
+def keeping_only_products(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Recompute all but the matrix products in the backward pass. A GPU would otherwise store more arrays."""
+    if current_target().platform != "gpu":
+        return function
+    return jax.checkpoint(function, policy=jax.checkpoint_policies.dots_saveable)
 
 
 def in_precision(kernel: Callable[..., Array], precision: str | None) -> Callable[..., Array]:

@@ -8,16 +8,16 @@ from jaxtyping import Array, Float, Int
 
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.kernels.derivatives import in_precision
-from flaxformer_lite.layers.kernels.quantized import Quantized
+from flaxformer_lite.layers.kernels.quantized import Int8
 
 
 def grouped_matmul(
     x: Float[Array, "rows inputs"],
-    kernels: Float[Array, "groups inputs outputs"] | Quantized,
+    kernels: Float[Array, "groups inputs outputs"] | Int8,
     sizes: Int[Array, " groups"],
 ) -> Float[Array, "rows outputs"]:
     """Multiply the first `sizes[0]` rows by `kernels[0]`, the next `sizes[1]` by `kernels[1]`, and so on."""
-    if isinstance(kernels, Quantized):
+    if isinstance(kernels, Int8):
         return _quantized(x, kernels, sizes)
     kernels = kernels.astype(x.dtype)
     if current_target().platform == "tpu":
@@ -29,7 +29,7 @@ def _in_tiles(x: Array, kernels: Array, sizes: Array) -> Array:
     return in_precision(_tiled, jax.config.values["jax_default_matmul_precision"])(x, kernels, sizes)
 
 
-def _quantized(x: Array, kernels: Quantized, sizes: Array) -> Array:
+def _quantized(x: Array, kernels: Int8, sizes: Array) -> Array:
     """Multiply groups of rows by int8 matrices.
 
     The scales are applied to the activations, and each tile widens only its own matrix.

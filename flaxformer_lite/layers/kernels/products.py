@@ -49,6 +49,9 @@ def _rows_times(
         # One token's product is bound by memory, and XLA reads a large matrix faster in bands of rows.
         bands = kernel.astype(x.dtype).reshape(4, -1, kernel.shape[1])
         return jnp.einsum("bi,bio->bo", x.reshape(4, -1), bands).sum(axis=0, keepdims=True)
+    if 0 < current_target().capability < 8 and len(x) <= 256:
+        # XLA joins products that share an input, and on such a card it copies their matrices to do so.
+        x, kernel = barrier((x, kernel))
     return (_cpu_product if on_cpu else jnp.matmul)(x, kernel.astype(x.dtype))
 
 

@@ -1,4 +1,4 @@
-"""Matrices in a byte for each weight, and products with them."""
+"""Quantized matrices, their form in a byte for each weight, and products with them."""
 
 import functools
 import math
@@ -17,6 +17,37 @@ FEW_ROWS = 64
 
 
 class Quantized(struct.PyTreeNode):
+    """A matrix in a few bits for each weight. Beside it may lie LoRA's (A, B), which rounding would lose."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def widened(self) -> Float[Array, "*copies m n"]:
+        """Return the matrix in float32, without its adapter."""
+        raise NotImplementedError
+
+    def product(
+        self, x: Float[Array, "tokens inputs"], *, transposed: bool
+    ) -> Float[Array, "tokens outputs"]:
+        """Compute x W or x Wᵀ, without the adapter."""
+        raise NotImplementedError
+
+    def plus(self: Any, a: Float[Array, "*copies m rank"], b: Float[Array, "*copies rank n"]) -> "Quantized":
+        """Add the adapter A B, beside any adapter that the matrix has."""
+        if self.adapter is not None:
+            a, b = jnp.concatenate([self.adapter[0], a], -1), jnp.concatenate([self.adapter[1], b], -2)
+        return self.replace(adapter=(a, b))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(dequantize(self), dtype)
+
+
+class Int8(Quantized):
     """W ≈ rows ⊙ values ⊙ columns + means + A B.
 
     With both scales, a large row or column hurts no other. The means matter for columns that are nearly
@@ -27,27 +58,27 @@ class Quantized(struct.PyTreeNode):
     rows: Any  # Float[*copies, m, 1]
     columns: Any  # Float[*copies, 1, n]
     means: Any  # Float[*copies, 1, n]
-    adapter: Any = None  # LoRA's (A, B), which rounding would lose.
+    adapter: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def widened(self) -> Float[Array, "*copies m n"]:
+        return jnp.asarray(self.values) * self.rows * self.columns + self.means
 
-    def plus(self, a: Float[Array, "*copies m rank"], b: Float[Array, "*copies rank n"]) -> "Quantized":
-        """Add the adapter A B, beside any adapter that the matrix has."""
-        if self.adapter is not None:
-            a, b = jnp.concatenate([self.adapter[0], a], -1), jnp.concatenate([self.adapter[1], b], -2)
-        return self.replace(adapter=(a, b))
+    def product(
+        self, x: Float[Array, "tokens inputs"], *, transposed: bool
+    ) -> Float[Array, "tokens outputs"]:
+        """The scales are applied to the activations, which are far smaller than the matrix."""
+        before, after = (self.columns, self.rows.T) if transposed else (self.rows.T, self.columns)
+        y = _times_bytes((x * before).astype(x.dtype), self.values, int(transposed)) * after
+        if transposed:
+            return y + (x * self.means).sum(axis=1, keepdims=True)
+        return y + x.sum(axis=1, keepdims=True, dtype=jnp.float32) * self.means
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.asarray(dequantize(self), dtype)
 
-
-def quantize(matrix: Float[np.ndarray, "*copies m n"]) -> Quantized:
+def quantize(matrix: Float[np.ndarray, "*copies m n"]) -> Int8:
     """Quantize a matrix to int8, a few rows at a time, so that no second copy of a large table is made."""
     blocks = [np.s_[..., start : start + 256, :] for start in range(0, matrix.shape[-2], 256)]
     rows = np.empty((*matrix.shape[:-1], 1), np.float32)
@@ -65,15 +96,15 @@ def quantize(matrix: Float[np.ndarray, "*copies m n"]) -> Quantized:
         values[block] = np.rint(part / rows[block])
         lost += (part - values[block] * rows[block]).sum(axis=-2, keepdims=True)
     # Inputs such as GELU's share an offset, which would add up a column's rounding errors.
-    return Quantized(values, rows, columns, means + lost * columns / matrix.shape[-2])
+    return Int8(values, rows, columns, means + lost * columns / matrix.shape[-2])
 
 
 def dequantize(kernel: Any) -> Array:
     """Return an ordinary array, whether or not it was quantized."""
     if not isinstance(kernel, Quantized):
         return jnp.asarray(kernel)
-    whole = jnp.asarray(kernel.values) * kernel.rows * kernel.columns + kernel.means
-    return whole if kernel.adapter is None else whole + jnp.matmul(*kernel.adapter, precision="highest")
+    whole, adapter = kernel.widened(), vars(kernel)["adapter"]
+    return whole if adapter is None else whole + jnp.matmul(*adapter, precision="highest")
 
 
 def look_up(table: Any, ids: Any) -> Float[Array, "*batch width"]:
@@ -82,7 +113,7 @@ def look_up(table: Any, ids: Any) -> Float[Array, "*batch width"]:
     def rows(array: Any) -> Array:
         return jnp.asarray(array).at[ids].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
 
-    if not isinstance(table, Quantized):
+    if not isinstance(table, Int8):
         return rows(table)
     columns, means = (jnp.expand_dims(x[0], range(jnp.ndim(ids))) for x in (table.columns, table.means))
     found = rows(table.values) * rows(table.rows) * columns + means
@@ -90,15 +121,10 @@ def look_up(table: Any, ids: Any) -> Float[Array, "*batch width"]:
 
 
 def quantized_product(
-    x: Float[Array, "tokens inputs"], kernel: Quantized, *, transposed: bool = False
+    x: Float[Array, "tokens inputs"], kernel: Any, *, transposed: bool = False
 ) -> Float[Array, "tokens outputs"]:
-    """x W, or x Wᵀ, in float32. The scales are applied to the activations, which are far smaller."""
-    before, after = (kernel.columns, kernel.rows.T) if transposed else (kernel.rows.T, kernel.columns)
-    y = _times_bytes((x * before).astype(x.dtype), kernel.values, int(transposed)) * after
-    if transposed:
-        y += (x * kernel.means).sum(axis=1, keepdims=True)
-    else:
-        y += x.sum(axis=1, keepdims=True, dtype=jnp.float32) * kernel.means
+    """Compute x W or x Wᵀ for a quantized W, with its adapter."""
+    y = kernel.product(x, transposed=transposed)
     if kernel.adapter is None:
         return y
     a, b = kernel.adapter

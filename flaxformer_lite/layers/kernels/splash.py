@@ -13,13 +13,13 @@ from jaxtyping import Array
 from flaxformer_lite.layers.attention import Keys, Queries
 from flaxformer_lite.layers.masks import Mask
 
-BLOCK = 128
+TILE, LARGEST_BLOCK = 128, 768
 
 
 def splash_attention(queries: Queries, keys: Keys, values: Keys, *, mask: Mask, scale: float) -> Queries:
     """Rows are padded to whole blocks, with keys that no real query sees."""
     length = queries.shape[2]
-    if not (extra := -length % BLOCK):
+    if not (extra := -length % _block_size(length)):
         return _in_whole_blocks(queries, keys, values, mask, scale)
     if mask.key_real is None and not mask.causal:
         mask = dataclasses.replace(mask, key_real=jnp.ones((1, length), bool))
@@ -28,6 +28,11 @@ def splash_attention(queries: Queries, keys: Keys, values: Keys, *, mask: Mask, 
         jnp.pad(x, ((0, 0), (0, 0), (0, extra), (0, 0))) for x in (queries, keys, values)
     )
     return _in_whole_blocks(queries, keys, values, mask, scale)[:, :, :length]
+
+
+def _block_size(length: int) -> int:
+    """Choose the size of the fewest equal blocks that cover a row, because small blocks are slow."""
+    return TILE * math.ceil(length / (TILE * math.ceil(length / LARGEST_BLOCK)))
 
 
 def _in_whole_blocks(queries: Queries, keys: Keys, values: Keys, mask: Mask, scale: float) -> Queries:
@@ -63,8 +68,18 @@ def _kernel(heads: int, length: int, causal: bool, window: int | None, interpret
     pattern: Any = splash.CausalMask(shape) if causal else splash.FullMask(shape)
     if window is not None:
         pattern = splash.LocalMask(shape, (window - 1, 0 if causal else window - 1), offset=0)
-    names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
-    sizes: dict[str, Any] = {f"block_{name}": math.gcd(length, 512) for name in names}
+    # The fused backward pass holds the queries' gradient once for each block of keys.
+    is_fused = length <= 4 * (block := _block_size(length))
+    names = (
+        "q",
+        "kv",
+        "kv_compute",
+        "q_dkv",
+        "kv_dkv",
+        "kv_dkv_compute",
+        *(() if is_fused else ("q_dq", "kv_dq")),
+    )
+    sizes: dict[str, Any] = {f"block_{name}": block for name in names} | {"use_fused_bwd_kernel": is_fused}
     # The kernel holds arrays. They must not be tracers, or belong to one mesh, if it is to be kept.
     with jax.ensure_compile_time_eval():
         kernel = splash.make_splash_mha_single_device(

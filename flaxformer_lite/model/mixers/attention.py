@@ -16,7 +16,7 @@ from flaxformer_lite.layers.attention import (
     keys_and_values,
     multi_head_attention,
 )
-from flaxformer_lite.layers.cache import LayerCache, empty_cache, extend_cache
+from flaxformer_lite.layers.cache import LayerCache, empty_cache, extend_cache, fill_cache
 from flaxformer_lite.layers.hooks import Transform, unchanged
 from flaxformer_lite.layers.kernels.choice import kernel_attention, sharing_keys
 from flaxformer_lite.layers.masks import Mask
@@ -97,8 +97,11 @@ class Attention(TokenMixer):
         values = _own_values(params, x, values, context)
         if state is None:
             return values, None, None
-        state, visible = extend_cache(state, keys, values, context.positions, context.mask.key_real)
-        return values, None if context.prefill else visible, state
+        new = (keys, values, context.positions, context.mask.key_real)
+        if context.prefill:
+            return values, None, fill_cache(state, *new)
+        state, visible = extend_cache(state, *new)
+        return values, visible, state
 
     def rotation(self, context: Context) -> Transform:
         config = context.config

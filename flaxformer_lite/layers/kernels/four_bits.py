@@ -1,0 +1,82 @@
+"""Matrices in four bits for each weight: NormalFloat (NF4) of Dettmers et al. (2023)."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from scipy import special
+
+from flaxformer_lite.layers.kernels.quantized import Quantized
+
+BLOCK = 64
+"""So many neighbouring inputs of a column share one scale."""
+
+
+def _levels() -> Float[np.ndarray, "16"]:
+    """Return quantiles of the normal distribution, scaled to ±1: seven below zero, zero, and eight above."""
+    edge = 1 - (1 / 30 + 1 / 32) / 2
+    below, above = (special.ndtri(np.linspace(0.5, edge, count)) for count in (8, 9))
+    return (np.concatenate([-below[:0:-1], above]) / above[-1]).astype(np.float32)
+
+
+LEVELS = _levels()
+
+
+class FourBits(Quantized):
+    """W ≈ LEVELS[code] · its block's scale + A B. A byte holds the codes of rows i and i + 32 of a block."""
+
+    codes: Any  # UInt8[m / 2, n]
+    scales: Any  # Float[m / BLOCK, n]
+    adapter: Any = None
+
+    @classmethod
+    def of(cls, matrix: Float[np.ndarray, "m n"]) -> "FourBits":
+        """Quantize a matrix a block at a time, so that no second copy of it is made."""
+        rows, columns = matrix.shape
+        codes = np.empty((rows // BLOCK, BLOCK // 2, columns), np.uint8)
+        scales, edges = np.empty((rows // BLOCK, columns), np.float32), (LEVELS[1:] + LEVELS[:-1]) / 2
+        for index in range(rows // BLOCK):
+            block = matrix[index * BLOCK : (index + 1) * BLOCK].astype(np.float32)
+            scaled = block / (np.abs(block).max(axis=0) + 1e-30)
+            nearest = sum((scaled > edge).view(np.uint8) for edge in edges)
+            # The scale with the least squared error, given these codes.
+            chosen = LEVELS[nearest]
+            scales[index] = (block * chosen).sum(axis=0) / ((chosen * chosen).sum(axis=0) + 1e-30)
+            codes[index] = nearest[: BLOCK // 2] | nearest[BLOCK // 2 :] << 4  # type: ignore[index]
+        return cls(codes.reshape(-1, columns), scales)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return 2 * self.codes.shape[0], self.codes.shape[1]
+
+    def widened(self) -> Float[Array, "m n"]:
+        return _widened(self.codes, self.scales)
+
+    def product(
+        self, x: Float[Array, "tokens inputs"], *, transposed: bool
+    ) -> Float[Array, "tokens outputs"]:
+        return _times(x, self.codes, self.scales, transposed)
+
+
+def _widened(codes: Any, scales: Any) -> Float[Array, "m n"]:
+    pairs = jnp.asarray(codes).reshape(len(scales), 1, BLOCK // 2, -1)
+    nibbles = pairs >> np.array([0, 4], np.uint8).reshape(1, 2, 1, 1) & 15
+    values = jnp.asarray(LEVELS).at[nibbles].get(mode="promise_in_bounds") * scales[:, None, None]
+    return values.reshape(2 * len(codes), -1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _times(x: Array, codes: Any, scales: Any, transposed: bool) -> Array:
+    # Tied to `x`, the matrix is widened only when it is needed, and is not kept for the backward pass.
+    x, codes, scales = jax.lax.optimization_barrier((x, codes, scales))
+    matrix = _widened(codes, scales).astype(x.dtype)
+    return x @ (matrix.T if transposed else matrix)
+
+
+_times.defvjp(
+    lambda x, codes, scales, transposed: (_times(x, codes, scales, transposed), (codes, scales)),
+    lambda transposed, saved, d_out: (_times(jnp.asarray(d_out), *saved, not transposed), None, None),
+)
