@@ -36,9 +36,10 @@ class Chat:
         """Make the sampling options. Any that is None comes from the model's `generation_config.json`."""
         given = {name: value for name, value in asked.items() if value is not None}
         advice = self.tokenizer.generation
+        samples = advice.get("do_sample") or given.keys() & {"top_k", "top_p"}
         theirs = dict(
             max_tokens=advice.get("max_new_tokens", 512),
-            temperature=advice.get("temperature", 1.0) if advice.get("do_sample") else 0.0,
+            temperature=advice.get("temperature", 1.0) if samples else 0.0,
             repetition_penalty=advice.get("repetition_penalty", 1.0),
         )
         given |= truncation(self.tokenizer, asked.get("top_k"), asked.get("top_p"))

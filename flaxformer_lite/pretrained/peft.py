@@ -277,6 +277,8 @@ def _open_base(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer) -> P
             f"This run began from {name}, which PEFT cannot open: an adapter needs a Hugging Face model as "
             f"its base. {instead}"
         )
+    if adapter.frozen and str(adapter.frozen.dtype) == "int4":
+        raise UserError(f"This adapter was learnt on a base in int4, and PEFT would use another. {instead}")
     try:
         base = open_pretrained(name)
         changed = adapter.frozen and difference(base, adapter.frozen, config, tokenizer)

@@ -46,6 +46,13 @@ def test_the_levels_are_nf4s_and_each_weight_gets_the_nearest():
     assert found.codes.nbytes + found.scales.nbytes == matrix.size * 4.5 / 8
 
 
+def test_a_merged_adapter_is_not_rounded_away():
+    widened = np.asarray(FourBits.of(np.asarray(normal(128, 64))))
+    assert_close(np.asarray(FourBits.of(widened)), widened, 1e-5)
+    with pytest.raises(fl.UserError, match="would undo the tuning"):
+        FourBits.of(widened + 0.02 * np.asarray(normal(128, 64, seed=1)))
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_products_and_their_gradients_are_those_of_the_widened_matrix(transposed):
     kernel = jax.device_put(FourBits.of(np.asarray(normal(128, 128)) / 8))
@@ -69,7 +76,8 @@ def test_a_model_in_four_bits_computes_what_its_widened_weights_do(tmp_path):
 def test_lora_on_a_small_base_resumes_loads_and_exports(dtype, held, text, tmp_path, caplog):
     fl.export(tiny_model(**LLAMA), out=tmp_path / "base")
     settings = {"lora.rank": 2, "lora.dtype": dtype, "train.steps": 4, "train.batch_size": 2}
-    settings |= {"parallel.strategy": "single", "model.kernel": "plain", "train.only": "decoder.norm"}
+    settings |= {"parallel.strategy": "single", "model.kernel": "plain"}
+    settings |= {"train.only": "decoder.norm"} if dtype == "auto" else {}
     options = dict(init=tmp_path / "base", data=text, progress=False)
     with pretending("gpu" if dtype == "auto" else "cpu", 8.0):
         fl.train(settings, **options, out=tmp_path / "whole")
@@ -82,3 +90,6 @@ def test_lora_on_a_small_base_resumes_loads_and_exports(dtype, held, text, tmp_p
     assert losses[-1] < losses[0]
     fl.export(tmp_path / "whole", out=tmp_path / "merged")
     assert_close(fl.load(tmp_path / "merged").score(["The cat"]), whole.score(["The cat"]))
+    if held == "int4":
+        with pytest.raises(fl.UserError, match="PEFT would use another"):
+            fl.export(tmp_path / "whole", out=tmp_path / "adapter", format="peft")

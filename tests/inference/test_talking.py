@@ -12,9 +12,10 @@ from flaxformer_lite.decoding import generate
 from flaxformer_lite.inference import generation
 from flaxformer_lite.inference.model import chat_of, decoder_of
 from flaxformer_lite.model.specs import model_specs
-from flaxformer_lite.tokenizing.chat import Template, render
+from flaxformer_lite.tokenizing.chat import Template, render, with_template
 from flaxformer_lite.tokenizing.plain import IdTokenizer
-from tests.helpers import greedy_reply, random_params
+from tests.data.inputs import user
+from tests.helpers import greedy_reply, random_params, tiny_model
 from tests.model import test_mixers
 from tests.tokenizing.test_templates import TOOLS, exchanges, talk, templated, turns
 
@@ -181,3 +182,10 @@ def test_a_recurrence_reads_only_new_tokens_and_starts_again_after_an_edit(monke
     assert len(reads) == 1
     talked([*second[:4], 6, 5])
     assert len(reads) == 2
+
+
+def test_top_p_alone_makes_a_greedy_model_sample():
+    model = tiny_model()
+    model, asked = dataclasses.replace(model, tokenizer=with_template(model.tokenizer)), [user("a")]
+    replies = [model.chat(asked, max_tokens=6, seed=1, **x) for x in ({}, {"top_p": 0.99})]
+    assert replies[0] != replies[1] == model.chat(asked, max_tokens=6, seed=1, top_p=0.99, temperature=1)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy import special
 
+from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.kernels.quantized import Quantized
 
 BLOCK = 64
@@ -35,6 +36,7 @@ class FourBits(Quantized):
     @classmethod
     def of(cls, matrix: Float[np.ndarray, "m n"]) -> "FourBits":
         """Quantize a matrix a block at a time, so that no second copy of it is made."""
+        _refuse_merged(matrix[: 16 * BLOCK].astype(np.float32))
         rows, columns = matrix.shape
         codes = np.empty((rows // BLOCK, BLOCK // 2, columns), np.uint8)
         scales, edges = np.empty((rows // BLOCK, columns), np.float32), (LEVELS[1:] + LEVELS[:-1]) / 2
@@ -59,6 +61,19 @@ class FourBits(Quantized):
         self, x: Float[Array, "tokens inputs"], *, transposed: bool
     ) -> Float[Array, "tokens outputs"]:
         return _times(x, self.codes, self.scales, transposed)
+
+
+def _refuse_merged(matrix: Float[np.ndarray, "m n"]) -> None:
+    """Refuse weights that lie just beside the levels, as a four-bit base with a merged adapter does."""
+    blocks = matrix.reshape(-1, BLOCK, matrix.shape[1])
+    places = np.interp(blocks / (np.abs(blocks).max(axis=1, keepdims=True) + 1e-30), LEVELS, np.arange(16))
+    # Zeros and each block's largest lie on a level anyway. Other weights lie a quarter of a step from one.
+    offsets = np.abs(places - np.rint(places))[~np.isin(np.rint(places), (0, 7, 15))]
+    if len(offsets) and 1e-4 < offsets.mean() < 0.25 - max(0.015, 0.8 / len(offsets) ** 0.5):
+        raise UserError(
+            "These weights were tuned in int4 and then merged, so rounding them to int4 again would undo the "
+            "tuning. Use the run's own folder, which keeps its adapters apart, or use int8."
+        )
 
 
 def _widened(codes: Any, scales: Any) -> Float[Array, "m n"]:
