@@ -151,7 +151,7 @@ def test_a_different_run_is_refused_and_nothing_changes(text, run, tmp_path, cha
         (story(), {"train.steps": None, "train.epochs": 2**31}, "train.epochs"),
         (story(), {"model.rotary_scaling": [0, 0, 0, 0]}, "rotary_scaling"),
         (story(), {"parallel.strategy": "auto", "parallel.tensor": 3}, "does not divide the 8"),
-        (story(), {"model.width": 65536, "model.layers": 99}, "memory.*model.remat"),
+        (story(), {"model.width": 65536, "model.layers": 99}, "memory.*smaller model"),
         (story(), {"tokenizer.path": "nowhere.model"}, "no file"),
     ],
     ids=lambda value: str(value)[:14],
