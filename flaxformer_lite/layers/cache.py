@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from flaxformer_lite.hardware.layout import constrain
+from flaxformer_lite.layers.kernels.indexing import put_in_slots
 
 
 class LayerCache(struct.PyTreeNode):
@@ -49,17 +50,15 @@ def extend_cache(
     real: Bool[Array, "batch time"] | None,
 ) -> tuple[LayerCache, LayerCache]:
     """Add the real tokens. Returns the cache to keep, and all that the new tokens may attend to."""
-    batch, kv_heads, size, _ = cache.keys.shape
+    batch, _, size, _ = cache.keys.shape
     real = jnp.ones(positions.shape, bool) if real is None else real
     positions = jnp.where(real, positions, -1)
     survives = real & (positions > positions.max(axis=1, keepdims=True) - size)
     slots = jnp.where(survives, positions % size, size)  # Slot `size` does not exist: the write is dropped.
-    rows = jnp.arange(batch)[:, None]
-    where = (rows[:, None], jnp.arange(kv_heads)[None, :, None], slots[:, None])
     kept = LayerCache(
-        cache.keys.at[where].set(keys, mode="drop"),
-        cache.values.at[where].set(values, mode="drop"),
-        cache.positions.at[rows, slots].set(positions, mode="drop"),
+        put_in_slots(cache.keys, keys, slots),
+        put_in_slots(cache.values, values, slots),
+        cache.positions.at[jnp.arange(batch)[:, None], slots].set(positions, mode="drop"),
     )
     if positions.shape[1] == 1:
         return kept, kept

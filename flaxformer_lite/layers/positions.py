@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from flaxformer_lite.layers.dense import in_float32
-from flaxformer_lite.layers.kernels.small_tables import look_up_ascending, look_up_few
+from flaxformer_lite.layers.kernels.indexing import look_up_ascending, look_up_few
 
 
 def token_positions(

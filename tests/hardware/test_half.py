@@ -18,6 +18,7 @@ from flaxformer_lite.layers.kernels.half import (
     half_storage,
     softmax_logits,
 )
+from flaxformer_lite.layers.kernels.indexing import put_in_slots
 from flaxformer_lite.layers.kernels.splash import _block_size
 from flaxformer_lite.training.objective import Objective
 from flaxformer_lite.training.step import gradients
@@ -111,6 +112,16 @@ def test_a_prompt_is_written_without_a_scatter_and_a_recurrence_is_not_rounded()
     )
     wide = [line for line in program.splitlines() if "dot_general" in line and "bf16" not in line]
     assert wide and all("HIGHEST" in line for line in wide)
+
+
+@pytest.mark.parametrize("slots", [[[4, 0, 5], [5, 2, 3]], [[1], [5]]])
+def test_a_tpu_writes_later_tokens_into_the_same_slots(slots):
+    old, new = normal(2, 3, 5, 4), normal(2, 3, len(slots[0]), 4, seed=1)
+    expected = np.array(old)
+    for (row, token), slot in np.ndenumerate(slots):
+        expected[row, :, slot : slot + 1] = new[row, :, token : token + 1]
+    with pretending("tpu"):
+        assert_close(put_in_slots(old, new, jnp.array(slots)), expected, 0)
 
 
 def test_splash_gets_large_blocks():
