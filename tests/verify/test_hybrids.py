@@ -95,7 +95,8 @@ def test_adapters_learn_conversations_and_go_to_peft_and_back(base, tmp_path):
     reply = theirs.generate(
         prompt, max_new_tokens=6, do_sample=False, suppress_tokens=unspelt, eos_token_id=256
     )
-    assert tuned.chat(TALK[:3], max_tokens=6) == tuned.tokenizer.decode(reply[0, prompt.shape[1] :].tolist())
+    expected = tuned.tokenizer.decode_written(reply[0, prompt.shape[1] :].tolist())
+    assert tuned.chat(TALK[:3], max_tokens=6) == expected
 
 
 WIDE = fl.ModelConfig(
