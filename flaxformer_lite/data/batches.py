@@ -27,9 +27,9 @@ class Rows(abc.ABC):
     examples: int = 0
     """The number of examples that it was made from, if it has any."""
     left_out: int = 0
-    """So many of them were too long for a row."""
+    """This counts the examples that were too long for a row."""
     cut: int = 0
-    """So many were truncated to fit."""
+    """This counts the examples that were truncated to fit."""
     notes: tuple[str, ...] = ()
     """What the user should be told about them."""
     batch_size: int | None = None

@@ -44,12 +44,10 @@ def filtered_logits(
         logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
     if sampler.temperature is not None:
         logits /= sampler.temperature
+    if sampler.top_k is None and sampler.top_p is not None:
+        return jnp.where(selection.nucleus(logits, sampler.top_p), logits, -jnp.inf)
     if sampler.top_k is None:
-        return (
-            logits
-            if sampler.top_p is None
-            else jnp.where(selection.nucleus(logits, sampler.top_p), logits, -jnp.inf)
-        )
+        return logits
     best = selection.top_k(logits, sampler.top_k)[0]
     if sampler.top_p is not None:
         shares = jax.nn.softmax(best)

@@ -245,8 +245,8 @@ def parse_overrides(overrides: Overrides) -> Settings:
         key, equals, text = (part.strip() for part in item.partition("="))
         if not equals:
             raise UserError(f"A setting is written KEY=VALUE, as in train.steps=500, not {item!r}.")
-        # Spaces belong to the value, unless they stand on both sides of the sign.
-        settings[key] = item.partition("=")[2] if key in item.split("=", 1)[:1] and text else text
+        # Spaces belong to the value, unless one stands before the sign too.
+        settings[key] = item.partition("=")[2] if item.startswith(f"{key}=") and text else text
         if text.startswith(("[", '"', "'")):
             with contextlib.suppress(ValueError, RecursionError):
                 settings[key] = tomllib.loads(f"value = {text}")["value"]

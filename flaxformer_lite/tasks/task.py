@@ -132,9 +132,9 @@ class Task:
     sequences: ClassVar[int] = 1
     """How many sequences of a row's length its logged `tokens` come from."""
     loss_keys: ClassVar[Sequence[str] | None] = None
-    """Which of `loss`, `label_smoothing` and `consistency` its loss heeds.
+    """This lists which of the `train` keys `loss`, `label_smoothing` and `consistency` its loss uses.
 
-    By default the usual loss heeds all.
+    By default the usual loss uses all.
     """
     predicts_tokens: ClassVar[bool] = True
     """Whether its loss is on target tokens, so that it can be distilled, or mixed with other such tasks."""
@@ -171,13 +171,13 @@ class Task:
     # How it is scored, and what is said of it.
 
     validated_metrics: ClassVar[Sequence[str] | None] = None
-    """Which of its `metrics` a run logs. By default that is every number."""
+    """A run logs only these results of `metrics`. By default it logs every number."""
     validated_examples: ClassVar[int | None] = None
     """The most examples that `metrics` is given in a run."""
     validation_keys: ClassVar[Sequence[str] | None] = None
-    """Which of its settings change what validation measures. By default all do."""
+    """A change to one of these settings changes what validation measures. By default any does."""
     evaluation_keys: ClassVar[Sequence[str] | None] = None
-    """Which of its settings `evaluate` takes. By default it takes all."""
+    """`evaluate` accepts only these of the task's settings. By default it accepts all."""
     evaluation_options: ClassVar[Sequence[str]] = ("window",)
     next_command: ClassVar[str] = ""
     """The command to suggest when training ends, with {} for the run. Without one, no sample is shown."""

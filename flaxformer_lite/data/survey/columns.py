@@ -54,7 +54,10 @@ def describe(file: DataFile, content: Content, context: Context, wanted: Sequenc
     if file.format == "picture":
         return Described(file, kinds.PICTURES)
     file = with_encoding(file, content, context)
-    if file.format == "text" and (len(data.columns or ()) > 1 or _is_a_table(content, data)):
+    if file.format == "text" and len(data.columns or ()) > 1:
+        file = file.replace(format="table")
+    top = _tabbed_top(content) if file.format == "text" and not data.verbatim else None
+    if top and len(top) > 1 and top & {*headings.HEADINGS, *headings.LABELS}:  # As a spreadsheet saves it.
         file = file.replace(format="table")
     context = _with_trained_columns(file, content, context)
     data = context.data
@@ -70,7 +73,7 @@ def describe(file: DataFile, content: Content, context: Context, wanted: Sequenc
     if kinds.TRIPLETS in wanted and (found := _triplets(file, content, context)):
         return found
     if file.format == "text":
-        if _has_columns(content, data):
+        if top:
             raise UserError(
                 f"The lines of {content.name} have columns. Name those to read, as in --columns 1,2 "
                 "(data.columns in a recipe). To read it as running text, set data.verbatim=true."
@@ -254,17 +257,13 @@ def _named_columns(record: Record, data: Data) -> list[str]:
     return chosen
 
 
-def _has_columns(content: Content, data: Data) -> bool:
+def _tabbed_top(content: Content) -> set[str] | None:
+    """Return the cells of the first line, or None unless nearly all of the first lines have tabs."""
     assert isinstance(content, TextFile)
-    lines = [line.strip() for line in next(content.chunks()).split("\n")[:200] if line.strip()]
-    return not data.verbatim and len(lines) > 1 and sum("\t" in line for line in lines) >= 0.9 * len(lines)
-
-
-def _is_a_table(content: Content, data: Data) -> bool:
-    """Say whether plain text has tabs under a known header, as a spreadsheet saves it."""
-    assert isinstance(content, TextFile)
-    top = set(map(normalized, next(content.chunks()).partition("\n")[0].split("\t")))
-    return _has_columns(content, data) and len(top) > 1 and bool(top & {*headings.HEADINGS, *headings.LABELS})
+    first = next(content.chunks()).split("\n")[:200]
+    lines = [line.strip() for line in first if line.strip()]
+    has_columns = len(lines) > 1 and sum("\t" in line for line in lines) >= 0.9 * len(lines)
+    return set(map(normalized, first[0].split("\t"))) if has_columns else None
 
 
 def _prompts(file: DataFile, content: Content, context: Context, *, is_needed: bool) -> Described | None:

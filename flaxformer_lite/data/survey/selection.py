@@ -1,4 +1,4 @@
-"""Which files of a folder or a pattern are data, and which split each belongs to, mostly by their names."""
+"""Selecting the data files of a folder or a pattern, and giving each its split, mostly by its name."""
 
 import re
 from collections.abc import Callable, Collection, Sequence

@@ -29,7 +29,7 @@ LARGE, SMALL = 2**28, 2**20
 MEASURED = 64
 """At most so many shards, evenly spaced, are asked for their sizes."""
 SAMPLE = 3 * 2**20
-"""So many characters are read to estimate the size of the whole."""
+"""A stream's size is estimated from a sample of this many characters."""
 MANY = 1000
 """More remote files than this are streamed, however small they are."""
 VALIDATION_BYTES, VALIDATION_IDS = 2**24, 10_485_760

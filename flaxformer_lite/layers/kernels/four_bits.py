@@ -13,7 +13,7 @@ from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.kernels.quantized import Quantized
 
 BLOCK = 64
-"""So many neighbouring inputs of a column share one scale."""
+"""Each column is quantized in blocks of this many rows, with one scale for each block."""
 
 
 def _levels() -> Float[np.ndarray, "16"]:
