@@ -30,14 +30,15 @@ if TYPE_CHECKING:
     from flaxformer_lite.runs.description import describe
     from flaxformer_lite.runs.doctor import doctor
     from flaxformer_lite.runs.events import Event
+    from flaxformer_lite.tasks.facts import Prediction
     from flaxformer_lite.tasks.task import Task
     from flaxformer_lite.views.plots import plot
 
 __all__ = [
-    "Event", "LinenTransformer", "Mixer", "Model", "ModelConfig", "NNXTransformer", "Part", "Task",
-    "UserError", "batches", "decode", "describe", "doctor", "encode", "evaluate", "export", "forward", "init",
-    "init_cache", "inspect", "layers", "load", "plot", "preset", "probe", "setup", "sweep", "tap_names",
-    "train", "train_tokenizer", "unchecked",
+    "Event", "LinenTransformer", "Mixer", "Model", "ModelConfig", "NNXTransformer", "Part", "Prediction",
+    "Task", "UserError", "batches", "decode", "describe", "doctor", "encode", "evaluate", "export", "forward",
+    "init", "init_cache", "inspect", "layers", "load", "plot", "preset", "probe", "setup", "sweep",
+    "tap_names", "train", "train_tokenizer", "unchecked",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `--help` does not wait for JAX.
@@ -57,6 +58,7 @@ _HOMES = {
     "runs.description": ("describe",),
     "runs.doctor": ("doctor",),
     "runs.events": ("Event",),
+    "tasks.facts": ("Prediction",),
     "tasks.task": ("Task",),
     "views.plots": ("plot",),
 }

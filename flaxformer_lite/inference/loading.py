@@ -47,6 +47,7 @@ from flaxformer_lite.pretrained.reading import Track
 from flaxformer_lite.storage.checkpoints import read_checkpoint
 from flaxformer_lite.storage.directory import RunConfig, RunDirectory
 from flaxformer_lite.storage.functions import code_fingerprint, names_of
+from flaxformer_lite.storage.scores import held_out_scores
 from flaxformer_lite.storage.snapshot import (
     DamagedError,
     params_digest,
@@ -124,11 +125,11 @@ def _open_run(run: RunDirectory, checkpoint: str | int, parts: Parts) -> StoredM
 
     def read_trained(specs: Specs, layout: Layout, dtype: Any) -> Checkpoint:
         declared = specs | unflatten(own)
-        params = read_checkpoint(
-            run, checkpoint, lambda folder: _read_params(folder, declared, layout, dtype)
+        params, step = read_checkpoint(
+            run, checkpoint, lambda folder: (_read_params(folder, declared, layout, dtype), int(folder.name))
         )
         task_params = params.pop(TASK, {})
-        return Checkpoint(params, task_params)
+        return Checkpoint(params, task_params, scores=held_out_scores(run, step))
 
     def read(layout: Layout, dtype: Any) -> Checkpoint:
         tuning = Tuning(
@@ -146,7 +147,7 @@ def _open_run(run: RunDirectory, checkpoint: str | int, parts: Parts) -> StoredM
         edits = (*stored.start.edits, *(["train.only trains whole arrays"] if tuning.only else []))
         frozen = FrozenBase(functools.partial(base, held), layout, held)
         adapter = Adapter(flatten(trained.params), tuning.alpha, recipe.init or "", edits, frozen)
-        return Checkpoint(params, trained.task_params, adapter if tuning.rank else None)
+        return dataclasses.replace(trained, params=params, adapter=adapter if tuning.rank else None)
 
     def fingerprint() -> str:
         base = [run.path / "base"] if (run.path / "base").exists() else []
@@ -272,7 +273,8 @@ def load_model(
         arrays = read(config := dataclasses.replace(config, dtype="float32"))
     folder = Path(name).expanduser()
     shown = folder.resolve().name if folder.is_dir() else os.fspath(name)  # Pages get shared.
-    provenance = dataclasses.replace(stored.provenance, name=shown, adapter=arrays.adapter)
+    scores = {} if stored.provenance.edits else arrays.scores
+    provenance = dataclasses.replace(stored.provenance, name=shown, adapter=arrays.adapter, scores=scores)
     weights = Weights(arrays.params, is_shared=False, provenance=provenance)
     return Model(weights, config, tokenizer, stored.parts, task_params=arrays.task_params)
 

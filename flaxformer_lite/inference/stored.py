@@ -11,6 +11,7 @@ from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.pretrained.peft import Adapter
+from flaxformer_lite.storage.scores import HeldOutScore
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 
@@ -34,6 +35,8 @@ class Provenance:
     """What was changed as it was loaded, in words."""
     adapter: Adapter | None = None
     """What a LoRA run learnt, unmerged."""
+    scores: Mapping[str, HeldOutScore] = dataclasses.field(default_factory=dict)
+    """The checkpoint's scores on its run's held-out data, the main one first."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Checkpoint:
     params: Params
     task_params: Params = dataclasses.field(default_factory=dict)
     adapter: Adapter | None = None
+    scores: Mapping[str, HeldOutScore] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

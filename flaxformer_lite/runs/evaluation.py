@@ -14,7 +14,9 @@ from flaxformer_lite.recipes.schema import section
 from flaxformer_lite.tasks.choosing import Choice
 from flaxformer_lite.tasks.combined import all_settings, configured
 from flaxformer_lite.tasks.facts import RowShape, Scoring
-from flaxformer_lite.tasks.task import Task
+from flaxformer_lite.tasks.predictions import summary
+from flaxformer_lite.tasks.scoring import examples_of
+from flaxformer_lite.tasks.task import Task, overrides
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +48,11 @@ def evaluate_on(model: Model, request: Request, options: Scoring) -> dict[str, A
     )  # fmt: skip
     check_keeps_text(dataset, model.tokenizer, data.max_left_out)
     shape = RowShape(model.tokenizer, config, options.window or config.context, setting, data)
-    return task.prepared([dataset], shape).evaluate(model, dataset, shape, options)
+    task = task.prepared([dataset], shape)
+    scores = task.evaluate(model, dataset, shape, options)
+    if not overrides(task, "predict"):
+        return scores
+    return summary(task, list(task.predict(model, examples_of(dataset, None, options)))) | scores
 
 
 def _task_settings(task: Task, model: Model, request: Request) -> dict[str, Any]:

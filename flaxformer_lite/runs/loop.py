@@ -4,14 +4,13 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from flaxformer_lite.data.streams.rows import StreamError
-from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.process import wait_for_all
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.parameters import flatten
@@ -39,6 +38,7 @@ from flaxformer_lite.storage.upgrade import upgraded_progress
 from flaxformer_lite.tasks.combined import source_task_names
 from flaxformer_lite.tasks.facts import Examples, Scoring
 from flaxformer_lite.tasks.label_scores import warn_if_no_better
+from flaxformer_lite.tasks.predictions import validates_examples, validation_scores
 from flaxformer_lite.tasks.rewards import RewardError
 from flaxformer_lite.tasks.scoring import examples_of
 from flaxformer_lite.tasks.task import overrides
@@ -166,7 +166,7 @@ class _Loop:
         run, spec, strategy = self.directory, self.spec, self.plan.strategy
         base = run.path / "base"
         is_rescaled = self._announce_changes()
-        if overrides(spec.task, "metrics"):  # Now, so that the user's files are not needed again.
+        if validates_examples(spec.task):  # Now, so that the user's files are not needed again.
             options = Scoring(tokenized=spec.recipe.data.tokenized, seed=self.settings.seed)
             self.examples = examples_of(
                 *spec.validation[0], options, spec.task.validated_examples, is_validation=True
@@ -370,9 +370,7 @@ class _Loop:
         model, samples, task = trainer.model(), trainer.samples, self.spec.task
         has_whole_model = self.plan.strategy.name == "pmap" or jax.process_count() == 1
         if self.examples is not None and self.leads and has_whole_model:
-            found = task.metrics(model, self.examples)
-            if not isinstance(found, Mapping):
-                raise UserError(f"A task's metrics() must return a dict of numbers, not {found!r}.")
+            found = validation_scores(task, model, self.examples)
             samples, self.progress.confusion = found.get("samples", samples), found.get("confusion")
             more: dict[str, Any] = {
                 f"valid_{name}": found.get(name) for name in task.validated_metrics or found

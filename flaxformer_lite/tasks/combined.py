@@ -30,7 +30,11 @@ _OF_THE_LEARNER = (
     "method_lines",
 )
 _OF_THE_SOURCE_TASK = ("name", "sequences", "next_command", "blank_rows", "examples_in", "closing_prompts")
-_OF_EITHER = ("special_tokens", "default_steps", "metrics")
+_OF_EITHER = ("special_tokens", "default_steps")
+_OF_THE_SCORER = (
+    "metrics", "predict", "aggregate", "breakdown", "lower_is_better", "validated_metrics",
+    "validated_examples",
+)  # fmt: skip
 
 
 class Combined(Task):
@@ -43,10 +47,8 @@ class Combined(Task):
         vars(self).update(
             {name: getattr(learner if overrides(learner, name) else first, name) for name in _OF_EITHER}
         )
-        scorer = learner if overrides(learner, "metrics") else first
-        vars(self).update(
-            validated_metrics=scorer.validated_metrics, validated_examples=scorer.validated_examples
-        )
+        scorer = learner if overrides(learner, "metrics") or overrides(learner, "predict") else first
+        vars(self).update({name: getattr(scorer, name) for name in _OF_THE_SCORER})
         vars(self).update(loss_keys=loss_keys_of(learner), validation_keys=learner.validation_keys)
 
     def suggest(self, facts: Facts) -> Settings:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flaxformer_lite.data.batches import Rows
@@ -135,8 +135,21 @@ class Scoring:
     seed: int = 0
 
 
+class Prediction(NamedTuple):
+    """This is what a model made of one example. `input`, `reference` and `output` are any JSON values."""
+
+    input: Any
+    reference: Any
+    output: Any
+    scores: Mapping[str, Any]
+    """The example's own scores, of which the first ranks it.
+
+    A name that begins with `_` is only for the task's `aggregate`, and may hold an array, such as counts.
+    """
+
+
 class Examples(list[Any]):
-    """The examples that a task's `metrics` scores. It also has them as `rows`, and the `options`."""
+    """These are the examples that a task scores, with the `options`. `metrics` also has them as `rows`."""
 
     def __init__(
         self, examples: Iterable[Any], rows: Rows | None, options: Scoring, *, is_validation: bool = False

@@ -6,8 +6,10 @@ import inspect
 import math
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
+
+import numpy as np
 
 from flaxformer_lite.data.batches import Arrays, Blank, Rows
 from flaxformer_lite.data.dataset import Dataset
@@ -24,6 +26,7 @@ from flaxformer_lite.tasks.facts import (
     Epoch,
     Examples,
     Facts,
+    Prediction,
     RowShape,
     Scoring,
     Settings,
@@ -171,9 +174,14 @@ class Task:
     # How it is scored, and what is said of it.
 
     validated_metrics: ClassVar[Sequence[str] | None] = None
-    """A run logs only these results of `metrics`. By default it logs every number."""
+    """A run logs only these results of `metrics`, and by default every number.
+
+    A task without `metrics` that names some here is validated by its predictions.
+    """
     validated_examples: ClassVar[int | None] = None
-    """The most examples that `metrics` is given in a run."""
+    """The most examples that each validation scores in that way."""
+    lower_is_better: ClassVar[Sequence[str]] = ("loss",)
+    """These scores count errors. In all others, higher is better."""
     validation_keys: ClassVar[Sequence[str] | None] = None
     """A change to one of these settings changes what validation measures. By default any does."""
     evaluation_keys: ClassVar[Sequence[str] | None] = None
@@ -186,8 +194,28 @@ class Task:
         """Score a model on held-out examples, at each validation and in `evaluate`."""
         return {}
 
+    def predict(self, model: Model, examples: Examples) -> Iterable[Prediction | None]:
+        """Yield a `Prediction` for each example in order, or None for one that the model cannot take.
+
+        `evaluate` scores, writes and compares them. Yield each batch as it is done: that shows progress,
+        and lets a run stop when its time for scoring is spent.
+        """
+        return ()
+
+    def aggregate(self, scores: Mapping[str, np.ndarray]) -> Mapping[str, float]:
+        """Score a set of predictions, given each of their `scores` as an array with a row for each.
+
+        By default these are the means. The main score comes first. The bootstrap calls this on resamples.
+        """
+        known = {name: x[~np.isnan(x)] for name, x in scores.items() if not name.startswith("_")}
+        return {name: x.mean() for name, x in known.items() if len(x)}
+
+    def breakdown(self, predictions: Sequence[Prediction]) -> Mapping[str, Any]:
+        """Report whatever else the predictions show, such as each label's precision and recall."""
+        return {}
+
     def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
-        """Return what `evaluate` does. By default that is the mean loss, and the `metrics`."""
+        """Return what `evaluate` reports beside the predictions' scores: the mean loss, and the `metrics`."""
         from flaxformer_lite.tasks.scoring import mean_loss_and_metrics
 
         return mean_loss_and_metrics(self, model, dataset, shape, options)

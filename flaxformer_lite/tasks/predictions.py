@@ -1,0 +1,50 @@
+"""A task's predictions, and the scores that follow from them."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.inference.model import Model
+from flaxformer_lite.tasks.facts import Examples, Prediction
+from flaxformer_lite.tasks.task import Task, overrides
+
+
+def score_columns(predictions: Sequence[Prediction]) -> dict[str, np.ndarray]:
+    """Stack each score over the examples. An example that lacks one has NaN there."""
+    names = dict.fromkeys(name for each in predictions for name in each.scores)
+    try:
+        return {name: np.array([x.scores.get(name, np.nan) for x in predictions], float) for name in names}
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"A Prediction's scores must be numbers, or arrays of one shape ({error})."
+        ) from error
+
+
+def aggregated(task: Task, columns: Mapping[str, np.ndarray]) -> dict[str, float]:
+    found = task.aggregate(columns)
+    if not isinstance(found, Mapping) or not all(isinstance(x, numbers.Real) for x in found.values()):
+        raise UserError(f"A task's aggregate() must return a dict of numbers, not {found!r:.80}.")
+    return {name: float(x) for name, x in found.items()}
+
+
+def summary(task: Task, predictions: Sequence[Prediction | None]) -> dict[str, Any]:
+    """Return all that `evaluate` reports of these predictions."""
+    if not (made := [each for each in predictions if each is not None]):
+        return {}
+    return aggregated(task, score_columns(made)) | {"examples": len(made)} | dict(task.breakdown(made))
+
+
+def validates_examples(task: Task) -> bool:
+    return overrides(task, "metrics") or (overrides(task, "predict") and bool(task.validated_metrics))
+
+
+def validation_scores(task: Task, model: Model, examples: Examples) -> Mapping[str, Any]:
+    """Score a run's held-out examples by the task's `metrics`, or else by its predictions."""
+    if not overrides(task, "metrics"):
+        return summary(task, list(task.predict(model, examples)))
+    if not isinstance(found := task.metrics(model, examples), Mapping):
+        raise UserError(f"A task's metrics() must return a dict of numbers, not {found!r}.")
+    return found
