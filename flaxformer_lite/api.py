@@ -241,11 +241,11 @@ def evaluate(
 
 def export(model: Model | Location, *, out: Location, format: str = "transformers", bits: int = 16) -> None:
     """Write a folder for transformers; for "peft", a LoRA run's adapter alone; for "gguf", a file for
-    llama.cpp with weights of 16 or 8 `bits`."""
+    llama.cpp with weights of 16, 8 or 4 `bits`."""
     if format not in ("transformers", "peft", "gguf"):
         raise UserError(f"{argument('format')} must be transformers, peft or gguf, not {format!r}.")
-    if bits not in ((8, 16) if format == "gguf" else (16,)):
-        raise UserError(f"{argument('bits')} is for the format gguf, and must be 16 or 8.")
+    if bits not in ((4, 8, 16) if format == "gguf" else (16,)):
+        raise UserError(f"{argument('bits')} is for the format gguf, and must be 16, 8 or 4.")
     model = _loaded(model, None)
     if model.parts:
         raise UserError(

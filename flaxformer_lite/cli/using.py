@@ -156,7 +156,7 @@ def export(
     model: ModelName,
     out: Annotated[str, Option(metavar="PATH", help="A new or empty folder; for gguf, a new file.")],
     format: Annotated[str, Option(metavar="NAME", help="transformers, peft or gguf.")] = "transformers",
-    bits: Annotated[int, Option(help="For gguf: 16 or 8.")] = 16,
+    bits: Annotated[int, Option(help="For gguf: 16, 8 or 4.")] = 16,
     checkpoint: Checkpoint = "best",
     dtype: Dtype = None,
 ) -> None:

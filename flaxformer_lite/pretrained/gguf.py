@@ -23,6 +23,9 @@ from flaxformer_lite.pretrained.writing import in_family_terms, joined
 from flaxformer_lite.storage.files import atomic_path
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
+TYPES = {16: "F16", 8: "Q8_0", 4: "Q4_0"}
+"""llama.cpp's type for each number of bits."""
+
 # llama.cpp's name for each family, and the activations that its code for that family computes.
 _ARCHITECTURES = {
     "Llama": ("llama", ["silu"]),
@@ -59,7 +62,7 @@ def write_gguf(params: Params, config: ModelConfig, tokenizer: Tokenizer, out: P
         raise UserError(f"{out} exists. Choose a new file with {argument('out')}.")
 
     writer = gguf.GGUFWriter(None, architecture)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if bits == 16 else gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{TYPES[bits]}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, gguf, theirs, architecture)
     add_vocabulary(writer, tokenizer, theirs.vocab_size)
@@ -68,22 +71,22 @@ def write_gguf(params: Params, config: ModelConfig, tokenizer: Tokenizer, out: P
         name, tensor = hybrid_tensor(link, array, architecture) or _tensor(
             link.ours, array, theirs, architecture
         )
-        kinds = gguf.GGMLQuantizationType
-        kind = kinds.Q8_0 if bits == 8 and tensor.shape[-1] % 32 == 0 else kinds.F16
-        if (
-            tensor.ndim == 1
-            or name.startswith("position")
-            or "gate_inp" in name
-            or link.ours[0].endswith("filter")
-        ):
-            kind = kinds.F32
-        elif np.abs(tensor).max() > np.finfo(np.float16).max:
+        kind = gguf.GGMLQuantizationType[_type_of(name, tensor.shape, bits)]
+        if kind.name != "F32" and np.abs(tensor).max() > np.finfo(np.float16).max:
             raise UserError(f"{link.ours[0]} has values too large for 16 bits.")
         writer.add_tensor(name, gguf.quants.quantize(np.ascontiguousarray(tensor), kind), raw_dtype=kind)
     with atomic_path(out) as partial, contextlib.closing(writer):
         writer.write_header_to_file(partial)
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
+
+
+def _type_of(name: str, shape: tuple[int, ...], bits: int) -> str:
+    """Choose how a tensor is stored. The tables of tokens suffer most from rounding, so they keep 8 bits."""
+    if len(shape) == 1 or any(word in name for word in ("position", "gate_inp", "conv1d", "conv.conv")):
+        return "F32"
+    is_table = "token_embd" in name or name == "output.weight"
+    return TYPES[16 if shape[-1] % 32 else max(bits, 8) if is_table else bits]
 
 
 def _check(config: ModelConfig, original: ModelConfig, architecture: str, activations: list[str]) -> None:

@@ -9,6 +9,8 @@ import subprocess
 import time
 
 import datasets
+import gguf
+import jax
 import lm_eval
 import numpy as np
 import openai
@@ -334,6 +336,23 @@ def test_each_family_gives_our_probabilities_in_llama_cpp(family, tmp_path):
     np.testing.assert_allclose(
         [x["logprob"] for x in best], logits[0, -1].log_softmax(-1)[[x["id"] for x in best]], atol=0.02
     )
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+def test_four_bits_are_those_that_llama_cpp_makes(family, tmp_path):
+    config = dataclasses.replace(_WIDE, **FOR_GGUF[family], ff_width=64)
+    params = jax.tree.map(lambda x: x.astype("float16").astype("float32"), random_params(config))
+    wide, ours, theirs = (tmp_path / f"{name}.gguf" for name in ("wide", "ours", "theirs"))
+    for out, bits in ((wide, 16), (ours, 4)):
+        fl.export(fl.Model(params, config, ByteTokenizer()), out=out, format="gguf", bits=bits)
+    tables = ["--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"]
+    subprocess.run(["llama-quantize", "--pure", *tables, wide, theirs, "Q4_0", "1"], check=True)
+    made, expected = (
+        {t.name: (t.tensor_type.name, t.data.tobytes()) for t in gguf.GGUFReader(file).tensors}
+        for file in (ours, theirs)
+    )
+    assert made == expected and made["blk.0.attn_q.weight"][0] == "Q4_0"
 
 
 @needs_llama_cpp
