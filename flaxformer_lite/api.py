@@ -22,7 +22,6 @@ from flaxformer_lite.inference.model import Model, provenance_of
 from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
-from flaxformer_lite.model.storing import QUANTIZED
 from flaxformer_lite.pretrained.gguf import write_gguf
 from flaxformer_lite.pretrained.peft import Adapter, write_adapter
 from flaxformer_lite.pretrained.writing import write_pretrained
@@ -39,6 +38,7 @@ from flaxformer_lite.recipes.run_data import read_dataset
 from flaxformer_lite.recipes.schema import section
 from flaxformer_lite.recipes.tokenizers import learn_tokenizer
 from flaxformer_lite.runs import dry_run as dry
+from flaxformer_lite.runs.before_after import dtype_after_training
 from flaxformer_lite.runs.branches import Branch
 from flaxformer_lite.runs.evaluation import evaluate_on
 from flaxformer_lite.runs.events import Callback
@@ -62,8 +62,9 @@ from flaxformer_lite.views.inspection import Page, inspection_page
 from flaxformer_lite.views.plots import picture_format, plot, plot_groups
 from flaxformer_lite.views.profile import Profile
 from flaxformer_lite.views.progress import ProgressView
+from flaxformer_lite.views.scores import show_before_and_after
 from flaxformer_lite.views.tensorboard import TensorBoardLog
-from flaxformer_lite.views.terminal import download_bar, showing_notices, tracker
+from flaxformer_lite.views.terminal import download_bar, say, showing_notices, tracker
 from flaxformer_lite.views.wandb import WandbLog
 
 DataArgument = Any
@@ -148,15 +149,14 @@ def train(  # type: ignore[misc]
     with _showing_progress() if progress else contextlib.nullcontext():
         if dry_run:
             return dry.dry_run(request, run, parent)
-        _train_in_view(request, run, callbacks, progress=progress, branch=parent)
+        last = [show_before_and_after] if progress else []
+        _train_in_view(request, run, callbacks, last, progress=progress, branch=parent)
         if jax.process_index() == 0:
             plot_groups({run.path.name: [run]}, run.path / "loss.png")
             if confusion := read_progress(best_of_each_scale(run, folders(run))[0]).get("confusion"):
                 draw_confusion(confusion, run.path / "confusion.png")
             run.store.publish()
-        held = run.read_config().settings.get("lora.dtype")  # In float32, such a base may not fit.
-        dtype = held if held in QUANTIZED else "auto" if held in ("bfloat16", "float16") else None
-        return load_model(run, dtype=dtype, parts=request.parts)
+        return load_model(run, dtype=dtype_after_training(run), parts=request.parts)
 
 
 def load(
@@ -206,21 +206,31 @@ def evaluate(
     reward: Any = None,
     task: str | Task | type[Task] | None = None,
     confusion: Location | None = None,
+    max_tokens: int | None = None,
+    predictions: Location | None = None,
+    against: Model | Location | None = None,
 ) -> dict[str, Any]:
-    """`loss` (nats per token), `perplexity`, `bits_per_byte` and `tokens`; for a translator `bleu`, `chrf`
-    and `signature`; for a classifier `accuracy`. With `tasks`, lm-evaluation-harness's metrics for each.
-    With a `reward`, its mean over samples of the prompts in `data`, and `pass@k`. `task` overrules what the
-    data and the model suggest. A classifier's confusion matrix is drawn into the file `confusion`.
+    """Score a model on files or records, by the task that suits them, or by the one that `task` names.
 
-    Every token is scored exactly once, in windows of `window` tokens (by default the context) that begin
-    `stride` apart (by default without overlap). Of prompts and conversations only the replies count, and
-    `left_out` counts those that were too long. `tokenized` text is scored as it stands, as papers do.
+    Text gets a `loss` in nats per token, in windows of `window` tokens that begin `stride` apart. Prompts
+    with references also get greedy replies of up to `max_tokens`, with their `exact_match` and `rouge_l`.
+    A translator gets `bleu` (of `tokenized` text as it stands), a classifier `accuracy` and a `confusion`
+    picture, and prompts with a `reward` its mean. `tasks` are lm-evaluation-harness's.
+
+    `limit` scores only the first examples. Each example's result is written to the JSON Lines file
+    `predictions`, and the `worst` are returned. With a second model `against`, the result's `against` has
+    each score's `difference`, with its 95% `interval` by the paired bootstrap.
     """
     if tasks is not None:
-        if any(files is not None for files in (data, source, target, reward, task, confusion)):
+        if any(
+            files is not None
+            for files in (data, source, target, reward, task, confusion, predictions, against)
+        ):
             raise UserError(f"{argument('tasks')} bring their own data. Score files in a call of their own.")
         names = os.fspath(tasks).split(",") if isinstance(tasks, Location) else tasks
         return run_tasks(_loaded(model, "auto"), names, limit=limit, fewshot=fewshot)
+    if fewshot is not None:
+        raise UserError(f"{argument('fewshot')} is for the harness's {argument('tasks')}. Leave it out.")
     reading = {
         f"data.{name}": value for name, value in dict(columns=columns, encoding=encoding).items() if value
     }
@@ -228,12 +238,24 @@ def evaluate(
         reading, overrides, files=dict(data=data, source=source, target=target), reward=reward, task=task
     )
     scoring = Scoring(
-        beam, length_penalty, prefix, split_sentences, exact, tokenized, bleu_tokenizer, window, stride
+        beam,
+        length_penalty,
+        prefix,
+        split_sentences,
+        exact,
+        tokenized,
+        bleu_tokenizer,
+        window,
+        stride,
+        max_tokens,
     )
     model = _loaded(model, "auto")
     if confusion is not None and picture_format(confusion) and len(model.config.labels) < 2:
         raise UserError(f"{argument('confusion')} is for a model that chooses among labels.")
-    scores = evaluate_on(model, request, scoring)
+    other = None if against is None else _loaded(against, "auto")
+    scores = evaluate_on(
+        model, request, scoring, limit=limit, against=other, predictions=predictions, report=say
+    )
     if confusion is not None and "confusion" in scores:
         draw_confusion(scores["confusion"], confusion)
     return scores
@@ -382,6 +404,7 @@ def _train_in_view(
     request: Request,
     run: RunDirectory,
     callbacks: Sequence[Callback],
+    last_views: Sequence[Callback] = (),
     *,
     progress: bool,
     branch: Branch | None = None,
@@ -398,4 +421,4 @@ def _train_in_view(
     with contextlib.ExitStack() as stack:
         for view in views:
             stack.callback(view.close)
-        run_training(request, run, callbacks, views, branch)
+        run_training(request, run, callbacks, [*views, *last_views], branch)

@@ -89,7 +89,8 @@ def train(
     show(f"{reader.verdict(best)} at step {best['step']:,}. Curves: {os.path.join(out, 'loss.png')}")
     if not reader.next_command:
         return
-    if jax.process_count() == 1 and (sample := reader.closing_sample(model, events["finish"].samples)):
+    needs_sample = jax.process_count() == 1 and not events["finish"].predictions
+    if needs_sample and (sample := reader.closing_sample(model, events["finish"].samples)):
         show(f"\nSample:\n{printable(sample)}")
     parts = [
         word for part in model.parts for word in ("--part", f"{part}={stored.settings[f'parts.{part}']}")

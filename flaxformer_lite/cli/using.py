@@ -1,7 +1,7 @@
 """Commands that use a trained model."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -96,7 +96,7 @@ def evaluate(
         list[str] | None,
         Option("--tasks", metavar="NAME,...", help="lm-evaluation-harness's tasks, or their YAML files."),
     ] = None,
-    limit: Annotated[int | None, Option(help="Only this many of each task's examples.")] = None,
+    limit: Annotated[int | None, Option(help="Score only the first N examples.")] = None,
     fewshot: Annotated[int | None, Option(help="Solved examples before each of a task's questions.")] = None,
     reward: Reward = None,
     task: Annotated[
@@ -104,6 +104,16 @@ def evaluate(
     ] = None,
     confusion: Annotated[
         str | None, Option(metavar="PICTURE", help="Draw a classifier's confusion matrix.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(help="The longest reply; by default twice its reference, and 64 more.")
+    ] = None,
+    predictions: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Write each example's result as JSON Lines, and show the worst."),
+    ] = None,
+    against: Annotated[
+        str | None, Option(metavar="MODEL", help="Score this model too, and give each difference's interval.")
     ] = None,
     sets: Sets = None,
     columns: Columns = None,
@@ -113,7 +123,17 @@ def evaluate(
     tensor: Tensor = None,
     parts: PartNames = None,
 ) -> None:
-    """Score a language model's loss, a translator's BLEU or a classifier's accuracy, or run tasks."""
+    """Score a model's loss, replies, translations or labels, compare it with another, or run tasks."""
+    from flaxformer_lite.storage.directory import RunDirectory
+    from flaxformer_lite.views.scores import score_lines
+
+    fl.setup()
+    other = None
+    if against is not None:  # It gets only the parts that it was trained with.
+        keys = run.read_config().settings if (run := RunDirectory(against)).is_run else {}
+        other = load(
+            against, "best", dtype, [x for x in parts or () if f"parts.{x.partition('=')[0]}" in keys], tensor
+        )
     scores = fl.evaluate(
         load(model, checkpoint, dtype, parts, tensor), data=data, source=source, target=target, beam=beam,
         length_penalty=length_penalty, tokenized=tokenized, columns=columns, encoding=encoding,
@@ -121,22 +141,11 @@ def evaluate(
         split_sentences=split_sentences,
         exact=exact, reward=reward or None, task=task, confusion=confusion,
         bleu_tokenizer=bleu_tokenizer, tasks=",".join(tasks) if tasks else None, limit=limit, fewshot=fewshot,
+        max_tokens=max_tokens, predictions=predictions, against=other,
     )  # fmt: skip
-    show(json.dumps(scores) if as_json else "\n".join(_score_lines(scores, has_tasks=bool(tasks))))
-
-
-def _score_lines(scores: dict[str, Any], *, has_tasks: bool) -> list[str]:
-    if has_tasks:
+    if tasks and not as_json:
         scores = {f"{task} {name}": x for task, found in scores.items() for name, x in found.items()}
-    plain = {name: value for name, value in scores.items() if not isinstance(value, dict)}
-    lines = [f"{name:<14} {round(x, 4) if isinstance(x, float) else x}" for name, x in plain.items()]
-    lines += ["", "precision  recall      f1  examples  label"] * ("labels" in scores)
-    for label, each in scores.get("labels", {}).items():
-        lines.append(
-            "{precision:9.4f}  {recall:.4f}  {f1:.4f}  {examples:8,}  ".format(**each)
-            + " ".join(label.split())
-        )
-    return lines
+    show(json.dumps(scores) if as_json else "\n".join(score_lines(scores)))
 
 
 def inspect(

@@ -92,6 +92,11 @@ class Packed(_ExampleRows):
         self._ends = np.concatenate([[-1], np.flatnonzero(self._order < 0)])
         self.count, self.most_in_a_row = len(self._ends) - 1, int(np.diff(self._ends).max()) - 1
 
+    @property
+    def sequences(self) -> Int[np.ndarray, " sequences"]:
+        """List the store's sequences as they stand in the rows."""
+        return self.kept[self._order[self._order >= 0]]
+
     def take(self, indices: Indices, draws: Indices | None = None) -> Arrays:
         store, widths = self.store, {"source": self.source_length, "tokens": self.length}
         sides = {_segments_of(side): side for side in self._sides.values()} | self._sides

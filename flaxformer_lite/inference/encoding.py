@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from flaxformer_lite.data.files import TextFile
 from flaxformer_lite.data.packing import pack
 from flaxformer_lite.data.pictures import SUFFIXES, normalized, read_picture
 from flaxformer_lite.decoding.decoder import Decoder, bucket, equal_batches, group_by_length, pad_rows
@@ -114,7 +115,7 @@ def encoded_texts(
 def picture_array(
     config: ModelConfig, tokenizer: Tokenizer, paths: Sequence[Any]
 ) -> Float[np.ndarray, "pictures side side 3"]:
-    for path in paths:
+    for path in (path for path in paths if not isinstance(path, TextFile)):
         if not isinstance(path, str | os.PathLike) or not os.path.exists(os.path.expanduser(path)):
             raise UserError(
                 f"This model is an encoder of pictures, and there is no file {str(path)[:200]!r}."

@@ -237,17 +237,19 @@ def load_model(
     edit: Callable[[ModelConfig], tuple[ModelConfig, Sequence[str]]] = lambda config: (config, ()),
 ) -> Model:
     """`edit` gives the config that is wanted in place of the stored one, and the tokens to add."""
-    wanted: Any = "auto" if dtype is None else getattr(dtype, "__name__", str(dtype))
-    if wanted not in ("auto", "float32", "bfloat16", "float16", *QUANTIZED):
-        raise UserError(
-            f"{argument('dtype')} must be auto, float32, bfloat16, float16, int8 or int4, not {wanted!r}."
-        )
+    _dtype_name(dtype)  # A wrong one is refused before any download.
     stored = open_model(name, checkpoint=checkpoint, parts=parts, track=track)
     name = name.name if isinstance(name, RunDirectory) else name
     config, tokens = edit(stored.config)
     stored = edited(stored, config, checked_parts(parts), tokens)
     for change in stored.provenance.edits:
         logger.warning(f"In {name}, {change}.")
+    return loaded(stored, name, dtype, tensor)
+
+
+def loaded(stored: StoredModel, name: str | os.PathLike, dtype: Any, tensor: int | None = None) -> Model:
+    """Read a stored model onto the devices."""
+    wanted, parts = _dtype_name(dtype), stored.parts
     if wanted == "auto" and is_quantizing(stored.dtype) and not current_target().is_cpu:
         wanted = dtype = jnp.dtype(stored.dtype).name  # Widened, such a base may not fit.
     # The kernel and precision that a run trained with belong to the machine it trained on.
@@ -277,6 +279,15 @@ def load_model(
     provenance = dataclasses.replace(stored.provenance, name=shown, adapter=arrays.adapter, scores=scores)
     weights = Weights(arrays.params, is_shared=False, provenance=provenance)
     return Model(weights, config, tokenizer, stored.parts, task_params=arrays.task_params)
+
+
+def _dtype_name(dtype: Any) -> Any:
+    wanted = "auto" if dtype is None else getattr(dtype, "__name__", str(dtype))
+    if wanted not in ("auto", "float32", "bfloat16", "float16", *QUANTIZED):
+        raise UserError(
+            f"{argument('dtype')} must be auto, float32, bfloat16, float16, int8 or int4, not {wanted!r}."
+        )
+    return wanted
 
 
 def inference_layout(config: ModelConfig, weight_bytes: int, tensor: int | None = None) -> Layout:

@@ -9,8 +9,9 @@ from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.recipes.idle_keys import check_model_keys
 from flaxformer_lite.recipes.resuming import EXECUTION_KEYS
 from flaxformer_lite.recipes.schema import Recipe, model_settings, section
+from flaxformer_lite.tasks.combined import members
 from flaxformer_lite.tasks.facts import Settings
-from flaxformer_lite.tasks.settings import loss_keys_of
+from flaxformer_lite.tasks.settings import COLDEST, Temperature, loss_keys_of, setting_types
 from flaxformer_lite.tasks.task import START, Task
 
 EDIT_KEYS = ("model.context", "tokenizer.add", *(f"model.{field}" for field in EDITABLE_FIELDS))
@@ -59,6 +60,14 @@ def check_training(recipe: Recipe, task: Task, datasets: Sequence[Dataset]) -> N
         raise UserError(f"{what} adapts a trained model, so it needs {argument('init')}.")
     if lora.dtype not in ("auto", "float32") and not lora.rank:
         raise UserError("lora.dtype is for the frozen base of LoRA, so it needs lora.rank.")
+    if any(
+        kind == Temperature and getattr(each, key) < COLDEST
+        for each in members(task)
+        for key, kind in setting_types(each).items()
+    ):
+        raise UserError(
+            f"train.temperature must be at least {COLDEST} in training. Only evaluate can be greedy."
+        )
     if train.loss and "loss" not in loss_keys_of(task):
         raise UserError(f"A loss of your own takes logits and target tokens, and {name} has its own loss.")
     if train.consistency and "consistency" not in loss_keys_of(task):

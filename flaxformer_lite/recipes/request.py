@@ -62,6 +62,8 @@ class Request:
     """A sweep's keys may be meant for its other trials."""
     teacher: Model | None = None
     """If it has no folder."""
+    scored_examples: Sequence[int] | None = None
+    """How many held-out examples of each source a sweep's first trial scored, as the others then do."""
 
     @property
     def parts(self) -> Parts:

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference.model import Model
+from flaxformer_lite.storage.scores import HeldOutScore
+from flaxformer_lite.tasks.facts import Prediction
 
 _RESERVED = ("step", "tokens", "train_loss", "valid_loss")
 
@@ -28,6 +30,7 @@ class Event:
     - "log" and "validation": `metrics` is the row for metrics.jsonl. A validation also has the `model` as it
       stands, which costs nothing unless it is used (copy its arrays to keep them), and perhaps `samples`.
     - "finish": the `valid_loss` and `step` of the best checkpoint. `samples` has any held-out prompts.
+      `scores` has its held-out scores, and `predictions` a few of a tuning run's, after and before.
     """
 
     kind: Literal["start", "step", "log", "validation", "finish"]
@@ -36,6 +39,8 @@ class Event:
     metrics: Mapping[str, Any]
     model: Model | None = None
     samples: Sequence[tuple[str, str]] = ()
+    scores: Mapping[str, HeldOutScore] = dataclasses.field(default_factory=dict)
+    predictions: Sequence[tuple[Prediction, Prediction]] = ()
     replies: Replies = dataclasses.field(default_factory=Replies, init=False, repr=False, compare=False)
 
     def log(self, **metrics: Any) -> None:

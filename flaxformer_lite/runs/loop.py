@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +22,7 @@ from flaxformer_lite.recipes.other_models import checked_fingerprints
 from flaxformer_lite.recipes.request import Request
 from flaxformer_lite.recipes.resuming import LENGTH_KEYS, check_has_steps_left, rescales_validation
 from flaxformer_lite.recipes.secrets import remove_stored_secrets
+from flaxformer_lite.runs.before_after import Sample, held_out_samples, score_before_and_after
 from flaxformer_lite.runs.branches import Branch
 from flaxformer_lite.runs.events import Callback, Event
 from flaxformer_lite.runs.feeding import Feed
@@ -33,6 +36,7 @@ from flaxformer_lite.runs.upgrading import gets_other_tokens
 from flaxformer_lite.storage import checkpoints
 from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.storage.functions import arguments_fingerprint, code_fingerprint
+from flaxformer_lite.storage.scores import held_out_scores, read_scores
 from flaxformer_lite.storage.snapshot import discard, read_progress
 from flaxformer_lite.storage.upgrade import upgraded_progress
 from flaxformer_lite.tasks.combined import source_task_names
@@ -102,7 +106,7 @@ class _Loop:
         callbacks: Sequence[Callback],
         views: Sequence[Callback],
     ) -> None:
-        self.fingerprints = fingerprints
+        self.fingerprints, self.began = fingerprints, time.monotonic()
         self.plan, self.directory, self.callbacks, self.views = plan, run, callbacks, views
         self.spec, self.settings, self.leads = (
             plan.spec,
@@ -146,13 +150,7 @@ class _Loop:
             check_has_steps_left(self.spec.changes, run, step, self.plan.steps)
             logger.warning(f"{run.name} has already trained for {step} steps. Raise train.steps to go on.")
         else:
-            with checkpoints.Saver(run) as saver:
-                trainer = self._start(saver)
-                with self.stops, self._saving_if_input_fails(trainer, saver):
-                    self._steps(trainer, saver)
-                    saver.wait()
-                    if self.stops.pending(in_step=True) > FINISH:
-                        logger.warning(f"Stopped at step {self.progress.step}. The same command resumes.")
+            self._train()
         if self.leads:
             best = checkpoints.best_of_each_scale(run, checkpoints.folders(run))[0]
             loss = checkpoints.valid_loss(best)
@@ -160,7 +158,26 @@ class _Loop:
             metrics = {"step": int(best.name), "valid_loss": loss} | ({"bits_per_byte": bits} if bits else {})
             if confusion := read_progress(best).get("confusion"):
                 warn_if_no_better(confusion, "the validation data")
-            self._tell("finish", metrics, samples=self.prompts)
+            shown = []
+            if not read_scores(run, int(best.name)) and self.held_out:
+                seconds = time.monotonic() - self.began + (self.speed.seconds_for(step) or 0)
+                shown = score_before_and_after(self.spec, run, int(best.name), self.held_out, seconds)
+            scores = held_out_scores(run, int(best.name))
+            self._tell("finish", metrics, samples=self.prompts, scores=scores, predictions=shown)
+
+    @functools.cached_property
+    def held_out(self) -> list[Sample]:
+        return held_out_samples(self.spec)
+
+    def _train(self) -> None:
+        _ = self.held_out  # Now, so that the user's files are not needed again.
+        with checkpoints.Saver(self.directory) as saver:
+            trainer = self._start(saver)
+            with self.stops, self._saving_if_input_fails(trainer, saver):
+                self._steps(trainer, saver)
+                saver.wait()
+                if self.stops.pending(in_step=True) > FINISH:
+                    logger.warning(f"Stopped at step {self.progress.step}. The same command resumes.")
 
     def _start(self, saver: checkpoints.Saver) -> Trainer:
         run, spec, strategy = self.directory, self.spec, self.plan.strategy

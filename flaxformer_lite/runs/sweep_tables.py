@@ -7,7 +7,7 @@ import statistics
 from typing import Any
 
 Row = dict[str, Any]
-_COUNTS = ("parameters", "active_parameters", "tokens", "flops")
+_COUNTS = ("parameters", "active_parameters", "tokens", "flops", "scored_examples")
 
 
 def summary(variant: str, point: Row, results: list[dict[str, float] | None]) -> Row:

@@ -43,9 +43,11 @@ from flaxformer_lite.runs.plan import plan_draft
 from flaxformer_lite.runs.progress import DivergedError
 from flaxformer_lite.runs.spending import spent
 from flaxformer_lite.runs.sweep_tables import csv_table, markdown_table, summary
+from flaxformer_lite.storage.checkpoints import best_of_each_scale, folders
 from flaxformer_lite.storage.directory import RunConfig, RunDirectory
 from flaxformer_lite.storage.files import write_atomically
 from flaxformer_lite.storage.functions import code_fingerprint
+from flaxformer_lite.storage.scores import StoredScores, read_scores
 from flaxformer_lite.storage.upgrade import FORMAT
 from flaxformer_lite.tasks.facts import Settings
 
@@ -143,18 +145,22 @@ class Sweep:
         for old, new in self._moves.items():
             if old.exists() and not new.exists():
                 old.rename(new)
-        folders = {trial.variant: trial.folder.parent.name for trial in self.trials}
+        places = {trial.variant: trial.folder.parent.name for trial in self.trials}
         seeds = list(dict.fromkeys(trial.folder.name for trial in self.trials))
-        write_atomically(marker, json.dumps({"variants": folders, "seeds": seeds}))
+        write_atomically(marker, json.dumps({"variants": places, "seeds": seeds}))
         results: dict[str, list[dict[str, float] | None]] = {}
-        kept = self._earlier_defaults()
+        kept, counts = self._earlier_defaults(), None
         for number, trial in enumerate(self.trials, 1):
-            request = dataclasses.replace(trial.request, kept_defaults=kept, is_trial=True)
+            request = dataclasses.replace(
+                trial.request, kept_defaults=kept, is_trial=True, scored_examples=counts
+            )
             trial = dataclasses.replace(trial, request=request)
             logger.info(f"[{number}/{len(self.trials)}] {trial.variant}, {trial.folder.name}")
             if (result := self._result(trial, train)) and "flops" not in result and trial.folder.exists():
                 result = result | _cost(RunDirectory(trial.folder))  # Earlier formats did not record it.
             results.setdefault(trial.variant, []).append(result)
+            if result and not counts and (stored := _stored_scores(RunDirectory(trial.folder))):
+                counts = stored.counts
         rows = [summary(name, self.points[name], found) for name, found in results.items()]
         write_atomically(self.out / "results.md", markdown_table(rows))
         write_atomically(self.out / "results.csv", csv_table(rows))
@@ -241,6 +247,10 @@ class Sweep:
         figures = {
             name: value for name, value in (figures | best).items() if not _NOT_TABULATED.fullmatch(name)
         }
+        for name, score in stored.scores.items() if (stored := _stored_scores(run)) else ():
+            if score.examples:  # The others are validation's.
+                figures |= {"scored_examples": score.examples, name: score.after}
+                figures |= {} if score.before is None else {f"{name}_before": score.before}
         figures |= _cost(run)
         if self.measure:
             measured = self.measure(load_model(trial.folder, parts=parts))
@@ -251,6 +261,11 @@ class Sweep:
                     f"The sweep's measure must return a dict of numbers, not {measured!r}."
                 ) from error
         return figures
+
+
+def _stored_scores(run: RunDirectory) -> StoredScores | None:
+    best = best_of_each_scale(run, folders(run))
+    return read_scores(run, int(best[0].name)) if best else None
 
 
 def _cost(run: RunDirectory) -> dict[str, float]:

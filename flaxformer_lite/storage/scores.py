@@ -1,12 +1,14 @@
 """A run's scores on its held-out data, before and after training."""
 
 import contextlib
+import json
 from typing import NamedTuple
 
 import pydantic
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.storage.directory import RunDirectory
+from flaxformer_lite.storage.files import write_atomically
 
 SCORES_FILE = "scores.json"
 
@@ -22,24 +24,46 @@ class HeldOutScore(NamedTuple):
 
 
 class StoredScores(pydantic.BaseModel):
-    """This is what scores.json holds: how one checkpoint's predictions compare with the starting model's."""
+    """This is what scores.json holds: the scores of one checkpoint's predictions, and no example."""
 
     step: int
+    valid_loss: float | None
+    """With the step, this identifies the checkpoint, since a run may come to a step twice."""
     scores: dict[str, HeldOutScore]
+    counts: list[int]
+    """How many held-out examples of each source were tried."""
 
 
 def held_out_scores(run: RunDirectory, step: int) -> dict[str, HeldOutScore]:
     """Return the scores of the checkpoint at `step` by name, the task's main score first and `loss` last."""
-    config, found = run.read_config(), dict[str, HeldOutScore]()
-    rows = {}
-    with contextlib.suppress(UserError):  # A spoilt log does not keep the model from loading.
-        rows = {row["step"]: row for row in run.read_metrics() if "valid_loss" in row}
+    config, rows, stored = run.read_config(), _validations(run), read_scores(run, step)
     is_comparable = step > 0 and not any(change < step for change in config.rescaled_after)
-    before = rows.get(0, {}) if is_comparable else {}
-    with contextlib.suppress(OSError, pydantic.ValidationError):
-        stored = StoredScores.model_validate_json((run.path / SCORES_FILE).read_bytes())
-        found = stored.scores if stored.step == step else {}
+    before, found = rows.get(0, {}) if is_comparable else {}, stored.scores if stored else {}
     for key in sorted(rows.get(step, {}), key=lambda key: key == "valid_loss"):
         if key.startswith("valid_"):
             found.setdefault(key.removeprefix("valid_"), HeldOutScore(rows[step][key], before.get(key)))
     return found
+
+
+def read_scores(run: RunDirectory, step: int) -> StoredScores | None:
+    with contextlib.suppress(OSError, ValueError):
+        stored = StoredScores.model_validate(json.loads((run.path / SCORES_FILE).read_bytes()))
+        if (stored.step, stored.valid_loss) == (step, _validations(run).get(step, {}).get("valid_loss")):
+            return stored
+    return None
+
+
+def write_scores(run: RunDirectory, step: int, scores: dict[str, HeldOutScore], counts: list[int]) -> None:
+    loss = _validations(run).get(step, {}).get("valid_loss")
+    stored = dict(
+        step=step, valid_loss=loss, scores={name: x._asdict() for name, x in scores.items()}, counts=counts
+    )
+    write_atomically(run.path / SCORES_FILE, json.dumps(stored, indent=2) + "\n")
+    run.store.publish()
+
+
+def _validations(run: RunDirectory) -> dict[int, dict[str, float]]:
+    try:
+        return {row["step"]: row for row in run.read_metrics() if "valid_loss" in row}
+    except UserError:  # A spoilt log does not keep the model from loading.
+        return {}

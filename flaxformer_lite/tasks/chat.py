@@ -13,14 +13,17 @@ from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.examples import BYTES, Columns, next_tokens
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.inference.model import Model
-from flaxformer_lite.tasks.facts import Architecture, Facts, RowShape, Scoring, Settings
+from flaxformer_lite.inference.chat import ending_at_turns
+from flaxformer_lite.inference.model import Model, decoder_of
+from flaxformer_lite.tasks.facts import Architecture, Examples, Facts, Prediction, RowShape, Scoring, Settings
+from flaxformer_lite.tasks.replies import Question, greedy_predictions
 from flaxformer_lite.tasks.scoring import rows_to_score, token_scores
 from flaxformer_lite.tasks.task import laid_out
 from flaxformer_lite.tasks.templated import Templated, first_examples, variables_of
 from flaxformer_lite.tokenizing.chat import Template, undeclared_ends, with_template, with_turn_ends
 from flaxformer_lite.tokenizing.dropped import dropped_in_training, has_reasoning
-from flaxformer_lite.tokenizing.replies import reply_sequences
+from flaxformer_lite.tokenizing.replies import Talk, counted_replies, reply_sequences
+from flaxformer_lite.tokenizing.thoughts import opened_by
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -33,6 +36,7 @@ CONTEXT = 2048
 class Chat(Templated):
     name, layout = "chat", "packed"
     reads: ClassVar[Sequence[kinds.Kind]] = (kinds.CONVERSATIONS, *kinds.TWO_TEXTS, kinds.LABELS)
+    evaluation_options: ClassVar[Sequence[str]] = ("window", "max_tokens")
     next_command = "chat {}"
 
     def accepts(self, kind: kinds.Kind | None, model: Architecture) -> bool:
@@ -99,6 +103,24 @@ class Chat(Templated):
                     f"{dataset.name}, {dataset.kind.unit} {index + 1}: {error.wording}"
                 ) from error
         return counts
+
+    def predict(self, model: Model, examples: Examples) -> list[Prediction | None]:
+        """Write the last reply that counts in each conversation, after the turns before it."""
+        template = self.template(tokenizer := with_template(model.tokenizer))
+
+        def question(example: Any) -> Question:
+            (talk,), own = self._conversations(example), template.given(variables_of(example))
+            place = counted_replies(messages := talk["messages"])[-1]
+            turn = Talk(own, *own.prepared(messages, talk.get("tools"))).turn(place)
+            prompt, reference = own.encode(turn.prompt), messages[place]["content"]
+            if messages[place].get("tool_calls"):  # The model writes its calls as the template does.
+                reference = tokenizer.decode_written(own.encode(turn.reply))
+            length = len(own.encode(turn.prompt + turn.reply + turn.end)) - len(prompt)
+            given = messages[:place] if isinstance(example, dict) else kinds.first_side(example)
+            return Question(given, reference, prompt, length, opened_by(turn.prompt))
+
+        decoder = ending_at_turns(decoder_of(model), tokenizer)
+        return greedy_predictions(decoder, tokenizer, list(map(question, examples)), examples.options)
 
     def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
         return token_scores(model, rows_to_score(self, dataset, shape))

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from flaxformer_lite.data.pictures import normalized, read_picture
 from flaxformer_lite.data.survey.headings import SCORES
 from flaxformer_lite.data.survey.labels import are_scores, is_number
 from flaxformer_lite.errors import UserError, argument
-from flaxformer_lite.inference.encoding import by_label, encoder_ids, length_limit
+from flaxformer_lite.inference.encoding import by_label, encoder_ids, length_limit, pooled
 from flaxformer_lite.inference.model import Model, decoder_of
 from flaxformer_lite.inference.scoring import batches_for_scoring, on_network
 from flaxformer_lite.model.config import SCORE, ModelConfig
@@ -33,13 +33,14 @@ from flaxformer_lite.tasks.facts import (
     Epoch,
     Examples,
     Facts,
+    Prediction,
     RowShape,
     Scoring,
     Settings,
     of_model,
 )
-from flaxformer_lite.tasks.label_scores import confusion_of, correlations, label_scores, warn_if_no_better
-from flaxformer_lite.tasks.scoring import rows_to_score
+from flaxformer_lite.tasks.label_scores import confusion_of, correlations, label_scores, macro_f1
+from flaxformer_lite.tasks.predictions import summary
 from flaxformer_lite.tasks.settings import NO_SETTING
 from flaxformer_lite.tasks.task import Task, laid_out
 from flaxformer_lite.training.loss import Batch, position_losses
@@ -75,7 +76,8 @@ class _PictureRows(Rows):
 class Classification(Task):
     name, reads, layout = "classification", (kinds.LABELS, kinds.PICTURES), "packed"
     loss_keys, predicts_tokens = ("loss", "label_smoothing"), False
-    validated_metrics, validated_examples, evaluation_options = ("macro_f1", "spearman"), 0, ()
+    validated_metrics, validated_examples = ("accuracy", "macro_f1", "spearman"), 0
+    evaluation_options, predicted_at_once = (), 256
     next_command = "classify {} --input FILE"
 
     names: tuple[str, ...] = dataclasses.field(default=(), metadata=NO_SETTING)
@@ -163,30 +165,67 @@ class Classification(Task):
         return descended, tokens | {"loss": plain, "accuracy": logits.argmax(axis=-1) == targets}
 
     def metrics(self, model: Model, examples: Examples) -> dict[str, Any]:
+        """Score the validation rows, so that no file is read again."""
         assert examples.rows is not None
-        labels, each = model.config.labels, []
+        config, made = model.config, []
         for batch in batches_for_scoring(examples.rows):
             counted = batch["weights"] > 0
-            logits = np.asarray(decoder_of(model).finite(_compiled_logits, batch), np.float32)
-            each.append((batch["scores" if len(labels) == 1 else "labels"][counted], logits[counted]))
-        true, logits = map(np.concatenate, zip(*each, strict=True))
-        if len(labels) == 1:
-            error = float(np.square(true - logits[:, 0]).mean())
-            return correlations(true, logits[:, 0]) | dict(loss=error, examples=len(true))
-        right, found = (
-            [labels[number] for number in true],
-            by_label(model.config, special.softmax(logits, axis=1)),
+            logits = np.asarray(decoder_of(model).finite(_compiled_logits, batch), np.float32)[counted]
+            true = batch["scores" if len(config.labels) == 1 else "labels"][counted].tolist()
+            outputs = logits if len(config.labels) == 1 else special.softmax(logits, axis=1)
+            made += _predictions(config, [None] * len(true), true, outputs)
+        return summary(self, made)
+
+    def predict(self, model: Model, examples: Examples) -> list[Prediction]:
+        labels, names = model.config.labels, [example.label for example in examples]
+        values = (
+            {name: float(name) for name in names}
+            if len(labels) == 1
+            else _numbers(self.names, labels, self.names) or _numbers(names, labels, self.names) or {}
         )
-        confusion = confusion_of(zip(right, (next(iter(chances)) for chances in found), strict=True), labels)
-        nats = -np.log([max(chances[label], 1e-38) for chances, label in zip(found, right, strict=True)])
-        scores = label_scores(confusion) | dict(confusion=confusion)
-        return dict(accuracy=scores["accuracy"], loss=float(nats.mean()), examples=len(right)) | scores
+        inputs = [getattr(example.input, "file", example.input) for example in examples]
+        outputs = pooled(decoder_of(model), model.tokenizer, inputs, labels=True, first=examples.first + 1)
+        shown = [getattr(each, "name", each) for each in inputs]
+        return _predictions(model.config, shown, [values[name] for name in names], outputs)
+
+    def aggregate(self, scores: Mapping[str, np.ndarray]) -> dict[str, float]:
+        true, given, loss = scores["_true"], scores["_given"], scores["loss"].mean()
+        if "accuracy" not in scores:
+            return correlations(true, given) | {"loss": loss}
+        return {"accuracy": scores["accuracy"].mean(), "macro_f1": macro_f1(true, given), "loss": loss}
+
+    def breakdown(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
+        if "accuracy" not in predictions[0].scores:
+            return {}
+        ordered = sorted(predictions, key=lambda each: each.scores["_true"])
+        confusion = confusion_of((each.reference, each.output) for each in ordered)
+        return label_scores(confusion) | {"confusion": confusion}
 
     def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
-        scores = self.metrics(model, Examples((), rows_to_score(self, dataset, shape), options))
-        if "confusion" in scores:
-            warn_if_no_better(scores["confusion"], dataset.name)
-        return scores
+        """Only check that the data's labels are the model's, because the predictions give every score."""
+        labels = model.config.labels
+        _ = _scores(dataset) if len(labels) == 1 else _label_numbers(dataset, labels, self.names)
+        return {}
+
+
+def _predictions(
+    config: ModelConfig,
+    inputs: Sequence[Any],
+    true: Sequence[Any],
+    outputs: Float[np.ndarray, "inputs labels"],
+) -> list[Prediction]:
+    """`true` holds scores or the numbers of labels, and `outputs` scores or probabilities."""
+    labels, numbers = config.labels, {label: number for number, label in enumerate(config.labels)}
+
+    def prediction(shown: Any, value: Any, chances: dict[str, float]) -> Prediction:
+        output, first = next(iter(chances.items()))
+        if len(labels) == 1:
+            return Prediction(shown, value, first, dict(loss=(first - value) ** 2, _true=value, _given=first))
+        right = labels[value]
+        scores = dict(accuracy=float(output == right), loss=-math.log(max(chances[right], 1e-38)))
+        return Prediction(shown, right, output, scores | dict(_true=numbers[right], _given=numbers[output]))
+
+    return list(map(prediction, inputs, true, by_label(config, outputs)))
 
 
 def _logits(model: Network, batch: Batch) -> Float[Array, "rows places labels"]:

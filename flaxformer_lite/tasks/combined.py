@@ -13,6 +13,7 @@ from flaxformer_lite.data.settings import Data
 from flaxformer_lite.inference.model import Model
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.tasks.facts import Facts, RowShape, Scoring, Settings
+from flaxformer_lite.tasks.predictions import validates_examples
 from flaxformer_lite.tasks.scoring import mean_loss_and_metrics
 from flaxformer_lite.tasks.settings import loss_keys_of, settings_of, with_settings
 from flaxformer_lite.tasks.task import Task, overrides
@@ -32,8 +33,7 @@ _OF_THE_LEARNER = (
 _OF_THE_SOURCE_TASK = ("name", "sequences", "next_command", "blank_rows", "examples_in", "closing_prompts")
 _OF_EITHER = ("special_tokens", "default_steps")
 _OF_THE_SCORER = (
-    "metrics", "predict", "aggregate", "breakdown", "lower_is_better", "validated_metrics",
-    "validated_examples",
+    "metrics", "predict", "aggregate", "breakdown", "validated_metrics", "validated_examples",
 )  # fmt: skip
 
 
@@ -47,8 +47,10 @@ class Combined(Task):
         vars(self).update(
             {name: getattr(learner if overrides(learner, name) else first, name) for name in _OF_EITHER}
         )
-        scorer = learner if overrides(learner, "metrics") or overrides(learner, "predict") else first
+        scorer = learner if validates_examples(learner) else first
         vars(self).update({name: getattr(scorer, name) for name in _OF_THE_SCORER})
+        if overrides(first, "predict") and not overrides(learner, "predict"):
+            vars(self).update(evaluation_options=("window", *first.evaluation_options))
         vars(self).update(loss_keys=loss_keys_of(learner), validation_keys=learner.validation_keys)
 
     def suggest(self, facts: Facts) -> Settings:
@@ -64,7 +66,8 @@ class Combined(Task):
         return tokenizer
 
     def prepared(self, datasets: Sequence[Dataset], shape: RowShape) -> Task:
-        return Combined(self.learner.prepared(datasets, shape), self.source_tasks, self.sources)
+        *source_tasks, learner = (task.prepared(datasets, shape) for task in members(self))
+        return Combined(learner, source_tasks, self.sources)
 
     def rows(self, dataset: Dataset, shape: RowShape) -> Rows:
         return self._source_task(dataset).rows(dataset, shape)
@@ -78,6 +81,12 @@ class Combined(Task):
 
 def members(task: Task) -> Sequence[Task]:
     return (*task.source_tasks, task.learner) if isinstance(task, Combined) else (task,)
+
+
+def predictor(task: Task, dataset: Dataset) -> Task | None:
+    """Return the task that makes predictions for this data, if there is one."""
+    candidates = (task.learner, task._source_task(dataset)) if isinstance(task, Combined) else (task,)
+    return next((each for each in candidates if overrides(each, "predict")), None)
 
 
 def source_task_names(task: Task, sources: int) -> list[str]:

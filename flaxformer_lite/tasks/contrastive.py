@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import math
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -23,7 +24,16 @@ from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.heads import pool
 from flaxformer_lite.model.precision import matmul_precision
 from flaxformer_lite.tasks.encoders import check_reads_text, encoder_tuning, new_encoder
-from flaxformer_lite.tasks.facts import Epoch, Facts, RowShape, Scoring, Settings, of_model
+from flaxformer_lite.tasks.facts import (
+    Epoch,
+    Examples,
+    Facts,
+    Prediction,
+    RowShape,
+    Scoring,
+    Settings,
+    of_model,
+)
 from flaxformer_lite.tasks.settings import Temperature
 from flaxformer_lite.tasks.task import Task, tokenized
 from flaxformer_lite.training.loss import Batch, cross_entropy
@@ -61,6 +71,7 @@ class Contrastive(Task):
 
     name, reads = "contrastive", (kinds.TRIPLETS, *kinds.TWO_TEXTS, kinds.LABELS)
     predicts_tokens, evaluation_keys, evaluation_options = False, (), ()
+    predicted_at_once = None
     next_command = "embed {} --input FILE"
 
     def suggest(self, facts: Facts) -> Settings:
@@ -144,32 +155,29 @@ class Contrastive(Task):
         tokens = (batch["segments"] > 0) * weights.any(axis=1, keepdims=True)
         return loss.reshape(weights.shape), {"accuracy": is_first.reshape(weights.shape), "tokens": tokens}
 
-    def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
-        """Score retrieval.
-
-        Each anchor seeks its partner among all partners and negatives, less its other matches.
-        """
-        examples, matches, (query, document) = (
-            list(dataset),
-            _matches(dataset),
-            retrieval_prompts(model.tokenizer),
-        )
-        others = {other: None for example in examples for other in example[1:] if other}
+    def predict(self, model: Model, examples: Examples) -> list[Prediction]:
+        """Let each anchor seek its partner among all partners and negatives, less its other matches."""
+        matches, (query, document) = _matches(examples), retrieval_prompts(model.tokenizer)
+        others = list({other: None for example in examples for other in example[1:] if other})
         places = {other: place for place, other in enumerate(others)}
         anchors = model.embed([example[0] for example in examples], prompt=query)
-        candidates = model.embed(list(others), prompt=document)
+        candidates = model.embed(others, prompt=document)
         candidates = candidates / np.maximum(np.linalg.norm(candidates, axis=1, keepdims=True), 1e-12)
-        ranks = np.zeros(len(examples))
-        for number, (anchor, example) in enumerate(zip(anchors, examples, strict=True)):
-            is_ahead = (scores := candidates @ anchor) >= scores[places[example[1]]]
-            is_ahead[[places[text] for text in matches[example[0]] if text in places]] = False
-            ranks[number] = 1 + is_ahead.sum()
-        return dict(
-            accuracy=float((ranks == 1).mean()), mrr=float((1 / ranks).mean()), examples=len(examples)
-        )
+
+        def prediction(example: tuple[str, ...], anchor: np.ndarray) -> Prediction:
+            own = (scores := candidates @ anchor)[places[example[1]]]
+            scores[[places[text] for text in matches[example[0]] if text in places]] = -np.inf
+            rank = 1 + int((scores >= own).sum())
+            found = example[1] if rank == 1 else others[scores.argmax()]
+            return Prediction(example[0], example[1], found, dict(accuracy=float(rank == 1), mrr=1 / rank))
+
+        return list(map(prediction, examples, anchors))
+
+    def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
+        return {}
 
 
-def _matches(dataset: Dataset) -> dict[str, set[str]]:
+def _matches(dataset: Iterable[Any]) -> dict[str, set[str]]:
     """For each anchor, collect itself and every text that it is paired with, on either side."""
     pairs, found = [example[:2] for example in dataset], collections.defaultdict[str, set[str]](set)
     for anchor, partner in pairs:

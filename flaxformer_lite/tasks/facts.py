@@ -132,6 +132,7 @@ class Scoring:
     bleu_tokenizer: str | None = None
     window: int | None = None
     stride: int | None = None
+    max_tokens: int | None = None
     seed: int = 0
 
 
@@ -156,3 +157,10 @@ class Examples(list[Any]):
     ) -> None:
         super().__init__(examples)
         self.rows, self.options, self.is_validation = rows, options, is_validation
+        self.whole, self.first = self, 0
+        """For a batch, these are the examples that it was cut from, and its place among them."""
+
+    def batch(self, start: int, stop: int) -> "Examples":
+        batch = Examples(self[start:stop], None, self.options, is_validation=self.is_validation)
+        batch.whole, batch.first = self, start
+        return batch

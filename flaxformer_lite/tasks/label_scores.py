@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,19 @@ Confusion = Mapping[str, Mapping[str, int]]
 """For each true label, how often each label was given."""
 
 
-def confusion_of(pairs: Iterable[tuple[str, str]], labels: Sequence[str]) -> Confusion:
+def confusion_of(pairs: Iterable[tuple[str, str]]) -> Confusion:
     """Count pairs of the true label and the predicted one."""
-    counts: dict[str, collections.Counter[str]] = {label: collections.Counter() for label in labels}
+    counts = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
     for true, given in pairs:
         counts[true][given] += 1
-    return {label: dict(row) for label, row in counts.items() if row}
+    return {label: dict(row) for label, row in counts.items()}
+
+
+def macro_f1(true: np.ndarray, given: np.ndarray) -> float:
+    """Average F1 over the labels that were true or were given. Both arrays hold the labels' numbers."""
+    counts = np.bincount(np.concatenate([true, given]).astype(int))
+    hits = np.bincount(true[true == given].astype(int), minlength=len(counts))
+    return float((2 * hits[counts > 0] / counts[counts > 0]).mean())
 
 
 def label_scores(confusion: Confusion) -> dict[str, Any]:

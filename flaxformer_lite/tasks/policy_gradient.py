@@ -23,11 +23,11 @@ from flaxformer_lite.decoding.generate import Draw
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference.model import Model, decoder_of
 from flaxformer_lite.inference.scoring import on_network
-from flaxformer_lite.tasks.facts import Facts, RowShape, Scoring, Settings, Step
+from flaxformer_lite.tasks.facts import Examples, Facts, Prediction, RowShape, Scoring, Settings, Step
 from flaxformer_lite.tasks.rewards import Rewards
-from flaxformer_lite.tasks.sampling import PromptRows, Reply, Sampling
-from flaxformer_lite.tasks.scoring import check_left_out
-from flaxformer_lite.tasks.settings import NO_SETTING
+from flaxformer_lite.tasks.sampling import Prompt, PromptRows, Reply, Sampling
+from flaxformer_lite.tasks.scoring import rows_to_score
+from flaxformer_lite.tasks.settings import COLDEST, NO_SETTING
 from flaxformer_lite.tasks.task import START
 from flaxformer_lite.training.loss import Batch, cross_entropy, in_chunks
 from flaxformer_lite.training.network import Network
@@ -56,6 +56,7 @@ class PolicyGradient(Sampling):
     name, needs = "reward", ("init", "reward")
     validation_keys = ("max_tokens", "temperature", "chat", "reward_weights", "variables")
     evaluation_keys = (*validation_keys, "group_size", "seed", "allow_dropped")
+    predicted_at_once = 32
 
     @property
     def group(self) -> int:
@@ -154,36 +155,63 @@ class PolicyGradient(Sampling):
     def verdict(self, best: Mapping[str, Any]) -> str:
         return f"Validation reward {0 - best['valid_loss']:.4f}"
 
-    def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
-        """pass@k is the chance that one of k replies gets at least 1 from the first reward."""
-        check_left_out([rows := self.rows(dataset, shape)], shape.data.max_left_out, shape.setting)
-        size, each = self.group, []
-        prompts_at_once = min(len(rows.numbers), max(1, 256 // size))
-        for first in range(0, len(rows.numbers), prompts_at_once):
-            chosen = rows.numbers[first : first + prompts_at_once]
-            asked = [
-                (prompt := self.prompts.every[number], Draw(prompt.ids, options.seed, number * size + j))
-                for number in chosen
-                for j in range(size)
-            ]
-            replies = self.written(model, asked, min(prompts_at_once * size, 64))
-            ends = [(len(reply.draw.ids), not reply.draw.finished) for reply in replies]
-            each.append(np.vstack([np.transpose(ends), self.rewards(replies, Step(0, options.seed, False))]))
-        lengths, is_cut, *scores = np.hstack(each)
-        if np.isnan(totals := self.rewards.total(np.array(scores))).all():
-            raise UserError(f"Every reward gave None or NaN for every reply to {dataset.name}.")
-        failed = (~(scores[0] >= 1)).reshape(-1, size).sum(axis=1).tolist()
-        # Of all ways to choose k of a prompt's replies, the share in which not all fail (Chen et al. 2021).
-        passes = {
-            f"pass@{k}": 1 - float(np.mean([math.comb(n, k) / math.comb(size, k) for n in failed]))
-            for k in sorted({size, *(2**power for power in range(size.bit_length()))})
-        }
-        others = {name: float(values[0]) for name, values in self._other_metrics(np.array(scores)).items()}
-        sizes = dict(
-            reply_tokens=float(lengths.mean()), cut_off=float(is_cut.mean()), prompts=len(rows.numbers)
+    def predict(self, model: Model, examples: Examples) -> list[Prediction | None]:
+        """Score a group of replies to each prompt, or one reply in a run or at temperature 0.
+
+        pass@k is the chance that one of k replies gets at least 1 from the first reward.
+        """
+        size, seed = (
+            self.group if self.temperature >= COLDEST and not examples.is_validation else 1,
+            examples.options.seed,
         )
-        found = {"reward": float(np.nanmean(totals))} | passes | others | sizes
-        return found | ({"left_out": rows.left_out} if rows.left_out else {})
+        prompts = [self.prompts.by_example.get(repr(example)) for example in examples]
+        asked = [
+            (prompt, Draw(prompt.ids, seed, number * size + j))
+            for number, prompt in enumerate(prompts, examples.first)
+            if prompt
+            for j in range(size)
+        ]
+        if not asked:
+            return [None] * len(examples)
+        replies = self.written(model, asked, min(len(examples) * size, 64))
+        scores, groups = self.rewards(replies, Step(0, seed, False)), iter(range(0, len(replies), size))
+
+        def prediction(prompt: Prompt, first: int) -> Prediction:
+            group, own = replies[first : first + size], scores[:, first : first + size]
+            named = {"reward": self.rewards.total(own)}
+            named |= {
+                f"reward.{r.name}": x for r, x in zip(self.rewards.each, own, strict=True) if len(own) > 1
+            }
+            counts = {name: int(np.isfinite(x).sum()) for name, x in named.items()}
+            found = {name: np.nansum(x) / (counts[name] or np.nan) for name, x in named.items()}
+            # Of all ways to choose k replies, the share in which not all fail (Chen et al. 2021).
+            failed, ks = int((~(own[0] >= 1)).sum()), {size, *(2**n for n in range(size.bit_length()))}
+            found |= {f"pass@{k}": 1 - math.comb(failed, k) / math.comb(size, k) for k in sorted(ks)}
+            found["reply_tokens"] = np.mean([len(reply.draw.ids) for reply in group])
+            found["cut_off"] = np.mean([not reply.draw.finished for reply in group])
+            columns = {name: x for name, x in prompt.example["columns"].items() if name != "prompt"}
+            output = [reply.text for reply in group] if size > 1 else group[0].text
+            counted = {f"_{name}": count for name, count in counts.items()}
+            return Prediction(prompt.example["prompt"], columns, output, found | counted)
+
+        return [prediction(prompt, next(groups)) if prompt else None for prompt in prompts]
+
+    def aggregate(self, scores: Mapping[str, np.ndarray]) -> dict[str, float]:
+        """Average each reward over the replies that it applies to, and the rest over the prompts."""
+        means = dict(super().aggregate(scores))
+        counts = {name: scores[f"_{name}"] for name in means if f"_{name}" in scores}
+        return means | {name: np.nansum(scores[name] * x) / x.sum() for name, x in counts.items()}
+
+    def breakdown(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
+        if not any(each.scores["_reward"] for each in predictions):
+            raise UserError("Every reward gave None or NaN for every reply.")
+        return {f"reward.{name}": x for name, x in self.rewards.logged.items()} | {
+            "prompts": len(predictions)
+        }
+
+    def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
+        rows = rows_to_score(self, dataset, shape)
+        return {"left_out": rows.left_out} if rows.left_out else {}
 
 
 def _leave_one_out(returns: Float[np.ndarray, "prompts group"]) -> Float[np.ndarray, "prompts group"]:

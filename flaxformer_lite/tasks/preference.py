@@ -11,14 +11,15 @@ from flaxformer_lite.data import kinds
 from flaxformer_lite.data.batches import Blank, Rows
 from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.examples import Columns, next_tokens
+from flaxformer_lite.decoding.decoder import bucket, equal_batches, pad_rows
 from flaxformer_lite.inference.model import Model, decoder_of
-from flaxformer_lite.inference.scoring import batch_log_probs, batches_for_scoring
+from flaxformer_lite.inference.scoring import TOKENS_AT_ONCE, batch_log_probs
 from flaxformer_lite.tasks.chat import Chat
-from flaxformer_lite.tasks.facts import Architecture, Facts, RowShape, Scoring, Settings
+from flaxformer_lite.tasks.facts import Architecture, Examples, Facts, Prediction, RowShape, Scoring, Settings
 from flaxformer_lite.tasks.scoring import rows_to_score
 from flaxformer_lite.tasks.task import START
 from flaxformer_lite.tasks.templated import variables_of
-from flaxformer_lite.tokenizing.chat import Template
+from flaxformer_lite.tokenizing.chat import Template, with_template
 from flaxformer_lite.tokenizing.replies import reply_sequences
 from flaxformer_lite.training.loss import Batch
 from flaxformer_lite.training.network import Network
@@ -32,6 +33,7 @@ class Preference(Chat):
 
     name, reads, layout = "preference", (kinds.PREFERENCES,), "padded"  # type: ignore[assignment]
     predicts_tokens, evaluation_keys = False, ("variables", "allow_dropped")
+    evaluation_options = ("window",)
     passes = sequences = 2
 
     def accepts(self, kind: kinds.Kind | None, model: Architecture) -> bool:
@@ -75,15 +77,38 @@ class Preference(Chat):
         loss = -jax.nn.log_sigmoid(self.dpo_beta * (chosen - rejected))
         return loss, {"accuracy": chosen > rejected, "tokens": tokens}
 
-    def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
-        """Count how often the chosen reply is the likelier one, since there is no reference model here."""
-        rows, wins = rows_to_score(self, dataset, shape), 0.0
-        for batch in batches_for_scoring(rows):
-            chosen, rejected = (
-                batch_log_probs(decoder_of(model), _side(batch, side)).sum(axis=1) for side in _SIDES
+    def predict(self, model: Model, examples: Examples) -> list[Prediction | None]:
+        """Pick the likelier reply, since there is no reference model here."""
+        template, limit = (
+            self.template(with_template(model.tokenizer)),
+            examples.options.window or model.config.context,
+        )
+        columns = [self._sequences(example, template, limit) for example in examples]
+        longest = [max(len(each[f"{side}_tokens"]) for side in _SIDES) for each in columns]
+        fitting, log_probs = [n for n, length in enumerate(longest) if length <= limit], dict[Any, float]()
+        length = bucket(max((longest[n] for n in fitting), default=1), limit)
+        for batch in equal_batches(
+            [(n, side) for n in fitting for side in _SIDES], TOKENS_AT_ONCE // length, None
+        ):
+            arrays = {
+                name: pad_rows([columns[x[0]][f"{x[1]}_{name}"] if x else [] for x in batch], length)[0]
+                for name in _COLUMNS[:3]
+            }
+            log_probs |= dict(zip(batch, batch_log_probs(decoder_of(model), arrays).sum(axis=1), strict=True))
+
+        def prediction(number: int, example: Any) -> Prediction:
+            margin = float(log_probs[number, "chosen"] - log_probs[number, "rejected"])
+            output, scores = (
+                example["chosen" if margin > 0 else "rejected"],
+                dict(accuracy=float(margin > 0), margin=margin),
             )
-            wins += float(((chosen > rejected) * batch["weights"][:, 0]).sum())
-        return {"accuracy": wins / rows.count, "comparisons": rows.count, "left_out": rows.left_out}
+            return Prediction(example["prompt"], example["chosen"], output, scores)
+
+        return [prediction(n, each) if longest[n] <= limit else None for n, each in enumerate(examples)]
+
+    def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
+        rows = rows_to_score(self, dataset, shape)
+        return {"comparisons": rows.count, "left_out": rows.left_out}
 
 
 def _side(batch: Batch, side: str) -> Batch:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -21,18 +22,17 @@ from flaxformer_lite.decoding.decoder import Decoder
 from flaxformer_lite.decoding.generate import Draw, Shapes, write_draws
 from flaxformer_lite.decoding.sampling import Sampler
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.inference.generation import text_of
 from flaxformer_lite.inference.model import Model, decoder_of
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.tasks.facts import Epoch, Facts, RowShape, Settings, Step
-from flaxformer_lite.tasks.settings import NO_SETTING, Temperature
+from flaxformer_lite.tasks.replies import fitting_slots
+from flaxformer_lite.tasks.settings import COLDEST, NO_SETTING, Temperature
 from flaxformer_lite.tasks.task import Task
 from flaxformer_lite.tasks.templated import Templated, variables_of
 from flaxformer_lite.tokenizing import thoughts
 from flaxformer_lite.tokenizing.dropped import dropped_from_prompt
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, warn_of_loss
-from flaxformer_lite.training.costs import cache_bytes
 from flaxformer_lite.training.loss import Batch
 from flaxformer_lite.training.network import Network
 
@@ -98,6 +98,11 @@ class Prompts:
     turn_ends: Sequence[int]
     """The tokens that end a reply, if any prompt goes through the chat template."""
     allowed: Bool[np.ndarray, " vocab"] | None
+
+    @functools.cached_property
+    def by_example(self) -> dict[str, Prompt]:
+        """Find a prompt by the `repr` of its example."""
+        return {repr(prompt.example): prompt for prompt in self.every}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -246,18 +251,17 @@ class Sampling(Templated):
             np.arange(model.config.vocab_size), self.prompts.turn_ends
         )
         decoder = decoder.replace(allowed=self.prompts.allowed, is_end=is_end)
-        draws, sampler = [draw for _, draw in asked], Sampler(self.temperature)
+        draws, sampler = (
+            [draw for _, draw in asked],
+            Sampler(self.temperature if self.temperature >= COLDEST else None),
+        )
         for _ in write_draws(decoder, draws, sampler, self.reply_length, self._shapes(decoder, rows)):
             pass
         return [Reply(prompt, draw, text_of(decoder, model.tokenizer, draw)) for prompt, draw in asked]
 
     def _shapes(self, decoder: Decoder, rows: int) -> Shapes:
-        """Choose the shapes of the sampling loop. The caches may take a quarter of each device."""
-        target, length = current_target(), self.prompts.width + self.reply_length - 1
-        shards = decoder.mesh.size if decoder.mesh else 1
-        each = cache_bytes(dataclasses.replace(decoder.config, context=length), dict(decoder.parts))
-        fitting = int(target.memory_each(shards) / 4 // (2 * each + 16 * decoder.config.vocab_size))
-        slots = min(rows, shards * max(1, min(fitting, 256)))
+        length = self.prompts.width + self.reply_length - 1
+        slots = min(rows, fitting_slots(decoder, length))
         return Shapes(slots, -(-slots // self.group), length, max(1, self.prompts.width - 1))
 
     def laid_out(self, replies: Sequence[Reply]) -> Arrays:

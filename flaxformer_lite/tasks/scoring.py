@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,9 @@ import numpy as np
 
 from flaxformer_lite.data.batches import Arrays, Rows, shaped
 from flaxformer_lite.data.dataset import Corpus, Dataset
+from flaxformer_lite.data.examples import BYTES
 from flaxformer_lite.data.kinds import BATCHES
+from flaxformer_lite.data.packing import Packed
 from flaxformer_lite.decoding.decoder import Decoder
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import tracing_on
@@ -26,6 +28,9 @@ from flaxformer_lite.training.network import TASK, Network
 from flaxformer_lite.training.objective import Objective
 
 logger = logging.getLogger(__name__)
+
+SUMS = "_sums"
+"""Under this key, `evaluate` may give the bootstrap each score's two sums for each part of the data."""
 
 
 def task_batch(task: Task, batch: Arrays, step: Step) -> Arrays:
@@ -63,23 +68,52 @@ def rows_to_score(task: Task, dataset: Dataset, shape: RowShape) -> Rows:
     return rows
 
 
+def records_of(dataset: Dataset) -> Iterable[Any]:
+    """Return a dataset's examples. Those of running text are its documents, and a function has none."""
+    if dataset.kind is BATCHES:
+        return ()
+    return ({"text": "".join(each)} for each in dataset) if isinstance(dataset, Corpus) else dataset
+
+
 def examples_of(
     dataset: Dataset, rows: Rows | None, options: Scoring, most: int | None = None, **more: bool
 ) -> Examples:
-    """Read a dataset's examples into memory. Those of running text are its documents."""
-    if dataset.kind is BATCHES:
-        return Examples((), rows, options, **more)
-    every = ({"text": "".join(each)} for each in dataset) if isinstance(dataset, Corpus) else dataset
-    return Examples(itertools.islice(every, most), rows, options, **more)
+    return Examples(itertools.islice(records_of(dataset), most), rows, options, **more)
 
 
 def token_scores(model: Model, rows: Rows) -> dict[str, Any]:
     """Score the prediction of tokens. Every figure covers exactly the targets in `rows`."""
-    nats = -sum(float(part.sum(dtype=np.float64)) for part in row_log_probs(decoder_of(model), rows))
+    units, tokens, sizes = _pieces(rows)
+    ends, each, done = np.cumsum(tokens), np.zeros(len(units)), 0
+    for part in row_log_probs(decoder_of(model), rows):
+        np.subtract.at(each, np.searchsorted(ends, np.arange(done, done := done + len(part)), "right"), part)
+    nats = float(each.sum())
     scores = dict(loss=nats / rows.tokens, perplexity=math.exp(min(nats / rows.tokens, 700)))
+    sums = {"loss": (each, tokens)}
     if rows.bytes:  # Token ids come without their text.
-        scores["bits_per_byte"] = nats / math.log(2) / rows.bytes
-    return scores | {"tokens": rows.tokens} | _left_out(rows)
+        scores["bits_per_byte"], sums["bits_per_byte"] = (
+            nats / math.log(2) / rows.bytes,
+            (each / math.log(2), sizes),
+        )
+    by_unit = {
+        name: np.stack([np.bincount(units, x, rows.examples) for x in pair], axis=1)
+        for name, pair in sums.items()
+    }
+    return scores | {"tokens": rows.tokens, SUMS: by_unit} | _left_out(rows)
+
+
+def _pieces(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut the targets into runs, and return each run's unit for the bootstrap, its tokens and its bytes.
+
+    A unit is an example or, in running text, one of up to 100 equal parts.
+    """
+    if isinstance(rows, Packed):
+        store, each = rows.store, rows.sequences[:, None]
+        tokens, sizes = [store.targets(x) for x in each], [store.total(BYTES, x) or 0 for x in each]
+        return store.example[rows.sequences], np.array(tokens), np.array(sizes)
+    count = min(100, -(-(rows.bytes or rows.tokens) // 256))
+    ends = np.arange(count + 1) * rows.tokens // count
+    return np.arange(count), np.diff(ends), np.full(count, (rows.bytes or 0) / count)
 
 
 def mean_loss_and_metrics(
@@ -114,7 +148,10 @@ def mean_loss_and_metrics(
         each.append(sums(decoder_of(model), model.task_params, others, task_batch(task, dict(batch), step)))
     totals = {name: sum(float(one[name]) for one in each) for name in each[0] if name != "tokens"}
     count = totals.pop("count")
-    means = {name: total / (count or math.nan) for name, total in totals.items()} | {"tokens": round(count)}
+    means: dict[str, Any] = {name: total / (count or math.nan) for name, total in totals.items()} | {
+        "tokens": round(count)
+    }
+    means[SUMS] = {name: np.array([[one[name], one["count"]] for one in each], float) for name in totals}
     own = task.metrics(model, examples_of(dataset, rows, options)) if overrides(task, "metrics") else {}
     return means | {name: x for name, x in own.items() if name not in ("loss", "samples")} | _left_out(rows)
 

@@ -15,7 +15,9 @@ LOSS_KEYS = ("loss", "label_smoothing", "consistency")
 NO_SETTING = {"is_setting": False}
 """As the metadata of a dataclass's field, this keeps it out of the recipe."""
 
-Temperature = Annotated[float, Field(ge=1e-3, le=1e3)]
+Temperature = Annotated[float, Field(ge=0, le=1e3)]
+COLDEST = 1e-3
+"""The lowest temperature in training. Below it, `evaluate` is greedy."""
 SomeTask = TypeVar("SomeTask", bound=Task)
 
 

@@ -180,7 +180,9 @@ class Task:
     """
     validated_examples: ClassVar[int | None] = None
     """The most examples that each validation scores in that way."""
-    lower_is_better: ClassVar[Sequence[str]] = ("loss",)
+    predicted_at_once: ClassVar[int | None] = 64
+    """The most examples that `predict` is given in one call. With None it gets them all."""
+    lower_is_better: ClassVar[Sequence[str]] = ("loss", "cut_off")
     """These scores count errors. In all others, higher is better."""
     validation_keys: ClassVar[Sequence[str] | None] = None
     """A change to one of these settings changes what validation measures. By default any does."""
@@ -195,10 +197,9 @@ class Task:
         return {}
 
     def predict(self, model: Model, examples: Examples) -> Iterable[Prediction | None]:
-        """Yield a `Prediction` for each example in order, or None for one that the model cannot take.
+        """Return a `Prediction` for each of a batch of examples, or None for one that the model cannot take.
 
-        `evaluate` scores, writes and compares them. Yield each batch as it is done: that shows progress,
-        and lets a run stop when its time for scoring is spent.
+        `evaluate` scores, writes and compares them, and a tuning run ends with their scores.
         """
         return ()
 

@@ -1,11 +1,15 @@
 """From a source to a target, with an encoder and a decoder."""
 
 import dataclasses
+import functools
+import itertools
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from flaxformer_lite.data import kinds
 from flaxformer_lite.data.batches import Blank, Rows
@@ -21,21 +25,24 @@ from flaxformer_lite.tasks.facts import (
     Epoch,
     Examples,
     Facts,
+    Prediction,
     RowShape,
     Scoring,
     Settings,
     of_model,
 )
 from flaxformer_lite.tasks.task import Task, check_has_decoder, laid_out
+from flaxformer_lite.tasks.text_scores import text_scores
 from flaxformer_lite.tokenizing.tokenizer import GENERATION_FILE, Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
 class Translation(Task):
     name, reads, layout = "translation", (*kinds.TWO_TEXTS, kinds.LABELS), "packed"
-    validated_metrics, validated_examples = ("bleu",), 300
+    validated_metrics, validated_examples, predicted_at_once = ("bleu",), 300, 256
     evaluation_options = (
         "beam", "length_penalty", "prefix", "split_sentences", "exact", "tokenized", "bleu_tokenizer",
+        "max_tokens",
     )  # fmt: skip
     next_command = "translate {} --input FILE"
 
@@ -92,44 +99,70 @@ class Translation(Task):
         names = ("tokens", "targets", "weights", "segments", "source", "source_segments")
         return Blank(shape.length, dict.fromkeys(names, shape.length))
 
-    def metrics(self, model: Model, examples: Examples) -> dict[str, Any]:
-        """Compute BLEU and chrF. In validation the search is greedy."""
-        sources, targets = [kinds.first_side(pair) for pair in examples], [pair[1] for pair in examples]
-        options, is_quick = examples.options, examples.is_validation
-        tokenizer = options.bleu_tokenizer or ("none" if options.tokenized else None)
-        translation_scores(
-            targets[:1], targets[:1], tokenizer
-        )  # A wrong name is refused before the long part.
+    def predict(self, model: Model, examples: Examples) -> list[Prediction]:
+        """Translate each source. In a run the search is greedy."""
+        sources, options, is_quick = (
+            list(map(kinds.first_side, examples)),
+            examples.options,
+            examples.is_validation,
+        )
         translator = Translator(
             decoder_of(model), model.tokenizer, beam=1 if is_quick else options.beam,
-            length_penalty=1.0 if is_quick else options.length_penalty, prefix=options.prefix,
-            split_sentences=False if is_quick else options.split_sentences, exact=options.exact,
-            truncate=True, quiet=is_quick,
+            length_penalty=1.0 if is_quick else options.length_penalty, max_tokens=options.max_tokens,
+            prefix=options.prefix, split_sentences=False if is_quick else options.split_sentences,
+            exact=options.exact, truncate=True, quiet=is_quick,
         )  # fmt: skip
-        outputs = [best[0][0] for best in translator(sources)]
-        samples = {"samples": list(dict(zip(sources, outputs, strict=True)).items())[:2]} if is_quick else {}
-        return translation_scores(outputs, targets, tokenizer) | samples
+        outputs = [best[0][0] for best in translator(sources, examples.first + 1)]
+        bleu, references = _bleu(examples.whole, options), [pair[1] for pair in examples]
+        counts = (
+            metric._extract_corpus_statistics(outputs, [references]) for metric in (bleu, _metrics()[1])
+        )
+
+        def prediction(source: str, reference: str, output: str, of_bleu: Any, of_chrf: Any) -> Prediction:
+            scores = {"chrf": _metrics()[1]._compute_score_from_stats(of_chrf).score} | text_scores(
+                output, reference
+            )
+            return Prediction(source, reference, output, scores | {"_bleu": of_bleu, "_chrf": of_chrf})
+
+        return list(map(prediction, sources, references, outputs, *counts))
+
+    def aggregate(self, scores: Mapping[str, np.ndarray]) -> dict[str, float]:
+        """Compute BLEU and chrF from the sums of their counts, as sacreBLEU's own bootstrap does."""
+        corpus = {
+            name: metric._compute_score_from_stats(scores[f"_{name}"].sum(axis=0).tolist()).score
+            for name, metric in zip(("bleu", "chrf"), _metrics(), strict=True)
+        }
+        return corpus | dict(super().aggregate(scores)) | corpus
+
+    def breakdown(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
+        return {"samples": list({each.input: each.output for each in predictions}.items())[:2]}
 
     def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
-        return self.metrics(model, Examples(dataset, None, options))
+        (bleu := _bleu(dataset, options)).corpus_score([""], [[""]])  # Only then does it have a signature.
+        return {"signature": str(bleu.get_signature())}
 
 
-def translation_scores(
-    outputs: Sequence[str], references: Sequence[str], tokenizer: str | None = None
-) -> dict[str, Any]:
+@functools.cache
+def _metrics() -> tuple[Any, Any]:
     import sacrebleu
 
-    if (tokenizer := tokenizer or suitable_tokenizer(references)) not in sacrebleu.BLEU.TOKENIZERS:
+    return sacrebleu.BLEU(), sacrebleu.CHRF()
+
+
+def _bleu(pairs: Iterable[tuple[Any, str]], options: Scoring) -> Any:
+    """Return sacreBLEU's metric with the tokenizer that was asked for, or else one that suits the targets."""
+    import sacrebleu
+
+    tokenizer = options.bleu_tokenizer or ("none" if options.tokenized else None)
+    tokenizer = tokenizer or suitable_tokenizer([pair[1] for pair in itertools.islice(pairs, 5000)])
+    if tokenizer not in sacrebleu.BLEU.TOKENIZERS:
         raise UserError(
             f"{argument('bleu_tokenizer')} must be one of {', '.join(sacrebleu.BLEU.TOKENIZERS)}."
         )
     try:
-        bleu = sacrebleu.BLEU(tokenize=tokenizer, force=True)
+        return sacrebleu.BLEU(tokenize=tokenizer, force=True)
     except (RuntimeError, OSError, ImportError) as error:
         raise UserError(f"sacreBLEU cannot use {tokenizer}: {' '.join(str(error).split())}") from error
-    score = bleu.corpus_score(outputs, [references]).score
-    chrf = sacrebleu.CHRF().corpus_score(outputs, [references]).score
-    return {"bleu": score, "chrf": chrf, "signature": str(bleu.get_signature())}
 
 
 def suitable_tokenizer(references: Sequence[str]) -> str:

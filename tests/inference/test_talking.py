@@ -50,7 +50,7 @@ def dictate(monkeypatch, ids):
             draw.ids, draw.finished = list(ids), True
         yield
 
-    for module in ("inference.generation", "tasks.sampling"):
+    for module in ("inference.generation", "tasks.sampling", "tasks.replies"):
         monkeypatch.setattr(f"flaxformer_lite.{module}.write_draws", write)
     return prompts
 

@@ -262,7 +262,7 @@ def test_a_header_of_two_texts_and_a_score_is_known(tmp_path):
 
 
 def test_label_scores_and_ties_by_hand():
-    scores = label_scores(confusion_of(zip("aaaabbc", "aaabbdb", strict=True), "abcd"))
+    scores = label_scores(confusion_of(zip("aaaabbc", "aaabbdb", strict=True)))
     assert scores["labels"]["b"] == dict(precision=1 / 3, recall=1 / 2, f1=2 / 5, examples=2)
     assert_close(
         [scores[name] for name in ("accuracy", "majority", "macro_f1")], [4 / 7, 4 / 7, (6 / 7 + 2 / 5) / 4]

@@ -10,10 +10,9 @@ import pytest
 
 import flaxformer_lite as fl
 from flaxformer_lite.inference.translation import sentences
-from flaxformer_lite.tasks.translation import translation_scores
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from tests import reference
-from tests.helpers import FAMILY_SHAPES, assert_close, foreign_tokenizer, random_params, story
+from tests.helpers import FAMILY_SHAPES, assert_close, foreign_tokenizer, random_params, story, tiny_model
 
 
 def log_probs(model, tokens):
@@ -57,7 +56,16 @@ def test_a_model_that_expects_a_start_token_gets_one_in_every_window(tmp_path):
     assert (batch["tokens"][:, 0] == 256).all() and (batch["tokens"][:, 1:] == batch["targets"][:, :-1]).all()
 
 
-def test_bleu_uses_a_tokenizer_that_suits_the_references():
+def test_bleu_uses_a_tokenizer_that_suits_the_references(monkeypatch):
+    def echo(self, sources, first):
+        return [[(source, 0.0)] for source in sources]
+
+    def translation_scores(outputs, references, tokenizer=None):
+        data = [{"source": a, "target": b} for a, b in zip(outputs, references, strict=True)]
+        return fl.evaluate(model, data=data, bleu_tokenizer=tokenizer)
+
+    model = tiny_model(encoder_layers=1)
+    monkeypatch.setattr("flaxformer_lite.inference.translation.Translator.__call__", echo)
     second = "两个孩子在公园里玩球。"
     chinese = translation_scores(["一只狗在草地上跑步。", second], ["一只狗在草地上奔跑。", second])
     assert round(chinese["bleu"], 2) == 85.26 and "tok:zh" in chinese["signature"]
