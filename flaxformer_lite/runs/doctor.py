@@ -86,7 +86,6 @@ def _quietly() -> Iterator[None]:
 
 
 def _attempt(name: str, check: Callable[[], dict[str, Any]], folder: str | None = None) -> dict[str, Any]:
-    logger.info(f"Checking: {name}")
     start = time.perf_counter()
     try:
         with _quietly():
@@ -94,7 +93,9 @@ def _attempt(name: str, check: Callable[[], dict[str, Any]], folder: str | None 
     except Exception as error:  # Whatever goes wrong belongs in the report.
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
         result = {"ok": False, "error": cause.replace(folder or "\0", "TEMP").replace(str(Path.home()), "~")}
-    return {"name": name, **result, "seconds": round(time.perf_counter() - start, 1)}
+    seconds = round(time.perf_counter() - start, 1)
+    logger.info(f"Checked in {seconds} s: {name}. {result.get('error', 'It passed.')}")
+    return {"name": name, **result, "seconds": seconds}
 
 
 def check_kernel(kernel: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.attention import Keys, Queries, grouped, masked_softmax, scaled_scores
-from flaxformer_lite.layers.kernels.products import times_table
+from flaxformer_lite.layers.kernels.products import times_table, with_aligned_rows
 from flaxformer_lite.layers.kernels.quantized import Quantized
 
 MOST_NATS = 70.0
@@ -59,7 +59,7 @@ def softmax_logits(
         return times_table(x, table)
     wide = table.astype(jnp.float32)
     centred = wide - jax.lax.stop_gradient(wide.mean(axis=0, keepdims=True))
-    return x @ centred.astype(x.dtype).T
+    return with_aligned_rows(jnp.inner, x, centred.astype(x.dtype))
 
 
 @jax.custom_jvp

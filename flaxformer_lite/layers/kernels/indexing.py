@@ -33,6 +33,9 @@ def put_in_slots(
 ) -> Float[Array, "batch heads size width"]:
     """Write each token's vectors into its own slot. A slot beyond the last drops them."""
     batch, heads, size, _ = old.shape
+    if current_target().platform == "gpu":
+        # XLA would compute one row's keys inside the scatter, each in a single thread.
+        new = jax.lax.optimization_barrier(new)
     if current_target().platform != "tpu":
         where = (jnp.arange(batch)[:, None, None], jnp.arange(heads)[None, :, None], slots[:, None])
         return old.at[where].set(new, mode="drop")

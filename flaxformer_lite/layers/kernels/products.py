@@ -1,5 +1,6 @@
 """Matrix products, arranged as XLA's kernels like them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -62,13 +63,24 @@ def times_table(
     if isinstance(table, Quantized):
         return quantized_product(x, table, transposed=True)
     if not current_target().is_cpu:
-        return _logits(x, table.astype(x.dtype))
+        return with_aligned_rows(_logits, x, table.astype(x.dtype))
     if len(x) <= (64 if len(table) < 2**14 else 32):  # A large result is slow to transpose.
         # The right side is repacked on every call, so while decoding the table must stand on the left.
         return barrier(_product("vw,wt->vt", table.astype(x.dtype), barrier(x.T))).T
     return (
         _bfloat16_product(x, table.T) if x.dtype == jnp.bfloat16 else _cpu_product(x, table.T.astype(x.dtype))
     )
+
+
+def with_aligned_rows(
+    product: Callable[[Array, Array], Array],
+    x: Float[Array, "tokens width"],
+    table: Float[Array, "vocab width"],
+) -> Float[Array, "tokens vocab"]:
+    """Compute x Eᵀ with a padded table: a GPU takes far longer over 50,257 rows than over 50,304."""
+    if current_target().platform != "gpu" or len(table) % 8 == 0 or len(x) < x.shape[1]:
+        return product(x, table)  # For few tokens, copying the table would cost more.
+    return product(x, jnp.pad(table, ((0, -len(table) % 128), (0, 0))))[:, : len(table)]
 
 
 def _product(subscripts: str, left: Array, right: Array) -> Array:
