@@ -53,6 +53,7 @@ def main() -> None:
     parser.add_argument("--sentences", help="a local copy of Multi30k's val.en.gz")
     parser.add_argument("--captions", help="a folder with Multi30k's train and val, in .en.gz and .de.gz")
     parser.add_argument("--reviews", help="a folder with SST-2's train.tsv and dev.tsv")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B", help="what an accelerator tunes")
     parser.add_argument("--rounds", type=int, default=3, help="timed turns for each contender")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - BENCHMARKS.keys():
@@ -71,6 +72,7 @@ def main() -> None:
             arguments.rounds,
             Path(folder),
             arguments.captions,
+            arguments.model,
         )
         for name in arguments.names or list(BENCHMARKS)[:-2]:
             BENCHMARKS[name](inputs)

@@ -37,9 +37,9 @@ def our_stepper(config: fl.ModelConfig, batch: int, dtype: str) -> Work:
     return stepper({"model": shape, "optimizer": optimizer, "train": {"batch_size": batch, "steps": 10**6}})
 
 
-def stepper(settings: dict[str, Any]) -> Work:
-    """Steps on one batch of random tokens."""
-    plan = plan_draft(resolve(make_request(settings), read_data=False))
+def stepper(settings: dict[str, Any], init: str | None = None) -> Work:
+    """Return a function that takes so many steps on one batch of random tokens."""
+    plan = plan_draft(resolve(make_request(settings, init=init), read_data=False))
     trainer, batch = Trainer(plan, None, Path()), plan.batch(0, 0)
     for name in ("tokens", "targets"):
         batch[name] = np.random.default_rng(len(name)).integers(
