@@ -1,7 +1,6 @@
 """The calls that join runs to views: what the commands do, from Python."""
 
 import contextlib
-import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,14 +16,11 @@ from flaxformer_lite.data.survey.context import Wanted
 from flaxformer_lite.data.tokens import check_keeps_text
 from flaxformer_lite.errors import UserError, argument, check_whole
 from flaxformer_lite.hardware.process import Parallel, keep_freed_memory, start_devices, use_every_core
+from flaxformer_lite.inference.exporting import check_format, export_model
 from flaxformer_lite.inference.loading import load_model
-from flaxformer_lite.inference.model import Model, provenance_of
-from flaxformer_lite.layers.parameters import flatten
+from flaxformer_lite.inference.model import Model
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
-from flaxformer_lite.pretrained.gguf import write_gguf
-from flaxformer_lite.pretrained.peft import Adapter, write_adapter
-from flaxformer_lite.pretrained.writing import write_pretrained
 from flaxformer_lite.recipes.checks import config_after
 from flaxformer_lite.recipes.request import (
     Location,
@@ -263,31 +259,9 @@ def evaluate(
 
 def export(model: Model | Location, *, out: Location, format: str = "transformers", bits: int = 16) -> None:
     """Write a folder for transformers; for "peft", a LoRA run's adapter alone; for "gguf", a file for
-    llama.cpp with weights of 16, 8 or 4 `bits`."""
-    if format not in ("transformers", "peft", "gguf"):
-        raise UserError(f"{argument('format')} must be transformers, peft or gguf, not {format!r}.")
-    if bits not in ((4, 8, 16) if format == "gguf" else (16,)):
-        raise UserError(f"{argument('bits')} is for the format gguf, and must be 16, 8 or 4.")
-    model = _loaded(model, None)
-    if model.parts:
-        raise UserError(
-            f"This model has its own {', '.join(model.parts)}, which other libraries do not have."
-        )
-    if model.task_params:
-        raise UserError(
-            f"This model's task has parameters of its own ({', '.join(flatten(model.task_params))}), which "
-            "other libraries have no place for. model.save keeps them. To leave them out, export "
-            "dataclasses.replace(model, task_params={}), whole: it has no adapter."
-        )
-    with destination(
-        out, last={"transformers": "config.json", "peft": "adapter_config.json"}.get(format)
-    ) as path:
-        if format == "peft":
-            write_adapter(_adapter_of(model), model.config, model.tokenizer, path)
-        elif format == "gguf":
-            write_gguf(model.params, model.config, model.tokenizer, path, bits)
-        else:
-            write_pretrained(model.params, model.config, model.tokenizer, path)
+    llama.cpp with weights of 16, 8 or 4 `bits`. It gets a model card, and is checked before it is kept."""
+    check_format(format, bits)
+    export_model(_loaded(model, None), os.fspath(out), format, bits)
 
 
 def inspect(model: Model | Location, prompt: str, *, out: Location | None = None) -> Page:
@@ -386,14 +360,6 @@ def _folder_for(recipe: Any, data: Any, init: Any, spell: Callable[[str], str]) 
 def _showing_progress() -> Iterator[None]:
     with showing_notices(), showing_downloads(download_bar):
         yield
-
-
-def _adapter_of(model: Model) -> Adapter:
-    if (adapter := provenance_of(model).adapter) is None:
-        raise UserError(
-            "This model has no adapter to write. Only a run that was trained with lora.rank has one."
-        )
-    return dataclasses.replace(adapter, edits=(*adapter.edits, *provenance_of(model).edits))
 
 
 def _loaded(model: Model | Location, dtype: str | None) -> Model:

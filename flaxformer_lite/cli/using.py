@@ -169,6 +169,6 @@ def export(
     checkpoint: Checkpoint = "best",
     dtype: Dtype = None,
 ) -> None:
-    """Write a model for transformers or llama.cpp, or its adapter for PEFT."""
+    """Write a model for transformers or llama.cpp, or its adapter for PEFT, with a model card."""
     fl.export(load(model, checkpoint, dtype or "float32", None), out=out, format=format, bits=bits)
     show(out)

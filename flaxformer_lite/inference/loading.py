@@ -20,12 +20,11 @@ from flaxformer_lite.errors import UserError, argument, check_whole, first_probl
 from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.inference.editing import edited
+from flaxformer_lite.inference.lineage import run_lineage
 from flaxformer_lite.inference.model import Model, provenance_of
 from flaxformer_lite.inference.overflow import overflows
 from flaxformer_lite.inference.stored import Checkpoint, Provenance, StoredModel
 from flaxformer_lite.inference.weights import Weights
-from flaxformer_lite.layers.kernels.four_bits import FourBits
-from flaxformer_lite.layers.kernels.quantized import Int8
 from flaxformer_lite.layers.parameters import Own, Params, Specs, flatten, unflatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts, checked_parts
@@ -38,6 +37,7 @@ from flaxformer_lite.model.storing import (
     bytes_each,
     check_parts,
     from_dicts,
+    held_as,
     is_quantizing,
     put,
 )
@@ -107,6 +107,7 @@ def open_model(
             source.read_tokenizer,
             lambda layout, dtype: Checkpoint(source.read_params(layout, dtype, track)),
             source.fingerprint,
+            provenance=Provenance(lineage=source.lineage),
         )
     return _open_run(run, checkpoint, checked_parts(parts))
 
@@ -160,6 +161,7 @@ def _open_run(run: RunDirectory, checkpoint: str | int, parts: Parts) -> StoredM
         task=stored.task, reward=recipe.reward, train=recipe.train, task_defaults=stored.task_defaults,
         columns=tuple(map(str, stored.columns or recipe.data.columns or ())),
         label_names=recipe.data.label_names,
+        lineage=functools.partial(run_lineage, stored, recipe.data, run.read_data_plan()),
     )  # fmt: skip
     return StoredModel(
         recipe.model, tokenizer, read, fingerprint, parts, recipe.lora.base_dtype, provenance, step
@@ -196,15 +198,14 @@ def _in_memory(model: Model) -> StoredModel:
     specs = model_specs(model.config, model.parts)
     check_shapes(model.params, specs, "this model")
 
-    forms = set(map(type, flatten(model.params).values()))
-    held = jnp.dtype("int4" if FourBits in forms else "int8" if Int8 in forms else "float32")
+    held, made = held_as(model.params), provenance_of(model)
 
     def read(layout: Layout, dtype: Any) -> Checkpoint:
         return Checkpoint(_placed(model.params, specs, layout, dtype), model.task_params)
 
     return StoredModel(
         model.config, lambda: model.tokenizer, read, lambda: name_in_memory(model), model.parts,
-        held, Provenance(new=provenance_of(model).new),
+        held if is_quantizing(held) else np.float32, Provenance(new=made.new, lineage=made.lineage),
     )  # fmt: skip
 
 

@@ -76,7 +76,9 @@ class Model:
 
     def save(self, out: str | os.PathLike) -> None:
         """Write a new folder that `load`, `init` and every command open."""
-        save_model(self.params, self.config, self.tokenizer, self.parts, self.task_params, out)
+        save_model(
+            self.params, self.config, self.tokenizer, self.parts, self.task_params, provenance_of(self), out
+        )
 
     def generate(
         self,

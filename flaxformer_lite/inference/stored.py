@@ -11,6 +11,7 @@ from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.pretrained.peft import Adapter
+from flaxformer_lite.storage.lineage import Lineage
 from flaxformer_lite.storage.scores import HeldOutScore
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
@@ -37,6 +38,8 @@ class Provenance:
     """What a LoRA run learnt, unmerged."""
     scores: Mapping[str, HeldOutScore] = dataclasses.field(default_factory=dict)
     """The checkpoint's scores on its run's held-out data, the main one first."""
+    lineage: Callable[[], Lineage] = Lineage
+    """Finds what a model card says of it, which may ask the hub for its base's licence."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,6 +22,15 @@ def is_quantizing(dtype: Any) -> bool:
     return jnp.dtype(dtype).name in QUANTIZED
 
 
+def held_as(params: Params) -> np.dtype:
+    """Return the coarsest precision in which any of these parameters is held."""
+    arrays = flatten(params).values()
+    forms = set(map(type, arrays))
+    if forms & {FourBits, Int8}:
+        return jnp.dtype("int4" if FourBits in forms else "int8")
+    return min((jnp.dtype("float32"), *(x.dtype for x in arrays)), key=lambda dtype: dtype.itemsize)
+
+
 def quantized_as(spec: Param, dtype: Any) -> type[Quantized] | None:
     """Choose the form of an array. Only the blocks' matrices and the token tables are large enough to matter.
 

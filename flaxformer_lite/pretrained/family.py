@@ -45,6 +45,11 @@ class Link:
             return [self.theirs] if self.theirs else []
         return [self.theirs.format(expert) for expert in range(config.experts)]
 
+    def split(self, whole: np.ndarray, specs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Cut an array in which our parameters lie side by side into one for each."""
+        cuts = np.cumsum([specs[path].shape[-1] for path in self.ours[:-1]], dtype=int)
+        return dict(zip(self.ours, np.split(whole, cuts, axis=-1), strict=True))
+
 
 @dataclasses.dataclass(frozen=True)
 class Family:

@@ -1,5 +1,6 @@
 """What llama.cpp needs of Qwen3.5 and LFM2, beyond what `gguf.py` writes for every family."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -86,8 +87,10 @@ def add_hybrid_shape(writer: Any, config: ModelConfig, architecture: str) -> Non
         writer.add_ssm_inner_size(heads * value_dim)
 
 
-def with_heads_dealt_out(link: Link, arrays: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
-    """Return the arrays, with a link's delta heads in llama.cpp's order.
+def with_heads_dealt_out(
+    link: Link, arrays: dict[str, Any], config: ModelConfig, *, back: bool = False
+) -> dict[str, Any]:
+    """Return the arrays, with a link's delta heads in llama.cpp's order, or `back` in ours.
 
     Our neighbouring heads share a key head. There, the heads take the key heads in turn.
     """
@@ -96,20 +99,19 @@ def with_heads_dealt_out(link: Link, arrays: dict[str, Any], config: ModelConfig
     for path in link.ours if ".linear_attn." in str(link.theirs) else ():
         if (axis := _BY_HEAD.get(path.partition(".attention.")[2])) is not None:
             channels = np.arange(arrays[path].shape[axis]).reshape(key_heads, heads // key_heads, -1)
-            moved[path] = np.asarray(arrays[path]).take(channels.swapaxes(0, 1).ravel(), axis)
+            order = channels.swapaxes(0, 1).ravel()
+            moved[path] = np.asarray(arrays[path]).take(order.argsort() if back else order, axis)
     return arrays | moved
 
 
-def hybrid_tensor(link: Link, array: np.ndarray, architecture: str) -> tuple[str, np.ndarray] | None:
-    """Return a link's parameters as llama.cpp names and shapes them, or None if they go as a Llama's do."""
+def hybrid_link(link: Link, architecture: str) -> Link | None:
+    """Return a link to the tensor as llama.cpp names and shapes it, or None if it goes as a Llama's does."""
     in_layer = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", str(link.theirs))
     block, theirs = (f"blk.{in_layer[1]}.", in_layer[2]) if in_layer else ("", str(link.theirs))
     if (name := _NAMES.get(architecture, {}).get(theirs)) is None:
         return None
     if name == "ssm_a":
-        array = -np.exp(array)
-    elif link.ours[0].endswith(".kernel"):
-        array = link.to_theirs(array)
-    elif link.ours[0].endswith("filter"):
-        array = array.T
-    return block + name, array
+        return Link(block + name, link.ours, lambda x: np.log(-x), lambda x: -np.exp(x))
+    if link.ours[0].endswith(".kernel"):
+        return dataclasses.replace(link, theirs=block + name)
+    return Link(block + name, link.ours, np.transpose, np.transpose)  # A filter turns, and a vector stays.

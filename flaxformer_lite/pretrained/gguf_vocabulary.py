@@ -5,10 +5,11 @@ import re
 from typing import Any
 
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.pretrained.tokenizer_export import tokenizer_files
+from flaxformer_lite.pretrained.tokenizer_export import merges_by_score, tokenizer_files
 from flaxformer_lite.tokenizing.chat import turn_ends
+from flaxformer_lite.tokenizing.huggingface import HuggingFaceTokenizer
 from flaxformer_lite.tokenizing.sentencepiece import SPACE_MARK, SentencePieceTokenizer
-from flaxformer_lite.tokenizing.tokenizer import Tokenizer
+from flaxformer_lite.tokenizing.tokenizer import TEMPLATE_FILE, Tokenizer
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _WORDS = (
@@ -91,3 +92,51 @@ def add_vocabulary(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
         add(token)
     if template := tokenizer.chat_template():
         writer.add_chat_template(template)
+
+
+def read_vocabulary(reader: Any) -> Tokenizer:
+    """Make a tokenizer that follows llama.cpp's rules, from what a GGUF file holds and nothing else."""
+    stored = {
+        key.rpartition(".")[2]: field.contents()
+        for key, field in reader.fields.items()
+        if key.startswith("tokenizer.")
+    }
+    names, flags = stored["tokens"], dict(single_word=False, lstrip=False, rstrip=False, normalized=False)
+    model = dict(type="BPE", vocab={name: token for token, name in enumerate(names)})
+    description: dict[str, Any] = dict(version="1.0", model=model)
+    description["added_tokens"] = [
+        dict(id=token, content=names[token], special=kind != USER_DEFINED, **flags)
+        for token, kind in enumerate(stored["token_type"])
+        if kind in (UNKNOWN, CONTROL, USER_DEFINED)
+    ]
+    if stored["model"] == "llama":
+        merges = merges_by_score(dict(zip(names, stored["scores"], strict=True)))
+        description["model"] |= dict(merges=merges, byte_fallback=True)
+        description["model"]["vocab"].setdefault("<0x20>", len(names))  # The library wants every byte.
+        steps = [dict(type="Prepend", prepend=" ")] * stored["add_space_prefix"]
+        spaces = dict(type="Replace", pattern={"String": " "}, content=SPACE_MARK)
+        description["normalizer"] = dict(type="Sequence", normalizers=[*steps, spaces])
+    else:
+        merges = [pair.split(" ") for pair in stored.get("merges", ())]
+        description["model"] |= dict(merges=merges, ignore_merges=stored["pre"] == "llama-bpe")
+        description["pre_tokenizer"] = _splitter(stored["pre"])
+    ends = [stored[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in stored]
+    special = dict(bos=stored["bos_token_id"], eos=ends, pad=None, decoder_start=None, vocab_size=len(names))
+    files = {"tokenizer.json": json.dumps(description), "special_ids.json": json.dumps(special)}
+    files |= {TEMPLATE_FILE: stored["chat_template"]} if "chat_template" in stored else {}
+    tokenizer = HuggingFaceTokenizer({name: text.encode() for name, text in files.items()})
+    tokenizer.prefix = (tokenizer.start_id,) * stored["add_bos_token"]
+    return tokenizer
+
+
+def _splitter(name: str) -> dict[str, Any]:
+    *first, _ = next(steps for steps, known in _SPLITTERS.items() if known == name)
+    steps: list[dict[str, Any]] = [
+        dict(type=step, individual_digits=True)
+        if step == "Digits"
+        else dict(type="Split", pattern={"Regex": step}, behavior="Isolated", invert=False)
+        for step in first
+    ]
+    is_gpt2s = name in ("gpt-2", "smollm")
+    steps.append(dict(type="ByteLevel", add_prefix_space=False, trim_offsets=False, use_regex=is_gpt2s))
+    return dict(type="Sequence", pretokenizers=steps)

@@ -17,14 +17,16 @@ from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.pretrained.adapter_base import FrozenBase, difference, find_base, naming
+from flaxformer_lite.pretrained.cards import lineage_of
 from flaxformer_lite.pretrained.hub import Repository
 from flaxformer_lite.pretrained.reading import Pretrained, read_tensor, tensor_metadata, tensor_names
 from flaxformer_lite.pretrained.tokenizer_export import tokenizer_files
 from flaxformer_lite.pretrained.tokenizer_import import adapted_tokenizer
 from flaxformer_lite.pretrained.wrapping import unwrapped, wrapped
-from flaxformer_lite.pretrained.writing import in_family_terms, write_folder
+from flaxformer_lite.pretrained.writing import Reopened, in_family_terms, reopening, write_folder
 from flaxformer_lite.storage.cache import file_digest
 from flaxformer_lite.storage.directory import RunDirectory
+from flaxformer_lite.storage.lineage import Lineage
 from flaxformer_lite.tokenizing.tokenizer import TEMPLATE_FILE, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -71,7 +73,7 @@ class _Adapted(Pretrained):
     Besides LoRA's factors, an adapter may hold whole tensors, and rows of the tables of tokens.
     """
 
-    def __init__(self, own: Repository) -> None:
+    def __init__(self, own: Repository, on: Repository | None = None) -> None:
         self.own, self.options = own, (options := own.json(CONFIG))
         self.names: dict[str, str] = {}
         self._is_untied = False
@@ -95,7 +97,7 @@ class _Adapted(Pretrained):
         if options.get("revision") and not Path(base).expanduser().is_dir():  # A folder has no revisions.
             base = f"{base}@{options['revision']}"
         try:
-            super().__init__(find_base(base, own, tensor_metadata(path)))
+            super().__init__(on or find_base(base, own, tensor_metadata(path)))
         except UserError as error:
             raise UserError(f"The adapter {own.name} is for {base}, as its {CONFIG} says. {error}") from error
         kept = [name for name in stored if not self._is_left_out(name.removeprefix(_PREFIX))]
@@ -209,11 +211,16 @@ class _Adapted(Pretrained):
     def fingerprint(self) -> str:
         return f"{super().fingerprint()} + {self.scale:g} {file_digest(self.path)}"
 
+    def lineage(self) -> Lineage:
+        base, own = super().lineage(), lineage_of(self.own)
+        return base.replace(adapter=own.base, license=own.license or base.license)
+
     def read_tokenizer(self) -> Tokenizer:
         return adapted_tokenizer(super().read_tokenizer(), self.own)
 
 
-def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, out: Path) -> None:
+def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, out: Path) -> Reopened:
+    """Write the adapter's files into an empty folder, and open it again on its base."""
     # A longer context alone changes no weight and no formula.
     if edits := [edit for edit in adapter.edits if not edit.startswith("model.context ")]:
         raise UserError(f"An adapter cannot hold all of this model: {edits[0]}. Export the whole model.")
@@ -249,6 +256,10 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
             factors.setdefault(name, []).append((a, b * (base.scale / scale)))
     if base.is_wrapped and family.keeps_wrapper:
         factors = {wrapped(name): pairs for name, pairs in factors.items()}
+    task = "SEQ_2_SEQ_LM" if config.encoder_layers else "CAUSAL_LM"
+    if not config.layers:  # An embedder is opened without the wrapper that holds a head.
+        task = "FEATURE_EXTRACTION"
+        factors = {name.removeprefix(family.optional_prefix): pairs for name, pairs in factors.items()}
     rank, tensors = max(sum(len(a) for a, _ in pairs) for pairs in factors.values()), {}
     for name, pairs in factors.items():
         a, b = np.vstack([a for a, _ in pairs]), np.hstack([b for _, b in pairs])
@@ -258,8 +269,7 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
 
     alpha, (names, metadata) = scale * rank, naming(base.repository)
     options = dict(
-        peft_type="LORA", task_type="SEQ_2_SEQ_LM" if config.encoder_layers else "CAUSAL_LM",
-        **names,
+        peft_type="LORA", task_type=task, **names,
         r=rank, lora_alpha=round(alpha) if math.isclose(alpha, round(alpha)) else alpha,
         target_modules=sorted(name.removesuffix(".weight") for name in factors),
         fan_in_fan_out=family.name == "GPT-2", inference_mode=True,
@@ -267,6 +277,8 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
     differs = TEMPLATE_FILE in tokenizer.files or isinstance(base, _Adapted)
     files = tokenizer_files(tokenizer, for_encoder=False) if differs else {}
     write_folder(out, WEIGHTS, tensors, files | {CONFIG: json.dumps(options, indent=2).encode()}, **metadata)
+    with reopening():
+        return Reopened.of(_Adapted(Repository(str(out)), base.repository))
 
 
 def _open_base(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer) -> Pretrained:

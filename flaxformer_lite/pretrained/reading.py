@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,14 @@ from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.layers.parameters import Param, Params, flatten, unflatten
 from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.model.storing import put
+from flaxformer_lite.pretrained.cards import lineage_of
 from flaxformer_lite.pretrained.families import FAMILIES
 from flaxformer_lite.pretrained.family import Link, require
 from flaxformer_lite.pretrained.hub import Repository
 from flaxformer_lite.pretrained.pooling import read_pooling
 from flaxformer_lite.pretrained.tokenizer_import import read_tokenizer
 from flaxformer_lite.pretrained.wrapping import is_in_tower, text_settings, unwrapped
+from flaxformer_lite.storage.lineage import Lineage
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -68,17 +70,26 @@ class Pretrained:
     def fingerprint(self) -> str:
         return self.repository.digest()
 
+    def lineage(self) -> Lineage:
+        return lineage_of(self.repository)
+
     def read_params(self, layout: Layout, dtype: Any, track: Track = iter) -> Params:
+        specs = flatten(model_specs(self.config))
+        return unflatten(
+            {
+                path: jax.block_until_ready(put(layout, specs[path], x, dtype))
+                for path, x in self.arrays(track)
+            }
+        )
+
+    def arrays(self, track: Track = iter) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield each parameter with its path, reading one tensor at a time."""
         specs, links = flatten(model_specs(self.config)), self.family.all_links(self.config)
         self._check_names(links)
-        params = {}
         # Largest first, so that its temporary copy is gone before the rest fill the memory.
         for link in track(sorted(links, key=lambda link: -specs[link.ours[0]].size * len(link.ours))):
-            *cuts, columns = np.cumsum([specs[path].shape[-1] for path in link.ours])
-            pieces = np.split(self._linked(link, specs[link.ours[0]], columns), cuts, axis=-1)
-            for path, piece in zip(link.ours, pieces, strict=True):
-                params[path] = jax.block_until_ready(put(layout, specs[path], piece, dtype))
-        return unflatten(params)
+            columns = sum(specs[path].shape[-1] for path in link.ours)
+            yield from link.split(self._linked(link, specs[link.ours[0]], columns), specs).items()
 
     def _linked(self, link: Link, spec: Param, columns: int) -> np.ndarray:
         """Join a link's parameters side by side."""

@@ -6,15 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from flaxformer_lite.errors import UserError
 from flaxformer_lite.pretrained.family import Json
 from flaxformer_lite.tokenizing import marian
-from flaxformer_lite.tokenizing.adding import added_tokens
-from flaxformer_lite.tokenizing.huggingface import HuggingFaceTokenizer, compile_tokenizer
+from flaxformer_lite.tokenizing.huggingface import HuggingFaceTokenizer
 from flaxformer_lite.tokenizing.sentencepiece import SPACE_MARK, SentencePieceTokenizer
 from flaxformer_lite.tokenizing.tokenizer import TEMPLATE_FILE, Tokenizer
 
-_PROBE = "The 12 cats' café:\n\n  ran, and the dog said no."
 _QWENS_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
@@ -71,11 +68,6 @@ def tokenizer_files(
         },
     }
     content = json.dumps(description)
-    first, count = added_tokens(tokenizer)
-    probe = _PROBE + tokenizer.decode(range(first, first + count))
-    found = compile_tokenizer(description).encode(probe, add_special_tokens=False)
-    if list(found.ids) != tokenizer.encode(probe):
-        raise UserError("This SentencePiece model uses options that tokenizer.json cannot express.")
     options = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": names[start],
@@ -113,12 +105,8 @@ def _sentencepiece(tokenizer: SentencePieceTokenizer) -> tuple[list[str], Json]:
     names = [piece.piece for piece in proto.pieces] + ["</s>"] * (tokenizer.size - len(proto.pieces))
     trainer, rules = proto.trainer_spec, proto.normalizer_spec
     if trainer.model_type == trainer.BPE:
-        # SentencePiece joins whichever neighbours make the best-scoring piece, however that piece splits.
         scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
-        ranked = sorted(scores, key=lambda name: -scores[name])
-        merges = [
-            [n[:i], n[i:]] for n in ranked for i in range(1, len(n)) if n[:i] in scores and n[i:] in scores
-        ]
+        merges = merges_by_score(scores)
         model = _bpe(
             names, merges, byte_fallback=trainer.byte_fallback, unk_token=names[trainer.unk_id], fuse_unk=True
         )
@@ -148,6 +136,12 @@ def _sentencepiece(tokenizer: SentencePieceTokenizer) -> tuple[list[str], Json]:
         "normalizer": {"type": "Sequence", "normalizers": steps},
         "decoder": _decoder(strip),
     }
+
+
+def merges_by_score(scores: Mapping[str, float]) -> list[list[str]]:
+    """SentencePiece joins whichever neighbours make the best-scoring piece, however that piece splits."""
+    ranked = sorted(scores, key=lambda name: -scores[name])
+    return [[n[:i], n[i:]] for n in ranked for i in range(1, len(n)) if n[:i] in scores and n[i:] in scores]
 
 
 def _bpe(names: list[str], merges: list[list[str]], **options: Any) -> Json:

@@ -1,10 +1,12 @@
 """Writing a model as a folder that transformers loads."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,10 +17,38 @@ from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.pretrained.families import FAMILIES, LLAMA, QWEN2
 from flaxformer_lite.pretrained.families.hybrids.layer_types import with_mixers_resolved
 from flaxformer_lite.pretrained.family import Family, Link
+from flaxformer_lite.pretrained.hub import Repository
 from flaxformer_lite.pretrained.pooling import pooling_files
+from flaxformer_lite.pretrained.reading import Pretrained
 from flaxformer_lite.pretrained.tokenizer_export import has_qwens_rules, tokenizer_files, without_paths
-from flaxformer_lite.storage.folders import new_folder, require_empty
 from flaxformer_lite.tokenizing.tokenizer import PREPROCESSING_FILE, Tokenizer
+
+
+class Reopened(NamedTuple):
+    """An export as its files give it. Its arrays are read one at a time."""
+
+    config: ModelConfig
+    tokenizer: Tokenizer
+    arrays: Iterator[tuple[str, np.ndarray]]
+
+    @classmethod
+    def of(cls, source: Pretrained) -> "Reopened":
+        return cls(source.config, source.read_tokenizer(), source.arrays())
+
+
+def failed_check(
+    problem: str, mend: str = "Try again, and if it recurs, keep it with model.save."
+) -> UserError:
+    return UserError(f"The export was not kept, because when it was opened again, {problem}. {mend}")
+
+
+@contextlib.contextmanager
+def reopening() -> Iterator[None]:
+    """Word the errors of reading a damaged export as a failed check."""
+    try:
+        yield
+    except (ValueError, LookupError) as error:
+        raise failed_check(f"it could not be read ({str(error).rstrip('.')})") from error
 
 
 def nearest_family(config: ModelConfig) -> tuple[Family, list[str]]:
@@ -136,14 +166,14 @@ def joined(link: Link, arrays: dict[str, Any], config: ModelConfig) -> np.ndarra
     return np.concatenate(pieces, axis=-1) if len(pieces) > 1 else pieces[0]
 
 
-def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, out: Path) -> None:
+def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, out: Path) -> Reopened:
+    """Write the model's files into an empty folder, and open it again."""
     family, config, arrays = in_family_terms(config, flatten(params))
     files = tokenizer_files(
         tokenizer, for_encoder=config.encoder_layers > 0, token_types=config.token_types > 1
     )
     if family is QWEN2 and "tokenizer.json" in files and not has_qwens_rules(files):
         family, config, files = LLAMA, _as_llama(config), _as_generic(files)
-    require_empty(out)
     has_head = config.layers or config.labels or config.masked_head
     tensors = {}
     for link in family.all_links(config):
@@ -179,6 +209,8 @@ def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, 
     write_folder(
         out, "model.safetensors", tensors, files | {"config.json": json.dumps(settings, indent=2).encode()}
     )
+    with reopening():
+        return Reopened.of(Pretrained(Repository(str(out))))
 
 
 def _as_llama(config: ModelConfig) -> ModelConfig:
@@ -207,18 +239,13 @@ def _preprocessing(config: ModelConfig) -> dict[str, Any]:
 def write_folder(
     out: Path, weights: str, tensors: dict[str, np.ndarray], files: dict[str, bytes], **metadata: str
 ) -> None:
-    """Write a model's folder.
-
-    The last of `files` is put in place last, because it marks the folder as a model.
-    """
-    safetensors, last = import_extra("safetensors.numpy", "pretrained"), list(files)[-1]
-    with new_folder(out, last=last) as stage:
-        contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-        try:
-            safetensors.save_file(contiguous, stage / weights, metadata={"format": "pt"} | metadata)
-            for name, content in files.items():
-                (stage / name).parent.mkdir(exist_ok=True)
-                (stage / name).write_bytes(content)
-        except (OSError, import_extra("safetensors", "pretrained").SafetensorError) as error:
-            raise UserError(f"Cannot write the model in {out}: {error}") from error
-        shutil.copymode(stage / last, stage / weights)  # The library makes its file private.
+    safetensors = import_extra("safetensors.numpy", "pretrained")
+    for name, content in files.items():
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_bytes(content)
+    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    try:
+        safetensors.save_file(contiguous, out / weights, metadata={"format": "pt"} | metadata)
+    except import_extra("safetensors", "pretrained").SafetensorError as error:
+        raise OSError(str(error)) from error
+    shutil.copymode(out / next(iter(files)), out / weights)  # The library makes its file private.

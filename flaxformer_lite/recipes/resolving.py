@@ -138,7 +138,8 @@ def _edited(
     tokens = (*added, *(token for token in lacking if token not in added))
     start = edited(start, recipe.model, parts, tokens, recipe.train.seed)
     step, made = start.step() if is_real else None, start.provenance
-    return start, Start(step=step, edits=made.edits, new=made.new, tokens=tokens)
+    lineage = made.lineage() if is_real else None
+    return start, Start(step=step, edits=made.edits, new=made.new, tokens=tokens, lineage=lineage)
 
 
 def _lasting_name(init: str | None) -> str | None:

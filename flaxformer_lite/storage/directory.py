@@ -16,6 +16,7 @@ from flaxformer_lite.errors import UserError, argument, first_problem
 from flaxformer_lite.hardware.process import wait_for_all
 from flaxformer_lite.layers.parameters import Specs, flatten, unflatten
 from flaxformer_lite.storage.files import write_atomically
+from flaxformer_lite.storage.lineage import Lineage
 from flaxformer_lite.storage.locks import LOCK, take_lock
 from flaxformer_lite.storage.snapshot import is_present
 from flaxformer_lite.storage.stores import has_run_config, open_store
@@ -48,6 +49,7 @@ class Start(pydantic.BaseModel):
     """Hashes of the weights of `init`, and of each frozen model by its name."""
     branch: str | None = None
     """The run and the step that this one went on from."""
+    lineage: Lineage | None = None
 
 
 class RunConfig(pydantic.BaseModel):

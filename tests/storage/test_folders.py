@@ -97,7 +97,7 @@ def test_a_full_disk_is_named_and_the_next_attempt_works(llama, tmp_path, format
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert str(tmp_path / "out") in str(caught.value) and os.listdir(tmp_path) == []
     attempt()
-    assert os.listdir(tmp_path) == ["out"]
+    assert set(os.listdir(tmp_path)) - {"out.README.md"} == {"out"}
 
 
 def test_a_killed_save_can_be_made_again(llama, tmp_path, monkeypatch):

@@ -23,8 +23,10 @@ from lm_eval.tasks import TaskManager
 
 import flaxformer_lite as fl
 from flaxformer_lite.inference.model import prompt_ids
+from flaxformer_lite.pretrained.hub import Repository
+from flaxformer_lite.pretrained.tokenizer_import import tokenizer_alone
 from flaxformer_lite.tokenizing.adding import with_tokens
-from flaxformer_lite.tokenizing.chat import render, with_template
+from flaxformer_lite.tokenizing.chat import render, with_template, with_turn_ends
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from flaxformer_lite.tokenizing.sentencepiece import train_sentencepiece, train_words
 from tests.helpers import FAMILY_SHAPES, TINY, ids, metrics, random_params, story
@@ -300,6 +302,10 @@ _WIDE = dataclasses.replace(
     FAMILY_SHAPES["llama"], vocab_size=258, width=64, heads=2, kv_heads=1, head_dim=32, rotary_scaling=None
 )
 _NEOX = dict(norm="layer", bias=True, gated=False, activation="gelu", kv_heads=None, head_dim=None)
+_GEMMA4 = vars(FAMILY_SHAPES["gemma4"]) | dict(
+    vocab_size=258, width=64, heads=2, kv_heads=1, head_dim=8, full_head_dim=16, shared_ff_width=512,
+    layer_embedding_width=32,
+)  # fmt: skip
 FOR_GGUF = {
     "llama 3": dict(rotary_scaling=(8.0, 1.0, 4.0, 16)),
     "qwen2": dict(qkv_bias=True, rotary_scaling=(2.0, 1.0, 2.0, 1), rotary_scaling_kind="linear"),
@@ -314,9 +320,19 @@ FOR_GGUF = {
         full_every=2,
         window_rotary_base=30.0,
     ),
+    "gemma4": _GEMMA4,
+    "gemma4, scaled": _GEMMA4 | dict(
+        layers=3, full_every=3, shared_kv_layers=0, shared_ff_width=None, logit_cap=None,
+        rotary_scaling=(2.0, 1.0, 2.0, 1), rotary_scaling_kind="linear",
+    ),
+    "smollm3": dict(layers=5, unrotated_every=4),
+    "smollm3, yarn": dict(
+        layers=4, unrotated_every=4, rotary_scaling=(2.0, 1.0, 32.0, 16), rotary_scaling_kind="yarn",
+        attention_scale=(1 + 0.1 * np.log(2)) ** 2 / 32**0.5,
+    ),
     "gpt2": _NEOX | dict(positions="learned"),
     "gpt-neox": _NEOX | dict(parallel_residual=True, rotary_fraction=0.5),
-}
+}  # fmt: skip
 
 
 @needs_llama_cpp
@@ -353,6 +369,20 @@ def test_four_bits_are_those_that_llama_cpp_makes(family, tmp_path):
         for file in (ours, theirs)
     )
     assert made == expected and made["blk.0.attn_q.weight"][0] == "Q4_0"
+
+
+@needs_llama_cpp
+@large
+def test_smollm3s_own_tokenizer_and_template_work_in_llama_cpp(tmp_path):
+    tokenizer = with_turn_ends(tokenizer_alone(Repository("HuggingFaceTB/SmolLM3-3B")))
+    config = dataclasses.replace(_WIDE, **FOR_GGUF["smollm3"], vocab_size=tokenizer.size, context=256)
+    model, messages = fl.Model(random_params(config), config, tokenizer), [{"role": "user", "content": "Hi"}]
+    messages.insert(0, {"role": "system", "content": "Be brief. /system_override /no_think"})
+    fl.export(model, out=tmp_path / "a.gguf", format="gguf")
+    with llama_server(tmp_path / "a.gguf") as client:
+        assert_same_in_llama_cpp(client, model, "The history of the river", 2)
+        prompt = client.post("../apply-template", body={"messages": messages}, cast_to=object)["prompt"]
+    assert tokenizer.encode(prompt) == render(tokenizer, messages, reply=True)
 
 
 @needs_llama_cpp
