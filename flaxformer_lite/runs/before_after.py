@@ -76,20 +76,21 @@ def score_before_and_after(
 
     Return a few examples to show. The two models are in memory one after the other.
     """
-    began, counts = time.monotonic(), spec.request.scored_examples
-    budget, dtype = math.inf if counts else SHARE * seconds, dtype_after_training(run)
+    counts, began = spec.request.scored_examples, time.monotonic()
+    counts = counts if counts and len(counts) == len(samples) else None
+    # A little is kept back for the bootstrap, and for a batch that is slower than the last.
+    budget, dtype = math.inf if counts else 0.9 * SHARE * seconds, dtype_after_training(run)
     try:
         if start := _starting_model(spec, run):
             before = _predictions(lambda: loaded(start, run.name, dtype), samples, counts, began + budget / 2)
             counts = [len(each) for each in before]
-        after = _predictions(
-            lambda: load_model(run, checkpoint=step, dtype=dtype, parts=spec.request.parts),
-            samples, counts, began + budget,
-        )  # fmt: skip
-    except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
-        if not is_out_of_memory(error):
+        best = functools.partial(load_model, run, checkpoint=step, dtype=dtype, parts=spec.request.parts)
+        after = _predictions(best, samples, counts, began + budget)
+    except Exception as error:
+        if not (isinstance(error, UserError) or is_out_of_memory(error)):
             raise
-        logger.warning("There was no memory left to score predictions. The command evaluate can do that.")
+        cause = error if isinstance(error, UserError) else "The device ran out of memory."
+        logger.warning(f"The run is whole, but its predictions could not be scored. {cause}")
         return []
     scores, validated, shown = dict[str, HeldOutScore](), held_out_scores(run, step), []
     for (task, examples, suffix), ours, theirs in zip(

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flaxformer_lite.data.dataset import Corpus, Dataset
-from flaxformer_lite.data.kinds import LABELS, PICTURES
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.tokens import check_keeps_text
 from flaxformer_lite.errors import UserError, argument, check_whole
@@ -190,7 +189,7 @@ def _limited(dataset: Dataset, limit: int) -> Dataset:
     head = dataclasses.replace(
         dataset, key=f"{dataset.key} first {limit}", read=lambda: itertools.islice(dataset, limit)
     )
-    if dataset.kind in (LABELS, PICTURES):  # What numbered labels stand for follows from all of them.
+    if dataset.label_counts:  # How labels match the model's follows from all of them.
         head.statistics["labels"] = dataset.label_counts
     return head
 

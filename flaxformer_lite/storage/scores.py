@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from typing import NamedTuple
 
 import pydantic
@@ -40,7 +41,9 @@ def held_out_scores(run: RunDirectory, step: int) -> dict[str, HeldOutScore]:
     is_comparable = step > 0 and not any(change < step for change in config.rescaled_after)
     before, found = rows.get(0, {}) if is_comparable else {}, stored.scores if stored else {}
     for key in sorted(rows.get(step, {}), key=lambda key: key == "valid_loss"):
-        if key.startswith("valid_"):
+        if re.fullmatch(
+            r"valid_(loss.*|(?!.*\.\d+$).*)", key
+        ):  # Not a vector's items, such as experts' loads.
             found.setdefault(key.removeprefix("valid_"), HeldOutScore(rows[step][key], before.get(key)))
     return found
 

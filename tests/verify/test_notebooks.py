@@ -61,7 +61,7 @@ def test_tuning_a_chat_model(chatty, tmp_path):
     settings = {"lora.rank": 2, "train.steps": 3, "train.batch_size": 2, "train.sequence_length": 128}
     (tmp_path / "shop.gguf").write_text("From an earlier tuning.")
     shown = execute("4_tune_a_chat_model", tmp_path, 1, MODEL=str(chatty), SETTINGS=settings)
-    assert "step 3: validation loss" in shown["text"]
+    assert all(part in shown["text"] for part in ("step 3: validation loss", "95% interval", "wanted: "))
     assert (tmp_path / "shop.gguf").read_bytes()[:4] == b"GGUF"
     assert (tmp_path / "shop-adapter/adapter_model.safetensors").exists()
 
