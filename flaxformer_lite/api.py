@@ -220,7 +220,7 @@ def evaluate(
     if tasks is not None:
         if any(
             files is not None
-            for files in (data, source, target, reward, task, confusion, predictions, against)
+            for files in (data, source, target, reward, task, confusion, predictions, against, max_tokens)
         ):
             raise UserError(f"{argument('tasks')} bring their own data. Score files in a call of their own.")
         names = os.fspath(tasks).split(",") if isinstance(tasks, Location) else tasks

@@ -75,7 +75,11 @@ def choose_microbatches(
     count = min(asked or 1, most)
     while not asked and count < most and is_too_few(count):
         count = min(2 * count, most)
-    return count
+    if asked or count == 1:
+        return count
+    # Padding costs as much as real rows do: 5 rows in 4 microbatches would be 8.
+    largest = -(-most // count)
+    return -(-most // min(range(largest, (largest - 1) // 2, -1), key=lambda each: -most % each))
 
 
 def needs_remat(
