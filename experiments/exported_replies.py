@@ -1,10 +1,12 @@
-"""Score a run's exports on its held-out pairs: python -m experiments.exported_replies RUN DATA OUT.
+"""Score a run's exports on its held-out pairs: python -m experiments.exported_replies RUN DATA OUT [N].
 
-The run tuned a base model on the pairs in DATA. This needs transformers, and llama-server on the PATH.
+The run tuned a base model on the pairs in DATA. N of those that it held out are drawn at random.
+This needs transformers, and llama-server on the PATH.
 """
 
 import concurrent.futures
 import json
+import random
 import socket
 import subprocess
 import sys
@@ -64,8 +66,9 @@ def in_llama_cpp(file: Path, prompts: list[str]) -> list[str]:
             server.terminate()
 
 
-def main(run: str, data: str, out: str) -> None:
+def main(run: str, data: str, out: str, count: str = "160") -> None:
     pairs = list(resolve(make_request(files={"data": data}), RunDirectory(run)).data.splits[0][1])
+    pairs = random.Random(0).sample(pairs, min(int(count), len(pairs)))
     model, file = fl.load(run), Path(out, "replies.jsonl")
     fl.evaluate(
         model,

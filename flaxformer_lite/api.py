@@ -218,10 +218,8 @@ def evaluate(
     each score's `difference`, with its 95% `interval` by the paired bootstrap.
     """
     if tasks is not None:
-        if any(
-            files is not None
-            for files in (data, source, target, reward, task, confusion, predictions, against, max_tokens)
-        ):
+        for_files = (data, source, target, reward, task, confusion, max_tokens, predictions, against)
+        if any(each is not None for each in for_files):
             raise UserError(f"{argument('tasks')} bring their own data. Score files in a call of their own.")
         names = os.fspath(tasks).split(",") if isinstance(tasks, Location) else tasks
         return run_tasks(_loaded(model, "auto"), names, limit=limit, fewshot=fewshot)
@@ -234,17 +232,9 @@ def evaluate(
         reading, overrides, files=dict(data=data, source=source, target=target), reward=reward, task=task
     )
     scoring = Scoring(
-        beam,
-        length_penalty,
-        prefix,
-        split_sentences,
-        exact,
-        tokenized,
-        bleu_tokenizer,
-        window,
-        stride,
+        beam, length_penalty, prefix, split_sentences, exact, tokenized, bleu_tokenizer, window, stride,
         max_tokens,
-    )
+    )  # fmt: skip
     model = _loaded(model, "auto")
     if confusion is not None and picture_format(confusion) and len(model.config.labels) < 2:
         raise UserError(f"{argument('confusion')} is for a model that chooses among labels.")

@@ -58,12 +58,11 @@ def held_out_samples(spec: RunSpec) -> list[Sample]:
     options = Scoring(
         tokenized=recipe.data.tokenized, window=recipe.train.sequence_length, seed=recipe.train.seed
     )
-    for number, (dataset, _) in enumerate(
-        spec.validation if recipe.init and jax.process_count() == 1 else ()
-    ):
+    sources = spec.validation if recipe.init and jax.process_count() == 1 else ()
+    for number, (dataset, _) in enumerate(sources):
         if task := predictor(spec.task, dataset):
-            order = random.Random(0)
-            drawn = heapq.nsmallest(MOST, records_of(dataset), key=lambda _, order=order: order.random())  # type: ignore[misc]
+            keys = iter(random.Random(0).random, None)
+            drawn = [x for _, x in heapq.nsmallest(MOST, zip(keys, records_of(dataset), strict=False))]
             suffix = f".{recipe.data.source_names[number]}" if len(spec.validation) > 1 else ""
             samples.append(Sample(task, Examples(drawn, None, options, is_validation=True), suffix))
     return samples
