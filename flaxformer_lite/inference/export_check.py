@@ -91,7 +91,7 @@ def _check_tokens(ours: Tokenizer, theirs: Tokenizer, config: ModelConfig, forma
         questions["end tokens"] = lambda t: [token for token in ends if token in t.end_ids]
         questions["start token"] = lambda t: t.start_id
     else:
-        questions["marks around a pair of texts"] = lambda t: list(map(list, t.pair_marks))
+        questions["tokens for a pair of texts"] = lambda t: [[*mark, *t.encode("a")] for mark in t.pair_marks]
     if ours.chat_template():
         questions["chat template"] = lambda t: t.chat_template()
         if format != "gguf":

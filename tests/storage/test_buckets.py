@@ -78,6 +78,15 @@ def test_exports_saved_models_and_plots_go_there_and_nothing_is_overwritten(mode
         assert_identical(fl.load(f"{out}/{name}").params, ours.params)
         with pytest.raises(fl.UserError, match="is not empty"):
             write(f"{out}/{name}")
+    fl.export(ours, out=f"{out}/a.gguf", format="gguf")
+    assert MEMORY.cat(f"{out}/a.gguf").startswith(b"GGUF") and b"-m a.gguf" in MEMORY.cat(
+        f"{out}/a.README.md"
+    )
+    with pytest.raises(fl.UserError, match=r"a\.gguf exists"):
+        fl.export(ours, out=f"{out}/a.gguf", format="gguf")
+    MEMORY.pipe(f"{out}/b.README.md", b"Mine.")
+    with pytest.raises(fl.UserError, match="would replace"):
+        fl.export(ours, out=f"{out}/b.gguf", format="gguf")
     fl.plot(run, out=f"{out}/a.png")
     assert MEMORY.cat(f"{out}/a.png").startswith(b"\x89PNG")
     with pytest.raises(fl.UserError, match="holds other files"):

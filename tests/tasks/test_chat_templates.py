@@ -144,8 +144,8 @@ def test_a_run_keeps_its_variables_for_chat_evaluate_and_exports(tmp_path, monke
 def base(tmp_path):
     """A model whose dated template ends turns with <pad>, which it does not know as an end."""
     config = FAMILY_SHAPES["llama"]
-    tokenizer = templated(DATED.replace("</s>", "<pad>"))
-    fl.export(fl.Model(random_params(config), config, tokenizer), out=tmp_path / "base")
+    fl.export(fl.Model(random_params(config), config, templated(DATED)), out=tmp_path / "base")
+    (tmp_path / "base/chat_template.jinja").write_text(DATED.replace("</s>", "<pad>"))
     return tmp_path / "base"
 
 

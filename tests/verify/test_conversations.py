@@ -131,6 +131,7 @@ def test_adapters_go_to_peft_and_come_back(family, targets, tmp_path):
     tuned = fl.train(FEW | settings, init=base, data=lambda step: tokens, out=tmp_path / "run")
     fl.export(tmp_path / "run", out=(folder := tmp_path / "adapter"), format="peft")
     assert sorted(path.name for path in folder.iterdir()) == [
+        "README.md",
         "adapter_config.json",
         "adapter_model.safetensors",
     ]
