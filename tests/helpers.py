@@ -107,6 +107,7 @@ FAMILY_SHAPES |= {name: fl.ModelConfig(**fields) for name, fields in {
     "bert": _BERT | dict(token_types=2, masked_head=True, output_bias=True),
     "roberta": _BERT | _LABELS | dict(token_types=1, position_offset=2, head="tanh"),
     "distilbert": _BERT | _LABELS | dict(head="relu"),
+    "bert, tags": _BERT | dict(token_types=2, labels=("O", "B-X", "I-X"), pooling="none"),
     "modernbert": _MODERNBERT | dict(masked_head=True, output_bias=True),
     "modernbert, labels": _MODERNBERT | dict(labels=("a", "b"), bias=True),
     "bart": _BART | dict(embedding_norm=True, position_offset=2),

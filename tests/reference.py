@@ -261,7 +261,7 @@ def onto_vocabulary(p, c, x):
 
 
 def onto_labels(p, c, x):
-    x = {"first": x[0], "mean": x.mean(0), "max": x.max(0)}[c.pooling]
+    x = {"first": x[0], "mean": x.mean(0), "max": x.max(0), "none": x}[c.pooling]
     x = x / np.linalg.norm(x) if c.unit_embeddings else x
     if c.head == "normed":
         x = ACTIVATIONS[c.activation](linear(p["head"]["hidden"], x))

@@ -17,6 +17,7 @@ from experiments.benchmarks import (
     rewarding,
     scaling,
     streaming,
+    tagging,
     training,
 )
 from experiments.benchmarks.inputs import Inputs
@@ -34,6 +35,7 @@ BENCHMARKS = {
     "embedding": classifying.embedding,
     "contrastive": contrasting.contrastive,
     "sst2": classifying.sst2,
+    "wnut": tagging.wnut,
     "loading": decoding.precisions,
     "startup": commands.startup,
     "window": scaling.window,
@@ -53,6 +55,7 @@ def main() -> None:
     parser.add_argument("--sentences", help="a local copy of Multi30k's val.en.gz")
     parser.add_argument("--captions", help="a folder with Multi30k's train and val, in .en.gz and .de.gz")
     parser.add_argument("--reviews", help="a folder with SST-2's train.tsv and dev.tsv")
+    parser.add_argument("--posts", help="a folder with WNUT 17's wnut17train.conll and emerging.dev.conll")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B", help="what an accelerator tunes")
     parser.add_argument("--rounds", type=int, default=3, help="timed turns for each contender")
     arguments = parser.parse_args()
@@ -72,6 +75,7 @@ def main() -> None:
             arguments.rounds,
             Path(folder),
             arguments.captions,
+            arguments.posts,
             arguments.model,
         )
         for name in arguments.names or list(BENCHMARKS)[:-2]:

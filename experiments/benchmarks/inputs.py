@@ -19,6 +19,7 @@ class Inputs:
     rounds: int
     scratch: Path
     captions_folder: str | None
+    posts_folder: str | None
     model: str
 
     @property

@@ -106,6 +106,22 @@ def classify(
             )
 
 
+def tag(
+    model: ModelName,
+    inputs: Inputs = None,
+    input_file: InputFile = None,
+    encoding: Encoding = None,
+    checkpoint: Checkpoint = "best",
+    dtype: Dtype = None,
+    parts: PartNames = None,
+) -> None:
+    """Print, as JSON, the entities in each text: their text, label, start, end and score."""
+    loaded = load(model, checkpoint, dtype, parts)
+    for _, block in _blocks(loaded, "tag", inputs, input_file, encoding):
+        for spans in loaded.tag(block):
+            show(json.dumps(spans, ensure_ascii=False))
+
+
 def unmask(
     model: ModelName,
     inputs: Inputs = None,

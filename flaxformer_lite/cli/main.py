@@ -42,6 +42,7 @@ for command in (
     using.translate,
     encoders.embed,
     encoders.classify,
+    encoders.tag,
     encoders.unmask,
     encoders.transcribe,
     using.evaluate,

@@ -132,8 +132,7 @@ class Dataset:
         for example in self:
             count, size = count + 1, size + sum(len(text.encode()) for text in self.kind.texts(example))
             digest.update(json.dumps(example, default=str).encode())
-            if isinstance(example, kinds.Labelled):
-                labels[example.label] += 1
+            labels.update(kinds.labels_in(example))
         return dict(
             count=count, size=size, fingerprint=digest.hexdigest(), labels=dict(sorted(labels.items()))
         )

@@ -1,5 +1,7 @@
 """The kinds of data, and how a record becomes an example of each."""
 
+import ast
+import contextlib
 import dataclasses
 import json
 import numbers
@@ -12,6 +14,7 @@ from flaxformer_lite.data import conversations
 from flaxformer_lite.data.pictures import Picture
 from flaxformer_lite.data.plan import DataFile
 from flaxformer_lite.data.readers.record import Record, normalized
+from flaxformer_lite.data.tags import in_iob2, renamed
 from flaxformer_lite.errors import UserError
 
 
@@ -32,12 +35,22 @@ class Labelled(NamedTuple):
     label: str
 
 
+class Tagged(NamedTuple):
+    """A sentence's words, and a tag for each. Entities are marked in IOB2."""
+
+    words: tuple[str, ...]
+    tags: tuple[str, ...]
+
+
 class Triplet(NamedTuple):
     """A text, a text that belongs with it, and a hard negative that may be empty."""
 
     anchor: str
     positive: str
     negative: str
+
+
+_ITEM = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|-?\d++"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,12 +101,46 @@ def _labelled(record: Record, file: DataFile) -> Labelled:
     second = record.text(file.columns["text_pair"]).strip() if "text_pair" in file.columns else None
     if isinstance(value := record.get(field), list | tuple):
         raise UserError(f"{record.place}: the field {field!r} is a list. A text has one label here.")
-    label = (
-        "" if not record.has(field) else str(value) if isinstance(value, numbers.Real) else record.text(field)
-    )
-    # Spreadsheets and pandas write 1 as 1.0 in a column that has an empty cell.
-    label = re.sub(r"^(-?\d+)\.0+\Z", r"\1", label.strip())
+    label = _label(record, value, field) if record.has(field) else ""
     return Labelled(text if second is None else (text, second), file.label_names.get(label, label))
+
+
+def _label(record: Record, value: Any, field: str) -> str:
+    label = str(value) if isinstance(value, numbers.Real) else record.checked(value, f"the field {field!r}")
+    # Spreadsheets and pandas write 1 as 1.0 in a column that has an empty cell.
+    return re.sub(r"^(-?\d+)\.0+\Z", r"\1", label.strip())
+
+
+def items_of(value: Any) -> list[Any] | None:
+    """Return a field as a list. A table's cell may spell one as JSON, Python or NumPy do, or with spaces."""
+    if not isinstance(value, str):
+        value = value.tolist() if hasattr(value, "tolist") else value
+        return list(value) if isinstance(value, list | tuple) else None
+    with contextlib.suppress(ValueError, SyntaxError):
+        if re.fullmatch(rf"\[\s*(?:(?:{_ITEM}),?\s*)*\]", value.strip()):
+            return [(json.loads if x[0] == '"' else ast.literal_eval)(x) for x in re.findall(_ITEM, value)]
+    return value.split()
+
+
+def _tagged(record: Record, file: DataFile) -> Tagged:
+    fields = file.columns["tokens"], file.columns["tags"]
+    words, tags = (items_of(record.get(field)) or [] for field in fields)
+    tags = [_label(record, tag, fields[1]) for tag in tags]
+    if len(words) != len(tags) or not all(tags):
+        raise UserError(
+            f"{record.place} has {len(words):,} word(s) in {fields[0]!r}, and {sum(map(bool, tags)):,} "
+            f"tag(s) in {fields[1]!r}. Each word needs one tag."
+        )
+    words = [
+        record.checked(str(x) if type(x) in (int, float) else x, f"a word of {fields[0]!r}") for x in words
+    ]
+    return Tagged(tuple(x.strip() for x in words), in_iob2([renamed(x, file.label_names) for x in tags]))
+
+
+def labels_in(example: Any) -> Sequence[str]:
+    return (
+        example.tags if isinstance(example, Tagged) else example[1:] if isinstance(example, Labelled) else ()
+    )
 
 
 def _picture(record: Record, file: DataFile) -> Labelled:
@@ -165,6 +212,7 @@ LABELS = Kind(
     "labelled texts", "example", _labelled, _labelled_texts, lambda x: _has_empty_side(_labelled_texts(x))
 )
 PICTURES = Kind("pictures", "picture", _picture, _labelled_texts, lambda example: not example.label)
+TAGGED = Kind("tagged words", "sentence", _tagged, lambda x: [" ".join(x.words)], lambda x: not any(x.words))
 TRIPLETS = Kind("matching texts", "pair", _triplet, is_empty=lambda example: not all(example[:2]))
 CONVERSATIONS = Kind(
     "conversations",

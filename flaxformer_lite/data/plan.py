@@ -24,7 +24,7 @@ class Note(Frozen, frozen=True):
 
 
 class Table(Frozen, frozen=True):
-    """The layout of a CSV or TSV file."""
+    """The layout of a CSV, TSV or CoNLL file."""
 
     delimiter: str
     quote: str | None = '"'
@@ -38,6 +38,8 @@ class Table(Frozen, frozen=True):
     header: tuple[str, ...] | None = None
     names: tuple[str, ...] = ()
     """A column without a heading of its own is named by its number, from 1."""
+    group: int | None = None
+    """Where each row is a word, the index of a column that names its sentence."""
 
 
 class DataFile(Frozen, frozen=True):

@@ -12,7 +12,9 @@ def abilities(config: ModelConfig) -> tuple[str, list[str]]:
         return "has an encoder and a decoder", ["translate", "generate", "score"]
     if config.layers:
         return "is a language model, with no encoder", ["generate", "chat", "score"]
-    heads = ["classify"] * bool(config.labels) + ["unmask"] * config.masked_head
+    heads = ["tag" if config.tags_tokens else "classify"] * bool(config.labels) + [
+        "unmask"
+    ] * config.masked_head
     what = f"is an encoder of {'pictures' if config.patch_size else 'text'}"
     return what + ("" if config.labels else ", with no labels until it is trained on some"), [*heads, "embed"]
 

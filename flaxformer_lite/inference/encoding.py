@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from flaxformer_lite.data.batches import Arrays
 from flaxformer_lite.data.files import TextFile
 from flaxformer_lite.data.packing import pack
 from flaxformer_lite.data.pictures import SUFFIXES, normalized, read_picture
@@ -148,24 +149,28 @@ def pooled(
 
     prepared = str.strip if labels else functools.partial(as_embedded, tokenizer, prompt=prompt)
     encoded = encoded_texts(config, tokenizer, inputs, first, prepared)
-    ids, has_types = [each.ids for each in encoded], config.token_types > 1
-    for length, indices in group_by_length(ids, lambda least: bucket(least, config.context, least=ROW)):
+    for members, batch in packed_batches([each.ids for each in encoded], config.context):
+        tokens, types = batch["tokens"], None
+        if config.token_types > 1:
+            each = [
+                [p >= encoded[n].first for n in row for p in range(len(encoded[n].ids))] for row in members
+            ]
+            types, _ = pad_rows(each, tokens.shape[1])
+        found = decoder.finite(_pooled, tokens, batch["segments"], labels, types)
+        for row, vectors in zip(members, np.asarray(found), strict=True):
+            out[row] = vectors[: len(row)]
+    return out[:, : None if labels else tokenizer.origin.get("embedding", {}).get("truncate_dim")]
+
+
+def packed_batches(ids: Sequence[list[int]], context: int) -> Iterator[tuple[list[list[int]], Arrays]]:
+    """Pack sequences into batches of `tokens` and `segments`, each after the indices in each of its rows."""
+    for length, indices in group_by_length(ids, lambda least: bucket(least, context, least=ROW)):
         sizes = np.array([[len(ids[index])] * 2 for index in indices])
         rows = [[indices[member] for member in row] for row in pack(sizes, (length, length))]
         for batch in equal_batches(rows, TOKENS_AT_ONCE // length, []):
-            tokens, _ = pad_rows([[token for index in row for token in ids[index]] for row in batch], length)
-            segments, _ = pad_rows(
-                [[n for n, index in enumerate(row, 1) for _ in ids[index]] for row in batch], length
-            )
-            types = [
-                [p >= encoded[index].first for index in row for p in range(len(ids[index]))] for row in batch
-            ]
-            found = decoder.finite(
-                _pooled, tokens, segments, labels, pad_rows(types, length)[0] if has_types else None
-            )
-            for row, vectors in zip(batch, np.asarray(found), strict=True):
-                out[row] = vectors[: len(row)]
-    return out[:, : None if labels else tokenizer.origin.get("embedding", {}).get("truncate_dim")]
+            tokens = [[token for index in row for token in ids[index]] for row in batch]
+            segments = [[n for n, index in enumerate(row, 1) for _ in ids[index]] for row in batch]
+            yield batch, dict(tokens=pad_rows(tokens, length)[0], segments=pad_rows(segments, length)[0])
 
 
 @functools.partial(jax.jit, static_argnames="labels")

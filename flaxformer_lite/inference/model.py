@@ -12,7 +12,7 @@ from flaxformer_lite.data.conversations import read_messages
 from flaxformer_lite.data.readers.record import Record
 from flaxformer_lite.decoding.decoder import Decoder, make_decoder
 from flaxformer_lite.errors import UserError, check_whole
-from flaxformer_lite.inference import encoding, transcription
+from flaxformer_lite.inference import encoding, tagging, transcription
 from flaxformer_lite.inference.abilities import require
 from flaxformer_lite.inference.chat import Chat, ending_at_turns
 from flaxformer_lite.inference.generation import (
@@ -292,6 +292,11 @@ class Model:
             self.config,
             encoding.pooled(self._decoder, self.tokenizer, _listed(inputs, "classify"), labels=True),
         )
+
+    def tag(self, texts: Sequence[str]) -> list[list[dict[str, Any]]]:
+        """Return the entities in each text, however long: `text`, `label`, `start`, `end` and `score`."""
+        require(self.config, "tag")
+        return tagging.tag(self._decoder, self.tokenizer, _listed(texts, "tag"))
 
     def unmask(self, texts: Sequence[str], *, top_k: int = 5) -> list[list[dict[str, float]]]:
         """Return the likeliest tokens, with their probabilities, for each mask such as `[MASK]`."""

@@ -142,7 +142,8 @@ class ModelConfig:
     # All but the first put a hidden layer before the labels. "normed" is `activation` and LayerNorm, as
     # before masked tokens, and in either place it has biases only with `bias`.
     head: Literal["linear", "tanh", "relu", "normed"] = "linear"
-    pooling: Literal["mean", "first", "max"] = "mean"  # How an encoder's vectors become one.
+    # How an encoder's vectors become one. With "none", each token gets a label, and an embedding is the mean.
+    pooling: Literal["mean", "first", "max", "none"] = "mean"
     unit_embeddings: bool = False  # That vector is scaled to length 1.
 
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # Of the matrix products.
@@ -238,6 +239,10 @@ class ModelConfig:
     @property
     def head_size(self) -> int:
         return self.head_dim or self.width // self.heads
+
+    @property
+    def tags_tokens(self) -> bool:
+        return bool(self.labels) and self.pooling == "none"
 
     @property
     def key_heads(self) -> int:

@@ -52,8 +52,8 @@ def forward(
 
     `mask` and `source_mask` are True at real tokens. Texts that share a row carry different `segments`
     ids; a target sees the source with its own id. Dropout is on only if `dropout_key` is given.
-    An encoder alone gives its head's logits: for each input's labels, or for each masked token. Its
-    `token_types` are 1 in the second text of a pair.
+    An encoder alone gives its head's logits: for each input's or token's labels, or for each masked token.
+    Its `token_types` are 1 in the second text of a pair.
 
     >>> import flaxformer_lite as fl
     >>> config = fl.ModelConfig(vocab_size=50, width=16, heads=2, layers=1)
@@ -76,11 +76,13 @@ def _outputs(
     if config.layers:
         return to_logits(params, config, final_states(params, config, inputs, **options))
     given = {name: value for name, value in options.items() if value is not None}
-    if "source" in given or (config.labels and "segments" in given):
+    if "source" in given or (config.labels and not config.tags_tokens and "segments" in given):
         raise UserError(
             "An encoder alone takes its input in place of tokens, and a classifier one input to a row."
         )
     states = encoder_states(params, config, inputs, token_types=token_types, **given)
+    if config.tags_tokens:
+        return label_logits(params, config, states)
     if config.labels:
         real = jnp.asarray(given.get("mask", jnp.ones(states.shape[:2])), jnp.int32)
         return label_logits(params, config, pool(config, states, real, 1)[:, 0])

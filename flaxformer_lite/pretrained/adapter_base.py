@@ -37,6 +37,10 @@ class FrozenBase:
 
 def difference(base: Pretrained, frozen: FrozenBase, config: ModelConfig, tokenizer: Tokenizer) -> str | None:
     """Name a setting, a file or a parameter in which `base` differs from what the run trained on."""
+    has_own_head = config.tags_tokens and config.labels != base.config.labels
+    if has_own_head:
+        fields = ("labels", "head", "pooling", "masked_head", "output_bias", "unit_embeddings")
+        config = dataclasses.replace(config, **{name: getattr(base.config, name) for name in fields})
     ours, theirs = meaning_of(config), meaning_of(base.config)
     if name := next((n for n in ours if n != "context" and ours[n] != theirs.get(n)), None):
         return f"model.{name}"
@@ -45,6 +49,8 @@ def difference(base: Pretrained, frozen: FrozenBase, config: ModelConfig, tokeni
         return "tokenizer"
     then, now = _sketches(frozen.read()), _sketches(base.read_params(frozen.layout, frozen.dtype))
     for path, sketch in then.items():
+        if has_own_head and path.startswith("head."):
+            continue
         # A run with a shorter context keeps the first rows of a table of positions.
         if np.linalg.norm(sketch - now[path][: len(sketch)]) > 2e-5 * np.linalg.norm(sketch):
             return path

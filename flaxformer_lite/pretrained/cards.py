@@ -103,7 +103,7 @@ class Card:
             return "image-classification", "AutoModelForImageClassification"
         if config.patch_size:
             return "image-feature-extraction", "AutoModel"
-        if config.labels and config.pooling == "none":
+        if config.tags_tokens:
             return "token-classification", "AutoModelForTokenClassification"
         if config.labels:
             return "text-classification", "AutoModelForSequenceClassification"
@@ -207,7 +207,11 @@ class Card:
         if config.patch_size or config.mel_bins:
             reader, variable = "AutoProcessor" if config.mel_bins else "AutoImageProcessor", "processor"
         imports = [f"from transformers import {', '.join(filter(None, (kind, reader)))}"]
-        lines.append(f"model = {kind}.from_pretrained({model})")
+        options = ""
+        if is_adapter and config.tags_tokens:  # The adapter brings a head, but not its labels' names.
+            lines.append(f"labels = dict(enumerate([{', '.join(map(_literal, config.labels))}]))")
+            options = ", id2label=labels, ignore_mismatched_sizes=True"
+        lines.append(f"model = {kind}.from_pretrained({model}{options})")
         if is_adapter:
             imports.insert(0, "from peft import PeftModel")
             lines.append("model = PeftModel.from_pretrained(model, name)")

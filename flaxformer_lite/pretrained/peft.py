@@ -27,7 +27,7 @@ from flaxformer_lite.pretrained.writing import Reopened, in_family_terms, reopen
 from flaxformer_lite.storage.cache import file_digest
 from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.storage.lineage import Lineage
-from flaxformer_lite.tokenizing.tokenizer import TEMPLATE_FILE, Tokenizer
+from flaxformer_lite.tokenizing.tokenizer import GENERATION_FILE, TEMPLATE_FILE, Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ _WRAPPERS = re.compile(r"\b(token_adapter|base_layer|modules_to_save)\.")
 _LINEAR, _EMBEDDING = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
 _ROWS = "trainable_tokens_delta"
 """Despite their name, these rows replace those of the table."""
+_HEAD_EDIT = r"\S+ parameters \(((head\.\w+|output|output_bias)(, )?)+\) are .*"
 
 Factors = tuple[Float[np.ndarray, "rank inputs"], Float[np.ndarray, "outputs rank"]]
 """PEFT's A and B. A weight changes by a multiple of BA."""
@@ -109,6 +110,8 @@ class _Adapted(Pretrained):
             if ".original_module." not in name
         }
         self._fit_tables()
+        if options.get("task_type") == "TOKEN_CLS":
+            self._fit_tags()
         links = self.family.all_links(self.config)
         linear = [link for link in links if link.ours[0].endswith((".kernel", "output"))]
         self.targets = [name for link in linear for name in link.names(self.config) if self._halves(name)]
@@ -149,6 +152,22 @@ class _Adapted(Pretrained):
             config, vocab_size=len(table), tie_output=config.tie_output and not self._is_untied
         )
 
+    def _fit_tags(self) -> None:
+        """Put the adapter's token classifier in place of any head that its base has."""
+        if self.config.layers or not (key := self._key("classifier.bias")):
+            raise UserError(
+                f"The adapter {self.own.name} tags tokens, so it needs an encoder and a classifier."
+            )
+        count, old = len(self._own(key)), self.family.all_links(self.config)
+        # PEFT has no place for the labels' names.
+        labels = json.loads(tensor_metadata(self.path).get("labels", "[]")) or self.config.labels
+        names = dict(enumerate(labels)) if len(labels) == count else {}
+        head = dict(architectures=["ForTokenClassification"], num_labels=count, problem_type=None)
+        head["id2label"] = {str(number): name for number, name in names.items()}
+        self.config = self.family.read_config(self.settings | head | {"vocab_size": self.config.vocab_size})
+        ignored = "|".join([self.family.ignored, *(re.escape(str(link.theirs)) for link in old)])
+        self.family = dataclasses.replace(self.family, ignored=ignored)
+
     def _is_copied(self, name: str) -> bool:
         """PEFT trains a copy of each of `modules_to_save`, which no other module shares."""
         return name.removesuffix(".weight").endswith(tuple(self.options.get("modules_to_save") or ()))
@@ -162,7 +181,8 @@ class _Adapted(Pretrained):
         return read_tensor(self.path, self.names.get(key, _PREFIX + key)).astype(np.float32)
 
     def _place(self, name: str) -> str | None:
-        return super()._place(name) or (name if self._is_untied and name == self.family.head else None)
+        is_own = self._key(name) or (self._is_untied and name == self.family.head)
+        return super()._place(name) or (name if is_own else None)
 
     def _halves(self, name: str) -> list[str]:
         for a, b in (_LINEAR, _EMBEDDING):
@@ -216,13 +236,16 @@ class _Adapted(Pretrained):
         return base.replace(adapter=own.base, license=own.license or base.license)
 
     def read_tokenizer(self) -> Tokenizer:
-        return adapted_tokenizer(super().read_tokenizer(), self.own)
+        tokenizer = adapted_tokenizer(super().read_tokenizer(), self.own)
+        settings = tensor_metadata(self.path).get(GENERATION_FILE)
+        return tokenizer.with_files({GENERATION_FILE: settings.encode()}) if settings else tokenizer
 
 
 def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, out: Path) -> Reopened:
     """Write the adapter's files into an empty folder, and open it again on its base."""
     # A longer context alone changes no weight and no formula.
-    if edits := [edit for edit in adapter.edits if not edit.startswith("model.context ")]:
+    held = r"model\.context .*" + (f"|{_HEAD_EDIT}" if config.tags_tokens else "")
+    if edits := [edit for edit in adapter.edits if not re.fullmatch(held, edit)]:
         raise UserError(f"An adapter cannot hold all of this model: {edits[0]}. Export the whole model.")
     trained_config = config
     family, config, arrays = in_family_terms(
@@ -230,7 +253,8 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
     )
     specs = flatten(model_specs(config))
     links = [link for link in family.all_links(config) if any(f"{path}.a" in arrays for path in link.ours)]
-    if config.experts or any(not re.search(r"\.[ab]$", path) for path in arrays):
+    whole = [path for path in arrays if not re.search(r"\.[ab]$", path)]
+    if config.experts or any(not (config.tags_tokens and path.startswith("head.")) for path in whole):
         raise UserError(
             "Adapters on experts, or with a head of their own, cannot be written for PEFT. "
             "Export the whole model."
@@ -257,7 +281,9 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
     if base.is_wrapped and family.keeps_wrapper:
         factors = {wrapped(name): pairs for name, pairs in factors.items()}
     task = "SEQ_2_SEQ_LM" if config.encoder_layers else "CAUSAL_LM"
-    if not config.layers:  # An embedder is opened without the wrapper that holds a head.
+    if not (
+        config.layers or config.tags_tokens
+    ):  # An embedder is opened without the wrapper that holds a head.
         task = "FEATURE_EXTRACTION"
         factors = {name.removeprefix(family.optional_prefix): pairs for name, pairs in factors.items()}
     rank, tensors = max(sum(len(a) for a, _ in pairs) for pairs in factors.values()), {}
@@ -274,8 +300,19 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
         target_modules=sorted(name.removesuffix(".weight") for name in factors),
         fan_in_fan_out=family.name == "GPT-2", inference_mode=True,
     )  # fmt: skip
+    if config.tags_tokens:
+        heads = [
+            x for x in family.links(config) if x.ours[0] in whole or x.ours[0].startswith("head.labels.")
+        ]
+        for link in heads:  # PEFT always looks for the classifier, even one that was frozen.
+            name, (path,) = str(link.theirs), link.ours
+            tensor = link.to_theirs(arrays[path]) if path in arrays else base.tensor(name)
+            tensors[_PREFIX + name] = tensor.astype(np.float32)
+        saved = sorted({str(link.theirs).rpartition(".")[0] for link in heads})
+        options |= dict(task_type="TOKEN_CLS", modules_to_save=saved)
+        metadata |= {"labels": json.dumps(config.labels), GENERATION_FILE: json.dumps(tokenizer.generation)}
     differs = TEMPLATE_FILE in tokenizer.files or isinstance(base, _Adapted)
-    files = tokenizer_files(tokenizer, for_encoder=False) if differs else {}
+    files = tokenizer_files(tokenizer, for_encoder=config.tags_tokens) if differs else {}
     write_folder(out, WEIGHTS, tensors, files | {CONFIG: json.dumps(options, indent=2).encode()}, **metadata)
     with reopening():
         return Reopened.of(_Adapted(Repository(str(out)), base.repository))

@@ -10,7 +10,13 @@ from flaxformer_lite.pretrained.pooling import read_embedding
 from flaxformer_lite.tokenizing import marian
 from flaxformer_lite.tokenizing.huggingface import HuggingFaceTokenizer
 from flaxformer_lite.tokenizing.sentencepiece import SentencePieceTokenizer
-from flaxformer_lite.tokenizing.tokenizer import GENERATION_FILE, PREPROCESSING_FILE, TEMPLATE_FILE, Tokenizer
+from flaxformer_lite.tokenizing.tokenizer import (
+    GENERATION_FILE,
+    PREPROCESSING_FILE,
+    TAGS_SENTENCES,
+    TEMPLATE_FILE,
+    Tokenizer,
+)
 
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens")
 _SEARCH = (
@@ -43,6 +49,7 @@ def read_tokenizer(repository: Repository, family: Family, settings: Json, confi
     files = {"special_ids.json": json.dumps(special).encode()}
     kept = (*_SAMPLING, *(_SEARCH if family.steers_search else ()))
     kept += ("prefix", "split_sentences") if given else ()  # Our own, which an export holds.
+    kept += (TAGS_SENTENCES,) if config.tags_tokens else ()
     if config.mel_bins and given and not given.keys() & {"language", "task"}:
         given = {"forced_decoder_ids": settings.get("forced_decoder_ids")} | given  # As in transformers.
     if advice := {

@@ -196,6 +196,7 @@ def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, 
         files["generation_config.json"] = json.dumps(dict(tokenizer.generation) | special, indent=2).encode()
     elif not (config.labels or config.patch_size) and (not has_head or "embedding" in tokenizer.origin):
         files |= pooling_files(config, tokenizer)
+    settings |= tokenizer.generation if config.tags_tokens else {}
     if config.patch_size or config.mel_bins:
         files[PREPROCESSING_FILE] = json.dumps(
             _preprocessing(config) | without_paths(tokenizer.preprocessing), indent=2

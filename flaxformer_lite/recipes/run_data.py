@@ -45,8 +45,9 @@ class RunData:
 
     @property
     def columns(self) -> list[str]:
-        """Name the fields of the first file of pairs or labelled texts, for scoring to read too."""
-        parts = (x for each in self.training if each.kind in (kinds.PAIRS, kinds.LABELS) for x in each.parts)
+        """Name the fields of the first file of pairs, labels or tags, for scoring to read too."""
+        chosen = (kinds.PAIRS, kinds.LABELS, kinds.TAGGED)
+        parts = (part for each in self.training if each.kind in chosen for part in each.parts)
         return next((list(part.file.columns.values()) for part in parts if part.file.fields), [])
 
     @property

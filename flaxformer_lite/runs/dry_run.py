@@ -66,6 +66,10 @@ def _shown(example: Arrays, tokenizer: Tokenizer, config: ModelConfig) -> Json:
         shown["score"] = f"⟦{example.pop('scores')[-1]:g}⟧"
     if config.labels and "labels" in example:
         shown["label"] = f"⟦{config.labels[example.pop('labels')[-1]]}⟧"
+    if config.tags_tokens and "tags" in example:
+        firsts = example["weights"] > 0
+        pairs = zip(example["tokens"][firsts].tolist(), example.pop("tags")[firsts], strict=True)
+        shown["tags"] = " ".join(f"{tokenizer.piece(x).strip()}⟦{config.labels[tag]}⟧" for x, tag in pairs)
     texts = {"source": _marked(example.pop("source"), None, tokenizer)} if "source" in example else {}
     for side in [name.removesuffix("tokens") for name in example if name.endswith("tokens")]:
         tokens, targets = example.pop(f"{side}tokens"), example.pop(f"{side}targets", None)

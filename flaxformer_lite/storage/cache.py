@@ -20,7 +20,7 @@ from flaxformer_lite.storage.files import atomic_file, sha256_of
 
 logger = logging.getLogger(__name__)
 
-_VERSION = "4"
+_VERSION = "5"
 """Part of every entry's name. Change it when the same input would give another result."""
 
 

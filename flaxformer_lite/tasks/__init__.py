@@ -12,6 +12,7 @@ from flaxformer_lite.tasks.policy_gradient import PolicyGradient
 from flaxformer_lite.tasks.preference import Preference
 from flaxformer_lite.tasks.settings import setting_types, settings_of
 from flaxformer_lite.tasks.spans import Spans
+from flaxformer_lite.tasks.tagging import Tagging
 from flaxformer_lite.tasks.task import Task
 from flaxformer_lite.tasks.translation import Translation
 
@@ -24,6 +25,7 @@ TASKS: dict[str, Task] = {
         Masked(),
         Spans(),
         Contrastive(),
+        Tagging(),
         Classification(),
         Preference(),
         Translation(),

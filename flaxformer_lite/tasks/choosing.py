@@ -21,6 +21,7 @@ from flaxformer_lite.tasks.masked import Masked
 from flaxformer_lite.tasks.own_batches import OwnBatches
 from flaxformer_lite.tasks.policy_gradient import PolicyGradient
 from flaxformer_lite.tasks.rewards import columns_wanted
+from flaxformer_lite.tasks.tagging import Tagging
 from flaxformer_lite.tasks.task import Task
 from flaxformer_lite.tokenizing.chat import undeclared_ends
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
@@ -90,6 +91,8 @@ class Choice:
             return cls(shape, name, own, rewards)
         if not (config.layers or config.labels or config.patch_size):
             name = Masked.name if config.masked_head else Contrastive.name
+        elif config.tags_tokens:
+            name = Tagging.name
         elif made.task in TASKS and not {"reward", "teacher"}.intersection(TASKS[made.task].needs):
             name = made.task
         return cls(shape, name, is_presumed=True, read_tokenizer=lambda: model.tokenizer)

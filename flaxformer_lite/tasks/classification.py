@@ -92,6 +92,10 @@ class Classification(Task):
                 f"A classifier is an encoder alone, and this model has {config.layers} decoder layers "
                 "(model.layers). Size it with model.encoder_layers, or start from an encoder."
             )
+        if config.tags_tokens:
+            raise UserError(
+                f"This model tags each word (model.pooling=none), and {dataset.name} has no tagged words."
+            )
         if dataset.kind is not (kinds.PICTURES if config.patch_size else kinds.LABELS):
             needs = (
                 "a folder with a subfolder of pictures for each class"
@@ -245,6 +249,8 @@ _compiled_logits = on_network(_logits)
 def _head(facts: Facts) -> Settings:
     """Suggest the labels, and a head for them. A model that has these labels already keeps its own."""
     start, first = facts.start, facts.data[0]
+    if start and start.tags_tokens:  # A tagger's head is of no use here.
+        start = dataclasses.replace(start, labels=(), pooling="mean")
     names = facts.given.get("model.labels") or _label_names(facts.data, start)
     if start and tuple(names) == start.labels:
         return {}

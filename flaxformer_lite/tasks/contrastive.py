@@ -80,6 +80,7 @@ class Contrastive(Task):
         settings |= {"optimizer.learning_rate": 0.003} if facts.is_free else {}
         if (start := facts.start) and (start.layers or not (start.labels or start.masked_head)):
             return settings
+        settings |= of_model(pooling="mean") if start and start.tags_tokens else {}
         return settings | of_model(masked_head=False, output_bias=False, labels=[], unit_embeddings=True)
 
     def default_steps(self, epoch: Epoch) -> int:

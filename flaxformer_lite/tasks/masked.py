@@ -83,6 +83,7 @@ class Masked(Denoising):
     def suggest(self, facts: Facts) -> Settings:
         needs_head = not (facts.start and (facts.start.masked_head or facts.start.layers))
         head = of_model(masked_head=True, output_bias=True, tie_output=True, labels=[]) if needs_head else {}
+        head |= of_model(pooling="mean") if facts.start and facts.start.tags_tokens else {}
         return super().suggest(facts) | new_encoder(facts) | head
 
     def check_model(self, config: ModelConfig, dataset: Dataset) -> None:

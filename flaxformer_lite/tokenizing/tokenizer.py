@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 TEMPLATE_FILE, GENERATION_FILE = "chat_template.jinja", "generation_config.json"
 PREPROCESSING_FILE = "preprocessor_config.json"
 MASK = "<mask>"
+TAGS_SENTENCES = "tags_sentences"
+"""Among the `generation` settings, this says that a tagger has learnt only from short texts."""
 
 
 class Tokenizer(abc.ABC):

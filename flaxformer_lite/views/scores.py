@@ -80,6 +80,10 @@ def _texts(values: Mapping[str, Any]) -> list[str]:
     def text(value: Any) -> str:
         if isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]:
             value = value[-1]["content"]  # A conversation is shown by its last message.
+        elif isinstance(value, list) and all(
+            isinstance(x, dict) and {"text", "label"} <= x.keys() for x in value
+        ):
+            value = ", ".join(f"{x['text']} ({x['label']})" for x in value) or "[]"
         return shortened(value if isinstance(value, str) else as_json(value))
 
     return [f"  {name:<10} {text(value)}" for name, value in values.items()]

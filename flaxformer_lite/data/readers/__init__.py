@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from flaxformer_lite.data.plan import DataFile
-from flaxformer_lite.data.readers import json_records, parquet, plain, tables
+from flaxformer_lite.data.readers import conll, json_records, parquet, plain, tables
 from flaxformer_lite.data.readers.in_memory import InMemory
 from flaxformer_lite.data.readers.record import Record
 
@@ -30,6 +30,7 @@ FORMATS = {
     "lines": Format(plain.read_lines, has_fields=False),
     "json": Format(json_records.read, (".jsonl", ".ndjson", ".json")),
     "table": Format(tables.read, (".csv", ".tsv", ".tab")),
+    "conll": Format(conll.read, (".conll", ".conllu", ".conll03", ".iob", ".iob2", ".bio", ".bmes")),
     "parquet": Format(parquet.read, (".parquet",), is_text=False),
     "python": Format(InMemory.read, is_text=False),
     "picture": Format(_whole_file, is_text=False, has_fields=False),

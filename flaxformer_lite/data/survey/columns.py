@@ -18,6 +18,8 @@ from flaxformer_lite.data.survey import headings
 from flaxformer_lite.data.survey.context import Context
 from flaxformer_lite.data.survey.labels import holds_labels, labelled_fields
 from flaxformer_lite.data.survey.tables import column_headed, lay_out
+from flaxformer_lite.data.survey.tagged import as_conll, class_names, tagged_fields
+from flaxformer_lite.data.tags import renamed
 from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.storage.cache import remembered
 
@@ -54,8 +56,12 @@ def describe(file: DataFile, content: Content, context: Context, wanted: Sequenc
     if file.format == "picture":
         return Described(file, kinds.PICTURES)
     file = with_encoding(file, content, context)
-    if file.format == "text" and len(data.columns or ()) > 1:
-        file = file.replace(format="table")
+    if not (context.wanted.fields and file.format == "table") and (laid := as_conll(file, content, context)):
+        file = laid
+    elif file.format == "conll" and not data.verbatim:
+        return Described(file.replace(format="lines"), None)  # It is empty.
+    elif file.format == "conll" or (file.format == "text" and len(data.columns or ()) > 1):
+        file = file.replace(format="text" if file.format == "conll" else "table")
     top = _tabbed_top(content) if file.format == "text" and not data.verbatim else None
     if top and len(top) > 1 and top & {*headings.HEADINGS, *headings.LABELS}:  # As a spreadsheet saves it.
         file = file.replace(format="table")
@@ -68,6 +74,10 @@ def describe(file: DataFile, content: Content, context: Context, wanted: Sequenc
         sample = sample_of(file, content, data, fields)
         context.notes.extend(sample.notes)
         return Described(sample.file.replace(columns=columns), kinds.RECORDS)
+    if file.format == "conll":
+        return _tagged(sample_of(file, content, data), content, context, [kinds.TAGGED]) or Described(
+            file, None
+        )
     if kinds.PROMPTS in wanted and (found := _prompts(file, content, context, is_needed=len(wanted) == 1)):
         return found
     if kinds.TRIPLETS in wanted and (found := _triplets(file, content, context)):
@@ -79,8 +89,9 @@ def describe(file: DataFile, content: Content, context: Context, wanted: Sequenc
                 "(data.columns in a recipe). To read it as running text, set data.verbatim=true."
             )
         return Described(file.replace(columns={"text": "text"}), kinds.TEXT)
-    sample = sample_of(file, content, data)
-    return _by_fields(sample, context, wanted) if sample.records else sample.read_as(kinds.TEXT, context)
+    if not (sample := sample_of(file, content, data)).records:
+        return sample.read_as(kinds.TEXT, context)
+    return _tagged(sample, content, context, wanted) or _by_fields(sample, context, wanted)
 
 
 def describe_all(files: Sequence[DataFile], context: Context) -> tuple[Kind, list[DataFile]]:
@@ -158,6 +169,19 @@ def _aligned(file: DataFile, context: Context, wanted: Sequence[Kind]) -> Descri
     kind = kinds.LABELS if kinds.LABELS in wanted[:1] else kinds.PAIRS
     roles = ("text", "label") if kind is kinds.LABELS else ("source", "target")
     return Described(file.replace(columns=dict(zip(roles, ("source", "target"), strict=True))), kind)
+
+
+def _tagged(sample: Sample, content: Content, context: Context, wanted: Sequence[Kind]) -> Described | None:
+    """Read the file as words with their tags, or return None if it is something else and may be."""
+    if not sample.records:
+        return None
+    named = _named_columns(sample.records[0], context.data)
+    if not (fields := tagged_fields(sample.records, named, is_needed=kinds.TAGGED in wanted)):
+        return None
+    file, kind = sample.read_as(kinds.TAGGED, context, tokens=fields[0], tags=fields[1])
+    known, said = dict(context.wanted.label_names), context.data.label_names
+    numbered = {number: renamed(tag, known | said) for number, tag in class_names(file, content).items()}
+    return Described(file.replace(label_names=known | numbered | said), kind)
 
 
 def _by_fields(sample: Sample, context: Context, wanted: Sequence[Kind]) -> Described:

@@ -39,6 +39,11 @@ TEXTS = (
     ("query", "passage"), ("query", "document"), ("text",), ("sentence",),
 )  # fmt: skip
 SCORES = ("score", "similarity", "similarity_score", "relatedness_score")
+WORDS = ("tokens", "words", "token", "word", "form", "text", "sentence")
+TAGS = (
+    "ner_tags", "tags", "ner", "ner_tag", "ner_labels", "labels", "tag", "label", "pos_tags", "upos", "pos",
+)  # fmt: skip
+"""Where a file has several of these, the earliest is read."""
 
 _LANGUAGES = (
     "ar arabic, bg, cs czech, da, de deu german deutsch, el, en eng english anglais englisch, es spa spanish "
@@ -70,4 +75,10 @@ def says_what_it_holds(names: Collection[str]) -> bool:
         x in names for x in (*LABELS, *SCORES)
     )
     talks = any(name in names for name in CONVERSATIONS)
-    return labelled or talks or any(set(pair) <= set(names) for pair in (*ROLES, *REQUESTS, PREFERENCES))
+    tagged = any(x in names for x in WORDS[:2]) and any(x in names for x in TAGS)
+    return (
+        labelled
+        or tagged
+        or talks
+        or any(set(pair) <= set(names) for pair in (*ROLES, *REQUESTS, PREFERENCES))
+    )

@@ -14,6 +14,7 @@ from flaxformer_lite.data.plan import DataFile, Source, spans_of
 from flaxformer_lite.data.readers import FORMATS
 from flaxformer_lite.data.survey.context import Context
 from flaxformer_lite.data.survey.labels import is_number, respellings
+from flaxformer_lite.data.survey.tagged import check_tags, refuse_tags_as_labels
 from flaxformer_lite.errors import UserError
 
 MAX_NAMES = 1000
@@ -30,12 +31,19 @@ def take_stock(source: Source, context: Context) -> Source:
         is_european = all(file.table and file.table.delimiter != "," for file, _ in found)
         names = context.data.label_names  # Folders' names are meant as they stand.
         if source.kind == kinds.LABELS.name:
+            refuse_tags_as_labels(counts, found[0][0].name, [*names, *context.wanted.labels])
             names = respellings(counts, found[0][0].name, context, decimal_commas=is_european)
         if names:
             source = source.with_files(file.replace(label_names=names) for file, _ in found)
             found = _counted(source, context)
         if source.kind == kinds.LABELS.name and not context.wanted.labels:
             _refuse_two_codings({file.name: each["labels"] for file, each in found if each["labels"]})
+    if source.kind == kinds.TAGGED.name:
+        counts = collections.Counter[str]()
+        for file, stock in found:
+            counts.update(stock["labels"])
+            for each in (stock["labels"], counts):
+                check_tags(each, file.name, [*file.label_names.values(), *context.wanted.labels])
     files = [DataFile(**dict(file) | stock["file"]) for file, stock in found]
     for file, (_, stock) in zip(files, found, strict=True):
         if stock["note"]:
@@ -117,8 +125,8 @@ def _stock(part: Part, kind: Kind, verbatim: bool) -> dict[str, Any]:
             size += sum(len(chunk.encode()) for chunk in example) if kind is kinds.TEXT else 1
             if kind.is_empty(example):
                 empty.append((index, record.place.partition(" of ")[0].lower()))
-            elif isinstance(example, kinds.Labelled):
-                labels[example.label] += 1
+            else:
+                labels.update(kinds.labels_in(example))
             if kind is kinds.PROMPTS and part.file.table:
                 cells = record.fields.items()
                 not_numbers.update(

@@ -137,12 +137,13 @@ def idle_setting(data: Data, plan: DataPlan) -> str | None:
     formats, held = {file.format for file in files}, {kinds.KINDS[source.kind] for source in plan.sources}
     is_demo = not (data.train or data.source)
     applies = dict.fromkeys(
-        ("header", "delimiter", "quote", "escape", "quoted"), ("CSV and TSV files", "table" in formats)
+        ("header", "delimiter", "quote", "escape", "quoted"),
+        ("CSV and TSV files", bool(formats & {"table", "conll"})),
     )
     applies["columns"] = ("tables and records", any(FORMATS[name].has_fields for name in formats))
     applies["encoding"] = ("text files", not is_demo and any(FORMATS[name].is_text for name in formats))
     applies["verbatim"] = ("plain text", "text" in formats)
-    applies["labels"] = ("labelled data", bool(held & {kinds.LABELS, kinds.PICTURES}))
+    applies["labels"] = ("labelled data", bool(held & {kinds.LABELS, kinds.PICTURES, kinds.TAGGED}))
     applies["tokenized"] = ("the BLEU of translations", bool(held & {*kinds.TWO_TEXTS, kinds.LABELS}))
     for name, (what, found) in applies.items():
         if getattr(data, name) != Data.model_fields[name].default and not found:

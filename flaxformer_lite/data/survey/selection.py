@@ -16,6 +16,7 @@ from flaxformer_lite.errors import UserError, argument
 _SPLITS: dict[str, Split] = {
     "train": "train", "training": "train", "validation": "valid", "valid": "valid", "val": "valid",
     "dev": "valid", "eval": "valid", "test": "test", "testing": "test", "unsupervised": "unused",
+    "testa": "valid", "testb": "test", "devel": "valid",
 }  # fmt: skip
 _JOINED = "(dataset|data|set|split|file)"
 _BACKUP = re.compile(r".*(~|\.(bak|orig|sw[op]))|#.*#", re.IGNORECASE | re.DOTALL)

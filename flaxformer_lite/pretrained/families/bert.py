@@ -76,10 +76,12 @@ _DISTILBERT = _Variant(
 
 
 def read_purpose(theirs: Json) -> str | None:
-    """Return the head that an encoder has: for "labels", for "masked" tokens, or none."""
+    """Return the head that an encoder has: for "labels", for "tags", for "masked" tokens, or none."""
     name = str((theirs.get("architectures") or ["Model"])[0])
     if name.endswith("SequenceClassification"):
         return "labels"
+    if name.endswith("TokenClassification"):
+        return "tags"
     if name.endswith(("MaskedLM", "PreTraining")):
         return "masked"
     if not name.endswith("Model"):
@@ -88,6 +90,8 @@ def read_purpose(theirs: Json) -> str | None:
 
 
 def write_purpose(config: ModelConfig) -> str:
+    if config.tags_tokens:
+        return "ForTokenClassification"
     return "ForSequenceClassification" if config.labels else "ForMaskedLM" if config.masked_head else "Model"
 
 
@@ -101,6 +105,8 @@ def _read_config(variant: _Variant, theirs: Json) -> ModelConfig:
         fields["context"] -= fields["position_offset"]
     if (purpose := read_purpose(theirs)) == "labels":
         fields |= dict(labels=read_labels(theirs), head=variant.head, pooling="first")
+    elif purpose == "tags":
+        fields |= dict(labels=read_labels(theirs), pooling="none")
     elif purpose == "masked":
         fields |= dict(masked_head=True, output_bias=True)
     return ModelConfig(
@@ -135,7 +141,9 @@ def _links(variant: _Variant, config: ModelConfig) -> list[Link]:
         links += biased_block(
             f"{body}.{variant.stack}.layer.{layer}", f"encoder.blocks.{layer}", variant.block
         )
-    if config.labels:
+    if config.tags_tokens:
+        links += linear("classifier", "head.labels", bias=True)
+    elif config.labels:
         links += linear(variant.classifier[0], "head.hidden", bias=True)
         links += linear(variant.classifier[1], "head.labels", bias=True)
     if config.masked_head:

@@ -45,6 +45,8 @@ def _read_config(theirs: Json) -> ModelConfig:
             require(theirs, classifier_pooling="mean")
         pooling = "first" if theirs["classifier_pooling"] == "cls" else "mean"
         fields |= dict(labels=read_labels(theirs), pooling=pooling)
+    elif purpose == "tags":
+        fields |= dict(labels=read_labels(theirs), pooling="none")
     elif purpose == "masked":
         fields |= dict(masked_head=True, output_bias=theirs["decoder_bias"])
     return ModelConfig(

@@ -152,9 +152,9 @@ function walkAnswer(stack, query) {
     const use = config.layers ? "The decoder's cross-attention reads these vectors." : config.labels.length ? "The score is made from these vectors." : "An embedding is made from these vectors.";
     return vector(step("The encoder's output", "x", use), "x", row("encoder.output", query));
   }
-  const [layers, places] = data.arrays.chances.shape, place = Math.min(query, places - 1), labelled = config.labels.length > 0;
-  const numbers = step(labelled ? "The labels" : config.layers ? "The next token" : "The token in this place", labelled ? "softmax(classifier(pooled))" : `softmax(${config.logit_cap ? `${config.logit_cap} · tanh((${logits}) / ${config.logit_cap})` : logits})`,
-    labelled ? "After the last layer, one vector stands for the whole input." : "After the last layer, the vector is matched with every token's."
+  const [layers, places] = data.arrays.chances.shape, place = Math.min(query, places - 1), labelled = config.labels.length > 0, isPooled = config.pooling !== "none";
+  const numbers = step(labelled ? "The labels" : config.layers ? "The next token" : "The token in this place", labelled ? `softmax(classifier(${isPooled ? "pooled" : "x"}))` : `softmax(${config.logit_cap ? `${config.logit_cap} · tanh((${logits}) / ${config.logit_cap})` : logits})`,
+    labelled ? (isPooled ? "After the last layer, one vector stands for the whole input." : "After the last layer, each token's vector gets a label. A word has that of its first token.") : "After the last layer, the vector is matched with every token's."
       + (layers > 1 ? " The rows above the last show what earlier layers would have said." : ""));
   const lines = table(numbers, [], range(layers).map(layer => [layers > 1 ? `layer ${layer}` : "",
     ...Array.from(row("answers", layer, place), (answer, i) => `${isolated(visible(data.answers[answer]))} ${percent(row("chances", layer, place)[i])}`),
