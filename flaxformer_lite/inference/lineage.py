@@ -13,19 +13,22 @@ from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.pretrained.cards import last_name, lineage_of
 from flaxformer_lite.pretrained.hub import Repository
-from flaxformer_lite.storage.directory import RunConfig
+from flaxformer_lite.storage.directory import RunConfig, RunDirectory
 from flaxformer_lite.storage.lineage import DataUsed, Lineage, Stage
 
 _ON_HUB = re.compile(r"(?:hf://|https://huggingface\.co/)datasets/([\w.-]+/[\w.-]+)")
 
 
-def run_lineage(stored: RunConfig, data: Data, plan: bytes | None) -> Lineage:
+def run_lineage(stored: RunConfig, plan: bytes | None) -> Lineage:
     """Add a run to the lineage of its starting model. `plan` is the run's data.json."""
     recipe, found = stored.recipe, stored.start.lineage
     if found is None and (init := recipe.get("init")):  # It began before runs stored this.
         found = Lineage(base="" if init.startswith("<") else last_name(init))
-        with contextlib.suppress(UserError):
-            found = lineage_of(Repository(init))
+        with contextlib.suppress(UserError, pydantic.ValidationError):
+            if (run := RunDirectory(init)).is_run:
+                found = run_lineage(run.read_config(), run.read_data_plan())
+            elif (repository := Repository(init)).folder or repository.file("config.json"):
+                found = lineage_of(repository)
     elif found is None:
         found = Lineage(base=None if stored.text else "")
     elif found.is_on_hub and not found.license:  # It may have begun offline.
@@ -39,12 +42,14 @@ def run_lineage(stored: RunConfig, data: Data, plan: bytes | None) -> Lineage:
     method = [f"LoRA of rank {lora['rank']}"] if lora.get("rank") else []
     method += [f"a base in {lora['dtype']}"] if method and "int" in lora.get("dtype", "") else []
     method += [f"the teacher {last_name(teacher)}"] if teacher and not teacher.startswith("<") else []
+    data = Data.model_validate(recipe.get("data", {}))
     sources: Sequence[Source] = ()
     with contextlib.suppress(pydantic.ValidationError):
         sources = DataPlan.model_validate_json(plan or "").sources
     task = str(recipe.get("task") or stored.task or "").rpartition(":")[2]
     used = tuple(each for source in sources for each in _data_used(source, data))
-    return found.replace(stages=(*found.stages, Stage(task=task, method=" and ".join(method), data=used)))
+    stage = Stage(task=task, method=" and ".join(method), data=used, may_overlap=data.overlap)
+    return found.replace(stages=(*found.stages, stage))
 
 
 def _data_used(source: Source, data: Data) -> Iterator[DataUsed]:
@@ -55,7 +60,7 @@ def _data_used(source: Source, data: Data) -> Iterator[DataUsed]:
         if file.key not in targets and (file.split in ("train", "valid") or file.held_out):
             groups[file.key.partition("/")[0]].append(file)
     kind = kinds.KINDS.get(source.kind, kinds.RECORDS)
-    unit = "byte" if kind is kinds.TEXT else kind.unit
+    unit = "byte" if kind is kinds.TEXT or (source.streaming and kind is not kinds.IDS) else kind.unit
     for key, files in groups.items():
         setting, _, index = key.partition(".")
         given = data.paths_of(setting)[int(index) :] if index.isdecimal() else ()

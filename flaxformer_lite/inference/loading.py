@@ -161,7 +161,7 @@ def _open_run(run: RunDirectory, checkpoint: str | int, parts: Parts) -> StoredM
         task=stored.task, reward=recipe.reward, train=recipe.train, task_defaults=stored.task_defaults,
         columns=tuple(map(str, stored.columns or recipe.data.columns or ())),
         label_names=recipe.data.label_names,
-        lineage=functools.partial(run_lineage, stored, recipe.data, run.read_data_plan()),
+        lineage=functools.partial(run_lineage, stored, run.read_data_plan()),
     )  # fmt: skip
     return StoredModel(
         recipe.model, tokenizer, read, fingerprint, parts, recipe.lora.base_dtype, provenance, step

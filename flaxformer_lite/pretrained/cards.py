@@ -165,9 +165,8 @@ class Card:
         stages = self.lineage.stages
         for number, stage in enumerate(stages, 1):
             yield "## Training" + f", stage {number}" * (len(stages) > 1)
-            yield f"The task was {_code(stage.task)}" + (
-                f", with {_code(stage.method)}." if stage.method else "."
-            )
+            method = f", with {_code(stage.method)}" if stage.method else ""
+            yield f"The task was {_code(stage.task) if stage.task else 'not recorded'}{method}."
             if stage.data:
                 rows = [(_code(x.name), x.kind, x.training, x.validation) for x in stage.data]
                 yield _table(("Data", "Kind", "Training", "Held out"), rows)
@@ -188,6 +187,8 @@ class Card:
         ]
         yield _table(("Score", "Before", "After", "95% interval of the change", "Examples"), rows)
         note = "These were measured on the run's validation data, which also chooses its best checkpoint."
+        if any(stage.may_overlap for stage in self.lineage.stages[-1:]):
+            note += " That data was allowed to overlap the training data."
         yield note + (f" The weights were rounded to {self.rounding} afterwards." if self.rounding else "")
 
     def _command(self) -> list[str]:

@@ -20,6 +20,8 @@ class Stage(pydantic.BaseModel, frozen=True):
     task: str
     method: str = ""
     data: tuple[DataUsed, ...] = ()
+    may_overlap: bool = False
+    """Whether its validation examples were allowed to be in its training data."""
 
 
 class Lineage(pydantic.BaseModel, frozen=True):

@@ -17,6 +17,7 @@ from huggingface_hub import ModelCard
 import flaxformer_lite as fl
 from flaxformer_lite.hardware.target import current_target, targeting
 from flaxformer_lite.inference import export_check
+from flaxformer_lite.inference.loading import open_model
 from flaxformer_lite.pretrained import writing
 from flaxformer_lite.pretrained.cards import lineage_of
 from flaxformer_lite.pretrained.hub import Repository
@@ -80,6 +81,24 @@ def test_a_card_counts_what_was_held_out_of_a_text(run, text, tmp_path):
     held, card = sum(b - a for a, b in file["held_out"]), (tmp_path / "README.md").read_text()
     assert f"`story.txt` | running text | {text.stat().st_size - held:,} bytes | {held:,} bytes |" in card
     assert "trained from random weights" in card
+
+
+def test_a_run_that_stored_no_lineage_takes_no_folder_for_a_model_on_the_hub(tuned, tmp_path):
+    stored = json.loads((shutil.copytree(tuned / "run", tmp_path / "run") / "config.json").read_text())
+    for init, expected in [
+        (tuned / "base", ("base", "apache-2.0", 1)),
+        (tuned / "run", ("base", "apache-2.0", 2)),
+        ("private/gone", ("gone", None, 1)),
+    ]:
+        edit(tmp_path / "run/config.json", start={}, recipe=stored["recipe"] | {"init": str(init)})
+        made = open_model(tmp_path / "run").provenance.lineage()
+        assert (made.base, made.license.get("license"), len(made.stages)) == expected and not made.is_on_hub
+
+
+def test_scores_from_before_rounding_are_not_given_as_the_files_own(tuned, tmp_path, invoke):
+    invoke("export", tuned / "run", "--out", tmp_path / "a.gguf", "--format", "gguf", "--bits", 4)
+    card = ModelCard.load(tmp_path / "a.README.md")
+    assert "rounded to 4 bits afterwards" in card.text and not card.data.eval_results
 
 
 @pytest.mark.slow
