@@ -52,7 +52,9 @@ def assert_the_card_loads(model, folder):
     return names
 
 
-@pytest.mark.parametrize("shape", ["llama", "chat", "t5", "bert", "distilbert", "embedder", "vit", "whisper"])
+@pytest.mark.parametrize(
+    "shape", ["llama", "chat", "t5", "bert", "bert, tags", "distilbert", "embedder", "vit", "whisper"]
+)
 def test_the_lines_of_a_whole_models_card(shape, tmp_path):
     fl.export(model := random_model(shape), out=(out := tmp_path / 'it\'s "ours"'))
     names = assert_the_card_loads(model, out)
