@@ -154,6 +154,11 @@ def _scorers(models: Sequence[Model], request: Request, options: Scoring, limit:
 
     def scorer(model: Model) -> _Scorer:
         task, config = shared, model.config
+        if lead.config.labels and not (config.labels or config.layers):
+            raise UserError(
+                f"{provenance_of(model).name} has no head for labels, so it cannot be compared with a model "
+                f"that has. Name another trained one as {argument('against')}."
+            )
         if model is not lead and choice.is_presumed:
             with contextlib.suppress(UserError):  # As for a base model, and labels that the run wrote out.
                 own = Choice.for_scoring(model, None, None, ()).task_for([dataset])

@@ -182,6 +182,8 @@ def test_a_classifiers_predictions_and_macro_f1(tmp_path):
     theirs = label_scores(confusion_of((x["reference"], x["against"]["output"]) for x in rows))
     assert scores["against"]["macro_f1"]["other"] == pytest.approx(theirs["macro_f1"])
     assert scores["worst"][0]["loss"] == max(x["loss"] for x in rows)
+    with pytest.raises(fl.UserError, match="no head for labels"):
+        fl.evaluate(model, data=data, against=tiny_model(layers=0, encoder_layers=1))
 
 
 def test_a_reward_at_temperature_0_scores_the_greedy_reply(tmp_path):

@@ -136,10 +136,11 @@ def test_every_strategy_gives_one_gradient_and_nothing_compiles_again(tmp_path):
         settings = {key: value for key, value in SHORT.items() if "learning" not in key} | {"train.kl": 0.1}
         fl.train(
             settings | {"lora.rank": 2, "train.steps": 6} | more, data=PROMPTS, reward=wanted, init=policy(),
-            callbacks=[lambda event: counts.update({event.step: len(compiled)})], optimizer=optax.sgd(0.1),
-            out=tmp_path / name, progress=False,
+            callbacks=[lambda event: counts.update({(event.kind, event.step): len(compiled)})],
+            optimizer=optax.sgd(0.1), out=tmp_path / name, progress=False,
         )  # fmt: skip
-        assert counts[0] < counts[3] == counts[6]  # The first save, at step 2, may compile too.
+        # The first save, at step 2, may compile too.
+        assert counts["start", 0] < counts["step", 3] == counts["validation", 6]
         return latest(tmp_path / name)
 
     jax.monitoring.register_event_duration_secs_listener(count)
