@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from flaxformer_lite.model.config import ModelConfig
     from flaxformer_lite.model.linen import LinenTransformer
     from flaxformer_lite.model.nnx import NNXTransformer
-    from flaxformer_lite.model.parts import Mixer, Part, unchecked
+    from flaxformer_lite.model.parts import AttentionLayer, Mixer, Part, unchecked
     from flaxformer_lite.model.presets import preset
     from flaxformer_lite.model.specs import init
     from flaxformer_lite.model.taps import tap_names
@@ -35,10 +35,10 @@ if TYPE_CHECKING:
     from flaxformer_lite.views.plots import plot
 
 __all__ = [
-    "Event", "LinenTransformer", "Mixer", "Model", "ModelConfig", "NNXTransformer", "Part", "Prediction",
-    "Task", "UserError", "batches", "decode", "describe", "doctor", "encode", "evaluate", "export", "forward",
-    "init", "init_cache", "inspect", "layers", "load", "plot", "preset", "probe", "setup", "sweep",
-    "tap_names", "train", "train_tokenizer", "unchecked",
+    "AttentionLayer", "Event", "LinenTransformer", "Mixer", "Model", "ModelConfig", "NNXTransformer", "Part",
+    "Prediction", "Task", "UserError", "batches", "decode", "describe", "doctor", "encode", "evaluate",
+    "export", "forward", "init", "init_cache", "inspect", "layers", "load", "plot", "preset", "probe",
+    "setup", "sweep", "tap_names", "train", "train_tokenizer", "unchecked",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `--help` does not wait for JAX.
@@ -50,7 +50,7 @@ _HOMES = {
     "model.config": ("ModelConfig",),
     "model.linen": ("LinenTransformer",),
     "model.nnx": ("NNXTransformer",),
-    "model.parts": ("Mixer", "Part", "unchecked"),
+    "model.parts": ("AttentionLayer", "Mixer", "Part", "unchecked"),
     "model.presets": ("preset",),
     "model.specs": ("init",),
     "model.taps": ("tap_names",),

@@ -87,7 +87,7 @@ def train(
     stored, best = RunDirectory(out).read_config(), events["finish"].metrics
     reader = TASKS.get(stored.task or "", fl.Task())
     show(f"{reader.verdict(best)} at step {best['step']:,}. Curves: {os.path.join(out, 'loss.png')}")
-    if not reader.next_command:
+    if not reader.next_command or (model.config.layers and not model.config.predicts_next_token):
         return
     needs_sample = jax.process_count() == 1 and not events["finish"].predictions
     if needs_sample and (sample := reader.closing_sample(model, events["finish"].samples)):

@@ -10,6 +10,7 @@ from flaxformer_lite.data.batches import Arrays, Indices, Rows, shaped
 from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.kinds import BATCHES
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.layers.masks import Mask
 
 BatchFunction = Callable[[int], Any]
 
@@ -18,6 +19,7 @@ UNSEEN_STEP = 2**30
 """Without a function for validation, the training function is asked for steps from here on."""
 
 _NAMES = ("tokens", "targets", "weights", "segments", "source", "source_segments")
+_OWN = ("positions", "visible")
 _FORM = "an array of ids, [rows, length + 1], or a dict with tokens and targets, each [rows, length]"
 
 
@@ -85,14 +87,21 @@ class Generated(Rows):
             ) from error
         if not isinstance(given, Mapping) and np.ndim(given) == 2:
             given = {"tokens": np.asarray(given)[:, :-1], "targets": np.asarray(given)[:, 1:]}
+        if isinstance(given, Mapping) and isinstance(mask := given.get("visible"), Mask):
+            rows, time = np.shape(given["tokens"])
+            given = {**given, "visible": np.broadcast_to(mask.dense(time, time), (rows, time, time))}
         own: Arrays = {}
         if self.has_own_fields and isinstance(given, Mapping) and "tokens" in given:
             own = {name: np.asarray(array) for name, array in given.items() if name not in _NAMES}
             given = {"targets": np.zeros_like(given["tokens"])} | {
                 n: x for n, x in given.items() if n in _NAMES
             }
+        elif isinstance(given, Mapping):
+            own = {name: np.asarray(given[name]) for name in given.keys() & _OWN}
+            given = {name: array for name, array in given.items() if name not in _OWN}
         if not isinstance(given, Mapping) or not {"tokens", "targets"} <= given.keys() <= set(_NAMES):
-            raise UserError(f"The batch function must return {_FORM}. It may add {', '.join(_NAMES[2:])}.")
+            more = ", ".join(_NAMES[2:] + _OWN)
+            raise UserError(f"The batch function must return {_FORM}. It may add {more}.")
         batch = {name: np.asarray(array) for name, array in given.items()}
         shape = batch["tokens"].shape
         batch["weights"] = np.array(batch.get("weights", np.ones(shape)), np.float32)

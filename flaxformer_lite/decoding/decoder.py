@@ -10,15 +10,18 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from flaxformer_lite.decoding.steering import replacements
 from flaxformer_lite.hardware.layout import mesh_of, tracing_on
 from flaxformer_lite.layers.kernels.quantized import Quantized
+from flaxformer_lite.layers.masks import Mask
 from flaxformer_lite.layers.parameters import Own, Params, flatten, role_of, unflatten
-from flaxformer_lite.model.cached import Cache, cached_states, init_cache, resized
+from flaxformer_lite.model.cached import Cache, cached_states, resized, start_cache
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.heads import to_logits
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.model.precision import compute_dtype
-from flaxformer_lite.model.specs import model_specs
+from flaxformer_lite.model.specs import check_params, model_specs
+from flaxformer_lite.model.taps import Taps
 
 Padded = tuple[Int[np.ndarray, "rows length"], Bool[np.ndarray, "rows length"]]
 """Token ids, and True where they are real."""
@@ -35,6 +38,7 @@ class Decoder(struct.PyTreeNode):
     config: ModelConfig = struct.field(pytree_node=False)
     parts: tuple[tuple[str, Any], ...] = struct.field(pytree_node=False, default=())
     mesh: Any = struct.field(pytree_node=False, default=None)
+    steering: dict[str, Any] = struct.field(default_factory=dict)  # Replacements of activations, by name.
 
     @property
     def may_overflow(self) -> bool:
@@ -43,6 +47,14 @@ class Decoder(struct.PyTreeNode):
     def in_float32(self) -> "Decoder":
         """Return a decoder that multiplies in float32, with the same weights."""
         return self.replace(config=dataclasses.replace(self.config, dtype="float32"))
+
+    def steered(self, replace: Any) -> "Decoder":
+        """Return a decoder that replaces these activations, if any are given."""
+        return (
+            self
+            if replace is None
+            else self.replace(steering=replacements(replace, self.config, dict(self.parts)))
+        )
 
     def finite(
         self,
@@ -60,15 +72,8 @@ class Decoder(struct.PyTreeNode):
     def start(self, batch: int, length: int, source: Padded | None) -> Cache:
         ids, real = source or (None, None)
         with tracing_on(self.mesh):
-            return init_cache(
-                self.params,
-                self.config,
-                batch=batch,
-                length=length,
-                source=ids,
-                source_mask=real,
-                parts=dict(self.parts),
-            )
+            taps = Taps(replace=self.steering)
+            return start_cache(self.params, self.config, batch, length, ids, real, dict(self.parts), taps)
 
     def with_room(self, cache: Cache, length: int) -> Cache:
         """Return the cache, grown or cut to `length` tokens."""
@@ -81,12 +86,14 @@ class Decoder(struct.PyTreeNode):
         real: Bool[Array, "batch time"] | None = None,
         *,
         first: bool = False,
+        visible: Mask | None = None,
     ) -> tuple[Float[Array, "batch vocab"], Cache]:
         """Return the logits after each row's last real token. Only that one position is projected."""
         with tracing_on(self.mesh):
             hidden, cache = cached_states(
-                self.params, self.config, tokens, cache, mask=real, parts=dict(self.parts), first=first
-            )
+                self.params, self.config, tokens, cache, mask=real, parts=dict(self.parts), first=first,
+                visible=visible, taps=Taps(replace=self.steering),
+            )  # fmt: skip
             if real is not None and tokens.shape[1] > 1:
                 hidden = jnp.take_along_axis(
                     hidden, jnp.maximum(real.sum(axis=1) - 1, 0)[:, None, None], axis=1
@@ -99,6 +106,7 @@ def make_decoder(params: Params, config: ModelConfig, parts: Parts, allowed: Any
 
     The compiler would do it on every call.
     """
+    check_params(params, config, parts)
     dtype, arrays = compute_dtype(config), flatten(jax.device_put(params))
     for path, spec in flatten(model_specs(config, parts)).items():
         if (

@@ -20,6 +20,7 @@ from flaxformer_lite.decoding.decoder import Decoder, Padded, bucket, common_len
 from flaxformer_lite.decoding.sampling import Sampler, filtered_logits, sample
 from flaxformer_lite.hardware.layout import constrain, tracing_on
 from flaxformer_lite.model.cached import Cache, rewound
+from flaxformer_lite.model.visibility import prefix_mask
 
 BURST = 64
 """The most tokens written before control returns to Python, which is when Ctrl-C is noticed."""
@@ -136,6 +137,7 @@ class _Pool:
         self.running: list[Draw | None] = [None] * shapes.slots
         self.cache: Any = None
         self._prefix, self._capacity = prefix, shapes.cache
+        self._sees_prompt = decoder.config.visibility == "prefix"
         self._source_length = max((len(draw.source) for draw in draws), default=0)
         self._prefilled: Any = None
         self._places: dict[tuple, int] = {}
@@ -182,17 +184,23 @@ class _Pool:
             self._places.setdefault(_given(draw), len(self._places))
             if len(self._places) == shapes.prompts:
                 break
-        spare = [((0,), ())] * (shapes.prompts - len(self._places))
-        windows, sources = zip(*self._places, *spare, strict=True)
-        rows = [window[:-1] for window in windows]
-        if self._prefix and (resumed := self._from_prefix(self._prefix, rows[0])):
+        spare = [((0,), (), 0)] * (shapes.prompts - len(self._places))
+        windows, sources, prompt_lengths = zip(*self._places, *spare, strict=True)
+        rows = [window if self._sees_prompt else window[:-1] for window in windows]
+        if self._prefix and not self._sees_prompt and (resumed := self._from_prefix(self._prefix, rows[0])):
             self._prefilled = resumed
             return
         longest = max(map(len, rows))
         length = shapes.prompt_length or (longest and bucket(longest, self._capacity))
         source_length = self._source_length and bucket(self._source_length, self.decoder.config.context)
         source = pad_rows(sources, source_length) if source_length else None
-        self._prefilled = prefill(self.decoder, pad_rows(rows, length), source, self._capacity)
+        if self._sees_prompt:
+            padded = pad_rows(rows, max(length, longest))
+            self._prefilled = _prefill_both_ways(
+                self.decoder, padded, np.array(prompt_lengths), self._capacity
+            )
+        else:
+            self._prefilled = prefill(self.decoder, pad_rows(rows, length), source, self._capacity)
 
     def _from_prefix(self, prefix: PrefixCache, row: Sequence[int]) -> Cache | None:
         cache, kept, prefix.cache = prefix.cache, common_length(prefix.tokens, row), None
@@ -204,7 +212,7 @@ class _Pool:
 
 
 def _given(draw: Draw) -> tuple:
-    return draw.window, draw.source
+    return draw.window, draw.source, len(draw.prompt) - draw.forgotten
 
 
 class Rows(struct.PyTreeNode):
@@ -240,6 +248,19 @@ def prefill(decoder: Decoder, prompts: Padded, source: Padded | None, size: int)
     tokens, real = map(jnp.asarray, prompts)
     cache = decoder.start(len(tokens), size, source)
     return decoder.advance(cache, tokens, real, first=True)[1] if tokens.size else cache
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _prefill_both_ways(
+    decoder: Decoder, texts: Padded, prompt_lengths: Int[Array, " rows"], size: int
+) -> Cache:
+    """Prefill a prefix language model. The others see the last token, which the loop then reads again."""
+    tokens, real = map(jnp.asarray, texts)
+    visible = prefix_mask(jnp.arange(tokens.shape[1])[None] < prompt_lengths[:, None])
+    _, cache = decoder.advance(
+        decoder.start(len(tokens), size, None), tokens, real, first=True, visible=visible
+    )
+    return rewound(cache, cache.lengths - 1)
 
 
 @functools.partial(jax.jit, donate_argnames="cache")

@@ -51,6 +51,7 @@ class Chat:
         *,
         tools: Any = None,
         variables: Mapping[str, Any] | None = None,
+        replace: Mapping[str, Any] | None = None,
         say_cut: Callable[[str], None] = logger.warning,
         **asked: Any,
     ) -> Generator[str]:
@@ -65,6 +66,9 @@ class Chat:
         else:
             why = "that is the limit. Raise it with the option max_tokens (--max-tokens)"
         on_cut = functools.partial(say_cut, f"The reply was cut after {options.max_tokens:,} tokens: {why}.")
+        if replace:  # The kept cache holds the turns as they were computed without it.
+            yield from stream_one(self.decoder.steered(replace), self.tokenizer, ids, options, None, on_cut)
+            return
         prefix = self._idle.pop() if self._idle else PrefixCache()  # Another thread may be using it.
         try:
             yield from stream_one(self.decoder, self.tokenizer, ids, options, prefix, on_cut)

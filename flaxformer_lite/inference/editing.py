@@ -25,6 +25,7 @@ from flaxformer_lite.tokenizing.adding import with_tokens
 EDITABLE_FIELDS = (
     *("mixers", "convolution_size", "delta_heads", "delta_key_heads", "delta_key_dim", "delta_value_dim"),
     *("rotary_base", "window_rotary_base", "rotary_scaling", "rotary_scaling_kind"),
+    "visibility",
 )
 """These change what a trained model computes. Its context may change too."""
 

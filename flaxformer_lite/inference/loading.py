@@ -163,9 +163,8 @@ def _open_run(run: RunDirectory, checkpoint: str | int, parts: Parts) -> StoredM
         label_names=recipe.data.label_names,
         lineage=functools.partial(run_lineage, stored, run.read_data_plan()),
     )  # fmt: skip
-    return StoredModel(
-        recipe.model, tokenizer, read, fingerprint, parts, recipe.lora.base_dtype, provenance, step
-    )
+    config = dataclasses.replace(recipe.model, visibility="custom") if stored.has_own_masks else recipe.model
+    return StoredModel(config, tokenizer, read, fingerprint, parts, recipe.lora.base_dtype, provenance, step)
 
 
 def _compare_parts(run: str, recorded: dict[str, str], code: dict[str, str], parts: Parts) -> None:

@@ -92,12 +92,13 @@ class Model:
         seed: int | None = None,
         chat: bool = False,
         stop: str | Sequence[str] = (),
+        replace: Mapping[str, Any] | None = None,
     ) -> list[str]:
         """Return each prompt's continuation, without the prompt, up to any of the texts in `stop`.
 
         Temperature 0 is greedy. With `chat`, a prompt is a user's message, put into the model's chat
         template. A prompt that is a list of messages gets the assistant's reply. A model with an encoder
-        takes the prompt as its source.
+        takes the prompt as its source. `replace` is `probe`'s, and applies to every token, the prompt's too.
         """
         require(self.config, "generate")
         options = make_options(
@@ -110,7 +111,8 @@ class Model:
         )
         prompts = _listed(prompts, "generate")
         ids = prompt_ids(self, prompts, chat=chat, max_tokens=options.max_tokens)
-        return continuations(self, ids, [chat or _is_conversation(prompt) for prompt in prompts], options)
+        are_replies = [chat or _is_conversation(prompt) for prompt in prompts]
+        return continuations(self, ids, are_replies, options, replace=replace)
 
     def sample(
         self,
@@ -125,6 +127,7 @@ class Model:
         seed: int | None = None,
         chat: bool = False,
         stop: str | Sequence[str] = (),
+        replace: Mapping[str, Any] | None = None,
     ) -> list[list[Sample]]:
         """`n` samples for each prompt, with their `text`, `ids` and `log_probs`, and whether they `finished`.
 
@@ -135,7 +138,8 @@ class Model:
         options, prompts = make_options(max_tokens, seed, stop, **rules), _listed(prompts, "sample")
         ids = prompt_ids(self, prompts, chat=chat, max_tokens=options.max_tokens)
         n = check_whole("n", n, 1, 2**20)
-        return continuations(self, ids, [chat or _is_conversation(p) for p in prompts], options, n=n)
+        are_replies = [chat or _is_conversation(prompt) for prompt in prompts]
+        return continuations(self, ids, are_replies, options, n=n, replace=replace)
 
     def stream(
         self,
@@ -149,6 +153,7 @@ class Model:
         seed: int | None = None,
         chat: bool = False,
         stop: str | Sequence[str] = (),
+        replace: Mapping[str, Any] | None = None,
     ) -> Iterator[str]:
         """Yield what `generate` gives for one prompt, in pieces as it is written."""
         require(self.config, "generate")
@@ -161,7 +166,8 @@ class Model:
             **truncation(self.tokenizer, top_k, top_p),
         )
         (ids,) = prompt_ids(self, [prompt], chat=chat, max_tokens=options.max_tokens)
-        return stream_one(_writer(self, chat or _is_conversation(prompt)), self.tokenizer, ids, options)
+        writer = _writer(self, chat or _is_conversation(prompt)).steered(replace)
+        return stream_one(writer, self.tokenizer, ids, options)
 
     def chat(
         self,
@@ -175,6 +181,7 @@ class Model:
         seed: int | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
+        replace: Mapping[str, Any] | None = None,
     ) -> str:
         """Return the assistant's reply to messages like `{"role": "user", "content": "Hi"}`.
 
@@ -184,7 +191,7 @@ class Model:
         """
         pieces = self._chat.reply(
             messages, tools=tools, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p,
-            repetition_penalty=repetition_penalty, seed=seed, variables=variables,
+            repetition_penalty=repetition_penalty, seed=seed, variables=variables, replace=replace,
         )  # fmt: skip
         return "".join(pieces)
 
@@ -238,7 +245,11 @@ class Model:
         return translator(_listed(sentences, "translate"))
 
     def score(
-        self, texts: Sequence[Prompt | Conversation], *, sources: Sequence[str] | None = None
+        self,
+        texts: Sequence[Prompt | Conversation],
+        *,
+        sources: Sequence[str] | None = None,
+        replace: Mapping[str, Any] | None = None,
     ) -> list[np.ndarray]:
         """Return the log-probability of each token of each text; the first follows the start token.
 
@@ -246,13 +257,13 @@ class Model:
         needs each text's source. Of a conversation, the assistant's tokens are scored, as tuning counts them.
         """
         require(self.config, "score")
-        tokenizer, texts = self.tokenizer, _listed(texts, "score")
+        tokenizer, texts, decoder = self.tokenizer, _listed(texts, "score"), self._decoder.steered(replace)
         if any(map(_is_conversation, texts)) and sources is None:
             require(self.config, "chat")
             return [
-                conversation_log_probs(self._decoder, tokenizer, t, number)
+                conversation_log_probs(decoder, tokenizer, t, number)
                 if _is_conversation(t)
-                else self.score([t])[0]
+                else self.score([t], replace=replace)[0]
                 for number, t in enumerate(texts, 1)
             ]
         ids = [
@@ -265,14 +276,14 @@ class Model:
             tokenizer, [*texts, *([] if sources is None else (sources := _listed(sources, "score")))]
         )
         if sources is None:
-            return [text_log_probs(self._decoder, tokenizer, np.array(row, np.int32)) for row in ids]
+            return [text_log_probs(decoder, tokenizer, np.array(row, np.int32)) for row in ids]
         if len(sources) != len(ids):
             raise UserError(f"There are {len(ids)} texts and {len(sources)} sources.")
         lead = tokenizer.target_ids("")[:-1]  # BART writes a start token of its own.
         pairs = zip(
             (_source_ids(tokenizer, text) for text in sources), ([*lead, *row] for row in ids), strict=True
         )
-        return [pair_log_probs(self._decoder, *pair, tokenizer.start_id)[len(lead) :] for pair in pairs]
+        return [pair_log_probs(decoder, *pair, tokenizer.start_id)[len(lead) :] for pair in pairs]
 
     def embed(self, inputs: Sequence[str | os.PathLike], *, prompt: str | None = None) -> np.ndarray:
         """Return a vector for each text or picture file, as an array of [inputs, width].
@@ -349,13 +360,16 @@ def continuations(
     options: Options,
     first: int = 0,
     n: int | None = None,
+    replace: Mapping[str, Any] | None = None,
 ) -> list[Any]:
     """Write a text or `n` samples after each row. `first` is the first row's place in a longer list."""
     texts: dict[int, Any] = {}
     for is_reply in set(are_replies):
         chosen = [number for number, each in enumerate(are_replies) if each == is_reply]
         ids, places = [rows[number] for number in chosen], [first + number for number in chosen]
-        groups = sample_all(_writer(model, is_reply), model.tokenizer, ids, options, places, n)
+        groups = sample_all(
+            _writer(model, is_reply).steered(replace), model.tokenizer, ids, options, places, n
+        )
         texts.update(zip(chosen, groups if n else [group[0].text for group in groups], strict=True))
     return [texts[number] for number in range(len(rows))]
 

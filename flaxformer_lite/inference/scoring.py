@@ -28,8 +28,9 @@ def on_network(function: Callable[[Network, Batch], Any]) -> Callable[[Decoder, 
     """Compile a function of a `Network` and a batch, for a model that is not training."""
 
     def run(decoder: Decoder, batch: Batch) -> Any:
+        network = Network(decoder.params, decoder.config, dict(decoder.parts), steering=decoder.steering)
         with tracing_on(decoder.mesh):
-            return function(Network(decoder.params, decoder.config, dict(decoder.parts)), batch)
+            return function(network, batch)
 
     return jax.jit(run)
 

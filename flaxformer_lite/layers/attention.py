@@ -24,14 +24,14 @@ Keys = Float[Array, "batch kv_heads keys head_dim"]
 def dot_product_attention(
     queries: Queries,
     keys: Keys,
-    values: Keys,
+    values: Float[Array, "batch kv_heads keys value_dim"],
     *,
     mask: Mask | None = None,
     bias: Float[Array, "#batch heads queries keys"] | None = None,
     scale: float | None = None,
     dropout: Transform = unchanged,
     tap: Tap = no_tap,
-) -> Queries:
+) -> Float[Array, "batch heads queries value_dim"]:
     """softmax(Q Kᵀ · scale + bias + mask) V, where scale is 1/√head_dim unless given.
 
     A product of two random vectors grows like √head_dim. Unscaled, the softmax would start out
@@ -45,7 +45,7 @@ def dot_product_attention(
     allowed = None if mask is None else mask.dense(*scores.shape[-2:])[:, None]
     weights = dropout(tap("weights", masked_softmax(scores, allowed)))
     mixed = grouped(weights.astype(values.dtype), values.shape[1]) @ values
-    return mixed.reshape(queries.shape)
+    return mixed.reshape(*queries.shape[:3], -1)
 
 
 def scaled_scores(

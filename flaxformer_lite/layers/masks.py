@@ -1,18 +1,22 @@
 """Which keys each query may see. A mask is a description; only some kernels make a matrix of it."""
 
 import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
-from flaxformer_lite.errors import UserError
-
 
 class Mask(struct.PyTreeNode):
-    """Query i sees key j when every rule that is set allows it. `a & b` allows what both allow.
+    """Query i sees key j when every rule that is set allows it.
 
-    Without explicit positions, keys stand at 0, 1, 2, ... and the queries are the last of them.
+    `a & b` allows what both allow, and `a | b` what either does. Without explicit positions, keys stand at
+    0, 1, 2, ... and the queries are the last of them.
     """
 
     causal: bool = struct.field(pytree_node=False, default=False)
@@ -22,6 +26,9 @@ class Mask(struct.PyTreeNode):
     key_segments: Int[Array, "#batch keys"] | None = None
     query_positions: Int[Array, "#batch queries"] | None = None
     key_positions: Int[Array, "#batch keys"] | None = None
+    matrix: Bool[Array, "#batch queries keys"] | None = None
+    unions: tuple[tuple["Mask", ...], ...] = ()
+    """In each of these, at least one mask must allow it."""
 
     def __and__(self, other: "Mask") -> "Mask":
         rules = {}
@@ -31,9 +38,17 @@ class Mask(struct.PyTreeNode):
                 rules[field.name] = theirs if mine is None else mine
             elif field.name in _BOTH:
                 rules[field.name] = _BOTH[field.name](mine, theirs)
-            else:
-                raise UserError(f"Both masks set {field.name}; only one of them may.")
+            else:  # Segments and positions do not merge, so the other mask is kept whole.
+                return self.replace(unions=(*self.unions, (other,)))
         return Mask(**rules)
+
+    def __or__(self, other: "Mask") -> "Mask":
+        return Mask(unions=((self, other),))
+
+    @property
+    def is_regular(self) -> bool:
+        """Say whether it has only the rules that vendors' kernels know."""
+        return self.matrix is None and not self.unions
 
     def positioned(self, queries: int, keys: int) -> "Mask":
         """Return this mask with its positions written out, so that it can be cut into blocks."""
@@ -43,6 +58,17 @@ class Mask(struct.PyTreeNode):
             query_positions=jnp.arange(keys - queries, keys)[None], key_positions=jnp.arange(keys)[None]
         )
 
+    def cut(self, take: Callable[[Any, int, bool], Any]) -> "Mask":
+        """Apply `take(array, axis, is_key)` along each axis of queries or of keys."""
+        rules = {
+            name: take(x, 1, name.startswith("key"))
+            for name, x in vars(self).items()
+            if name.startswith(("key", "query")) and x is not None
+        }
+        if self.matrix is not None:
+            rules["matrix"] = take(take(self.matrix, 1, False), 2, True)
+        return self.replace(**rules, unions=tuple(tuple(m.cut(take) for m in each) for each in self.unions))
+
     def distances(self, queries: int, keys: int) -> Int[Array, "_batch {queries} {keys}"]:
         """Count how many positions each key lies before each query."""
         placed = self.positioned(queries, keys)
@@ -51,8 +77,12 @@ class Mask(struct.PyTreeNode):
 
     def dense(self, queries: int, keys: int) -> Bool[Array, "_batch {queries} {keys}"]:
         """Return the matrix that is True where a query may see a key. Its batch axis may have length 1."""
-        distance = self.distances(queries, keys)
-        allowed = jnp.ones((1, queries, keys), bool)
+        return self._allowed(self.distances(queries, keys))
+
+    def _allowed(self, distance: Int[Array, "_batch queries keys"]) -> Bool[Array, "_rows queries keys"]:
+        shape = distance.shape[1:]
+        distance = distance if self.key_positions is None else self.distances(*shape)
+        allowed = jnp.ones((1, *shape), bool)
         if self.causal:
             allowed &= distance >= 0
         if self.window is not None:
@@ -61,10 +91,16 @@ class Mask(struct.PyTreeNode):
             allowed &= self.key_real[:, None, :]
         if self.query_segments is not None and self.key_segments is not None:
             allowed &= self.query_segments[:, :, None] == self.key_segments[:, None, :]
+        if self.matrix is not None:
+            allowed &= self.matrix
+        for masks in self.unions:
+            allowed &= functools.reduce(operator.or_, (mask._allowed(distance) for mask in masks))
         return allowed
 
 
-_BOTH: dict = {"causal": max, "window": min, "key_real": jnp.logical_and}
+_BOTH: dict = dict(
+    causal=max, window=min, key_real=jnp.logical_and, matrix=jnp.logical_and, unions=operator.add
+)
 
 
 def causal_mask(*, window: int | None = None) -> Mask:
@@ -72,9 +108,9 @@ def causal_mask(*, window: int | None = None) -> Mask:
     return Mask(causal=True, window=window)
 
 
-def padding_mask(real: Bool[Array, "batch keys"]) -> Mask:
+def padding_mask(real: Bool[Array | np.ndarray, "batch keys"]) -> Mask:
     """Nothing sees the keys where `real` is False."""
-    return Mask(key_real=real)
+    return Mask(key_real=jnp.asarray(real))
 
 
 def segment_mask(

@@ -29,18 +29,26 @@ class Param:
     - A "table" begins with `vocab` or `position`, and its rows are looked up.
     - A "vector" has one axis, or one for each of the `experts`. It does not decay.
     - A "matrix" is anything else. It multiplies activations, so it gets Muon and LoRA, and costs FLOPs.
+
+    Given neither `mean` nor `std`, a matrix starts at random with std 1/√inputs, and the others at zero.
     """
 
     shape: tuple[int, ...]
     axes: tuple[str, ...]
     _: dataclasses.KW_ONLY
     mean: float = 0.0
-    std: float = 0.0
+    std: float | None = None
     role: Literal["matrix", "table", "vector"] | None = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def initial_std(self) -> float:
+        if self.std is None and not self.mean and len(self.shape) > 1 and role_of(self) == "matrix":
+            return as_matrices(self).shape[-2] ** -0.5
+        return self.std or 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +93,8 @@ def initialize(key: PRNGKeyArray, specs: Specs, *, shardings: Params | None = No
     placed = flatten(shardings or {})
     arrays = {}
     for path, spec in flatten(specs).items():
-        draw = _sampler(spec.shape, spec.std > 0, placed.get(path))
-        arrays[path] = draw(key, zlib.crc32(path.encode()) >> 1, spec.mean, spec.std)
+        draw = _sampler(spec.shape, spec.initial_std > 0, placed.get(path))
+        arrays[path] = draw(key, zlib.crc32(path.encode()) >> 1, spec.mean, spec.initial_std)
     return unflatten(arrays)
 
 

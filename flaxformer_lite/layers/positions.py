@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Real
 
 from flaxformer_lite.layers.dense import in_float32
 from flaxformer_lite.layers.kernels.indexing import look_up_ascending, look_up_few
@@ -23,7 +23,7 @@ def token_positions(
     return before - jax.lax.cummax(jnp.where(starts, before, 0), axis=1)
 
 
-def sinusoidal_positions(positions: Int[Array, "*batch"], width: int) -> Float[Array, "*batch {width}"]:
+def sinusoidal_positions(positions: Real[Array, "*batch"], width: int) -> Float[Array, "*batch {width}"]:
     """Vectors to add to the embeddings: sin(p ωᵢ) at 2i and cos(p ωᵢ) at 2i + 1, ωᵢ = 10000^(-2i/width)."""
     angles = _angles(positions, rotary_frequencies(width))
     waves = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1)
@@ -62,7 +62,7 @@ def rotary_frequencies(
 
 def rotary_positions(
     x: Float[Array, "batch heads time head_dim"],
-    positions: Int[Array, "#batch time"],
+    positions: Real[Array, "#batch time"],
     *,
     frequencies: Float[np.ndarray, " pairs"] | None = None,
 ) -> Float[Array, "batch heads time head_dim"]:
@@ -115,6 +115,6 @@ def relative_position_bias(
 
 
 def _angles(
-    positions: Int[Array, "*batch"], frequencies: Float[np.ndarray, " pairs"]
+    positions: Real[Array, "*batch"], frequencies: Float[np.ndarray, " pairs"]
 ) -> Float[Array, "*batch pairs"]:
     return jnp.tensordot(positions.astype(jnp.float32), frequencies, axes=0, precision="highest")

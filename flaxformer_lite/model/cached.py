@@ -1,12 +1,16 @@
 """Running the decoder a few tokens at a time, without computing earlier tokens again."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Int
 
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.layers.cache import LayerCache
+from flaxformer_lite.hardware.meshes import with_explicit_sharding
+from flaxformer_lite.layers.cache import LayerCache, resize_cache
 from flaxformer_lite.layers.masks import Mask
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.layers.positions import token_positions
@@ -19,28 +23,41 @@ from flaxformer_lite.model.mixers.attention import keys_faced
 from flaxformer_lite.model.mixers.mixer import State
 from flaxformer_lite.model.parts import Parts, checked_parts
 from flaxformer_lite.model.precision import Stream
+from flaxformer_lite.model.schedule import schedule_of
+from flaxformer_lite.model.specs import check_params
 from flaxformer_lite.model.stack import stack
 from flaxformer_lite.model.taps import Taps
 from flaxformer_lite.model.transformer import (
     Logits,
+    Positions,
     Real,
     Source,
     SourceReal,
     Tokens,
+    Vectors,
+    Visible,
     any_kernel,
+    ids_in,
     remember_source,
     stack_taps,
+)
+from flaxformer_lite.model.visibility import (
+    check_can_follow,
+    checked_positions,
+    checked_visible,
+    sight_over_cache,
 )
 
 
 class Cache(struct.PyTreeNode):
     """What the decoder has seen so far."""
 
-    layers: tuple[State, ...]  # Each mixer's.
+    layers: tuple[State, ...]  # One for each call of a mixer.
     lengths: Int[Array, " batch"]
     memories: tuple | None  # Each layer's cross-attention keys and values.
     source_mask: Mask | None
     capacity: int = struct.field(pytree_node=False)
+    numbers: tuple[int, ...] = struct.field(pytree_node=False)  # The layer of each call.
 
     def can_rewind(self, length: int) -> bool:
         """Say whether the cache can go back to its first `length` tokens.
@@ -49,14 +66,14 @@ class Cache(struct.PyTreeNode):
         """
         held = int(self.lengths.max())
         return held == length or all(
-            isinstance(c, LayerCache) and held <= c.keys.shape[2] for c in self.layers if jax.tree.leaves(c)
+            isinstance(c, LayerCache) and held <= c.size for c in self.layers if jax.tree.leaves(c)
         )
 
 
-def rewound(cache: Cache, length: Int[Array, ""]) -> Cache:
+def rewound(cache: Cache, length: Int[Array, "*#batch"]) -> Cache:
     """Return the cache as it was after its first `length` tokens, if it `can_rewind` to there."""
     layers = tuple(
-        c.replace(positions=jnp.where(c.positions < length, c.positions, -1))
+        c.replace(positions=jnp.where(c.positions < length.reshape(-1, 1), c.positions, -1))
         if isinstance(c, LayerCache)
         else c
         for c in cache.layers
@@ -70,20 +87,14 @@ def resized(cache: Cache, config: ModelConfig, length: int) -> Cache:
     Only a layer that has not yet wrapped around changes size.
     """
 
-    def padded(number: int, layer: State) -> State:
-        if not isinstance(layer, LayerCache):
-            return layer
-        more = keys_faced(config, number, length) - layer.keys.shape[2]
-        same, slots = (0, 0, 0), (0, more, 0)  # `lax.pad` cuts where `more` is negative.
-        keys, values = (
-            jax.lax.pad(x, jnp.zeros((), x.dtype), (same, same, slots, same))
-            for x in (layer.keys, layer.values)
-        )
-        return LayerCache(keys, values, jax.lax.pad(layer.positions, jnp.int32(-1), (same, slots)))
-
-    return cache.replace(layers=tuple(padded(*each) for each in enumerate(cache.layers)), capacity=length)
+    layers = tuple(
+        resize_cache(layer, keys_faced(config, number, length)) if isinstance(layer, LayerCache) else layer
+        for number, layer in zip(cache.numbers, cache.layers, strict=True)
+    )
+    return cache.replace(layers=layers, capacity=length)
 
 
+@with_explicit_sharding
 def init_cache(
     params: Params,
     config: ModelConfig,
@@ -93,36 +104,74 @@ def init_cache(
     source: Source | None = None,
     source_mask: SourceReal | None = None,
     parts: Parts | None = None,
+    replace: Mapping[str, Any] | None = None,
 ) -> Cache:
-    """Return an empty cache for `length` tokens (by default the context). A source is encoded here, once."""
+    """Return an empty cache for `length` tokens (by default the context).
+
+    A source is encoded here, once. `replace` is `probe`'s, for the activations that are made from it.
+    """
+    check_params(params, config, parts)
+    taps = Taps(replace=replace or {})
+    cache = start_cache(params, config, batch, length, source, source_mask, parts, taps)
+    taps.check_used(config)
+    return cache
+
+
+def start_cache(
+    params: Params,
+    config: ModelConfig,
+    batch: int,
+    length: int | None,
+    source: Source | None,
+    source_mask: SourceReal | None,
+    parts: Parts | None,
+    taps: Taps,
+) -> Cache:
     length = length or config.context
     memories, seen = None, None
     if source is not None or config.encoder_layers:
         memories, seen = remember_source(
-            params, any_kernel(config), source, source_mask, None, None, parts, Taps()
+            params, any_kernel(config), source, source_mask, None, None, parts, taps
         )
-    mixers = decoder_mixers(config, checked_parts(parts))
-    layers = tuple(mixer.start(config, number, batch, length) for number, mixer in enumerate(mixers))
-    return Cache(layers, jnp.zeros(batch, jnp.int32), memories, seen, length)
+    mixers = decoder_mixers(config, parts := checked_parts(parts))
+    numbers = schedule_of(config, parts).layers("mix")
+    layers = tuple(mixers[number].start(config, number, batch, length) for number in numbers)
+    return Cache(layers, jnp.zeros(batch, jnp.int32), memories, seen, length, numbers)
 
 
+@with_explicit_sharding
 def decode(
     params: Params,
     config: ModelConfig,
-    tokens: Tokens,
+    tokens: Tokens | Vectors,
     cache: Cache,
     *,
     mask: Real | None = None,
     parts: Parts | None = None,
+    positions: Positions | None = None,
+    visible: Visible | None = None,
+    replace: Mapping[str, Any] | None = None,
 ) -> tuple[Logits, Cache]:
-    """Return the logits that `forward` gives for `tokens` when they follow those in the cache, and the new
-    cache.
+    """Return `forward`'s logits for `tokens` when they follow those in the cache, and the new cache.
 
+    `visible` has a key for each new token, and leaves the cached ones in sight, or else a key for each real
+    token of the row from its start. `replace` is `probe`'s, for the new tokens.
     Past the cache's length the logits are NaN, unless every layer is a recurrence or has a window that fits.
     """
-    hidden, cache = cached_states(params, config, tokens, cache, mask=mask, parts=parts)
+    check_params(params, config, parts)
+    if config.visibility == "bidirectional" and visible is None:
+        raise UserError(
+            "This model sees both ways, so each new token would change the cached ones. Call forward, or say "
+            "with visible= what the new tokens see."
+        )
+    taps = Taps(replace=replace or {})
+    hidden, cache = cached_states(
+        params, config, tokens, cache, mask=mask, parts=parts, positions=positions, visible=visible, taps=taps
+    )
+    taps.check_used(config)
     logits = to_logits(params, config, hidden)
-    windows = [config.window_of(n) for n, layer in enumerate(cache.layers) if isinstance(layer, LayerCache)]
+    calls = zip(cache.numbers, cache.layers, strict=True)
+    windows = [config.window_of(number) for number, layer in calls if isinstance(layer, LayerCache)]
     if any((window or jnp.inf) > cache.capacity for window in windows):
         logits = jnp.where(cache.lengths[:, None, None] > cache.capacity, jnp.nan, logits)
     return logits, cache
@@ -131,30 +180,36 @@ def decode(
 def cached_states(
     params: Params,
     config: ModelConfig,
-    tokens: Tokens,
+    tokens: Tokens | Vectors,
     cache: Cache,
     *,
     mask: Real | None,
     parts: Parts | None,
     first: bool = False,
+    positions: Positions | None = None,
+    visible: Visible | None = None,
+    taps: Taps | None = None,
 ) -> tuple[Stream, Cache]:
     """`first` promises an empty cache and padding only at the end, so the cache need not be read."""
-    if len(tokens) != len(cache.lengths):
-        raise UserError(f"tokens has {len(tokens)} rows, and the cache was made for {len(cache.lengths)}.")
-    real = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask, bool)
-    positions = jnp.where(real, cache.lengths[:, None] + token_positions(real), 0)
-    causal = Mask(causal=True, key_real=real)
-    taps = stack_taps("decoder", parts := checked_parts(parts), Taps())
+    ids, parts, (batch, time) = ids_in(tokens), checked_parts(parts), jnp.shape(tokens)[:2]
+    if batch != len(cache.lengths):
+        raise UserError(f"tokens has {batch} rows, and the cache was made for {len(cache.lengths)}.")
+    if positions is not None and config.positions == "relative":
+        raise UserError("The cache does not keep positions of your own, which relative positions would need.")
+    real = jnp.ones((batch, time), bool) if mask is None else jnp.asarray(mask, bool)
+    places = jnp.where(real, cache.lengths[:, None] + token_positions(real), 0)
+    rule, sight = Mask(causal=visible is None, key_real=real), None
+    if visible is not None:
+        check_can_follow(config, parts)
+        own = checked_visible(visible, batch, time, None)
+        rule, sight = (
+            (rule & own, None) if first else (rule, sight_over_cache(own, real, places, cache.lengths))
+        )
     context = Context(
-        any_kernel(config),
-        parts,
-        taps,
-        causal,
-        positions,
-        jnp.asarray(tokens),
-        source_mask=cache.source_mask,
-        prefill=first,
-    )
+        any_kernel(config), parts, stack_taps("decoder", parts, taps or Taps()), rule, places, ids,
+        own_positions=checked_positions(positions, config, batch, time), sight=sight,
+        source_mask=cache.source_mask, prefill=first,
+    )  # fmt: skip
     x = embed(params["embedding"], config, tokens)
     hidden, layers = stack(params["decoder"], x, context, cache.memories, cache.layers)
     return hidden, cache.replace(layers=layers, lengths=cache.lengths + real.sum(axis=1, dtype=jnp.int32))

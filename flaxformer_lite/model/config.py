@@ -63,6 +63,8 @@ class ModelConfig:
     context: Length = 256  # The most tokens seen at once.
     encoder_layers: Layers = 0  # The encoder's blocks; with `layers=0` it stands alone.
 
+    # What a decoder's token sees: earlier ones, also the whole prompt, all, or what a task's masks say.
+    visibility: Literal["causal", "prefix", "bidirectional", "custom"] = "causal"
     mixers: Mixers = ()  # How each decoder layer mixes tokens, repeated; by default by attention.
     # The tokens that a short convolution sees, in "convolution" and "delta".
     convolution_size: Annotated[int, Field(ge=2, le=256)] = 4
@@ -193,6 +195,12 @@ class ModelConfig:
             raise UserError(
                 f"model.mixers lists {len(self.mixers)} layers, and model.layers is {self.layers}."
             )
+        if self.visibility != "causal" and (not self.layers or set(self.mixers) - {"attention"}):
+            raise UserError(f"model.visibility={self.visibility} needs a decoder whose every layer attends.")
+        if self.visibility == "prefix" and self.encoder_layers:
+            raise UserError(
+                "model.visibility=prefix is for a decoder alone. An encoder sees both ways anyway."
+            )
         if (self.delta_heads or self.heads) % (self.delta_key_heads or 1):
             raise UserError(
                 f"model.delta_key_heads ({self.delta_key_heads}) does not divide model.delta_heads "
@@ -235,6 +243,10 @@ class ModelConfig:
                     f"model.shared_kv_layers is {self.shared_kv_layers}, which leaves no earlier layer that "
                     f"attends as layer {layer} does, to lend it keys and values."
                 )
+
+    @property
+    def predicts_next_token(self) -> bool:
+        return self.layers > 0 and self.visibility in ("causal", "prefix")
 
     @property
     def head_size(self) -> int:

@@ -6,7 +6,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from jaxtyping import Array, Float, Int, Key
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Key, Real
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.attention import Keys
@@ -31,8 +32,11 @@ class Context:
     parts: Parts
     taps: Taps
     mask: Mask
-    positions: Int[Array, "#batch time"]
+    places: Int[Array, "#batch time"]  # How many tokens of its text precede each.
     tokens: Int[Array, "batch time"] | None = None  # None where the input is pictures, sound or vectors.
+    is_decoder: bool = True
+    own_positions: Real[Array, "#batch time"] | None = None  # Given by the caller, to encode in their place.
+    sight: Callable[..., Mask] | None = None  # While decoding: the caller's mask, given the keys' places.
     token_types: Int[Array, "batch time"] | None = None  # 1 in the second text of a pair.
     source_mask: Mask | None = None
     relative_bias: Float[Array, "buckets heads"] | None = None
@@ -42,15 +46,18 @@ class Context:
     layer_input: LayerInput | None = None  # The tokens' embeddings for this layer.
     lent: dict[int, Lent] = dataclasses.field(default_factory=dict)  # By earlier layers, to later ones.
     layer: int = 0
-    scanned_layer: Int[Array, ""] | None = None  # Under `scan`, one block stands for many layers.
+    call: int | Int[Array, ""] = 0  # How many blocks ran before this one. It sets the dropout.
+    sublayer: str | None = None  # "mix" or "feed_forward", where only that update of the block is wanted.
 
-    def at(
-        self, layer: int, memory: Memory | None = None, layer_input: LayerInput | None = None
-    ) -> "Context":
-        mask = self.mask.replace(window=self.config.window_of(layer))
-        return dataclasses.replace(
-            self, layer=layer, memory=memory, layer_input=layer_input, mask=mask, taps=self.taps.within(layer)
-        )
+    @property
+    def positions(self) -> Real[Array, "#batch time"]:
+        return self.places if self.own_positions is None else self.own_positions
+
+    def at(self, layer: int, repeat: int = 0, **more: Any) -> "Context":
+        """Move into a layer. If it has run before, its activations are named as in `3@1.residual`."""
+        mask = self.mask & Mask(window=self.config.window_of(layer))
+        taps = self.taps.within(f"{layer}@{repeat}" if repeat else layer)
+        return dataclasses.replace(self, layer=layer, mask=mask, taps=taps, **more)
 
     def part(self, name: str) -> Any:
         return part_at(self.parts, name, self.layer)
@@ -58,8 +65,10 @@ class Context:
     def asked(self, part: Callable[..., Any], site: str, **more: Any) -> dict[str, Any]:
         """Return the arguments that a part asks for by name."""
         offered = more | dict(layer=self.layer, tokens=self.tokens, earlier=self.taps.earlier)
-        offered |= dict(config=self.config, tap=self.taps.within(site))
+        offered |= dict(config=self.config, positions=self.positions, tap=self.taps.within(site))
         asked = {name: offered[name] for name in asked_by(part) & offered.keys()}
+        if "positions" in asked and self.tokens is not None:
+            asked["positions"] = jnp.broadcast_to(self.positions, self.tokens.shape)
         if "tokens" in asked and self.tokens is None:
             raise UserError(
                 f"The part at {self.taps.prefix}{site} asks for tokens, and this input has no ids."
@@ -70,6 +79,5 @@ class Context:
         if self.dropout_keys is None or rate == 0:
             return unchanged
         stack = self.taps.prefix.partition(".")[0]
-        layer = self.layer if self.scanned_layer is None else self.scanned_layer
-        number = (zlib.crc32(f"{stack}.{site}".encode()) >> 2) + layer
+        number = (zlib.crc32(f"{stack}.{site}".encode()) >> 2) + self.call
         return functools.partial(dropout, key=self.dropout_keys, rate=rate, site=number)

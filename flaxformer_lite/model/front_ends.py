@@ -31,11 +31,15 @@ def front_end_specs(config: ModelConfig) -> Specs:
 
 
 def embed(
-    table: Float[AnyArray, "vocab width"] | Quantized,
+    table: Float[AnyArray, "vocab width"] | Quantized | None,
     config: ModelConfig,
-    tokens: Int[AnyArray, "batch time"],
+    tokens: Int[AnyArray, "batch time"] | Float[AnyArray, "batch time _width"],
 ) -> Stream:
-    """Look up each token's embedding. An id outside the table gives NaN, not some other token's row."""
+    """Look up each token's embedding, or take vectors as they are. An id outside the table gives NaN."""
+    if jnp.ndim(tokens) == 3:
+        if tokens.shape[2] != config.width:
+            raise UserError(f"This model takes vectors of {config.width} values, not {tokens.shape[2]}.")
+        return jnp.asarray(tokens, jnp.float32)
     rows = look_up(table, tokens)
     return rows * config.width**0.5 if config.scale_embeddings else rows
 
@@ -43,11 +47,7 @@ def embed(
 def embed_source(params: Params, config: ModelConfig, source: Any) -> Stream:
     """Embed an encoder's input: pictures or sound if it is made for them, and otherwise ids or vectors."""
     if not (config.patch_size or config.mel_bins):
-        if jnp.ndim(source) == 3:
-            return jnp.asarray(source, jnp.float32)
-        return embed(
-            params["source_embedding" if "source_embedding" in params else "embedding"], config, source
-        )
+        return embed(params.get("source_embedding", params.get("embedding")), config, source)
     size = config.picture_size
     shape = (size, size, 3) if config.patch_size else (2 * config.encoder_context, config.mel_bins)
     if jnp.shape(source)[1:] != shape:

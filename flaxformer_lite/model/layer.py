@@ -33,7 +33,7 @@ class Layer:
         config = context.config
         return cls(
             context,
-            mixer=mixer_at(config, context.parts, context.layer, causal=context.mask.causal),
+            mixer=mixer_at(config, context.parts, context.layer, is_decoder=context.is_decoder),
             normalize=context.part("norm") or (rms_norm if config.norm == "rms" else layer_norm),
             network=context.part("feed_forward") or (mixture_of_experts if config.experts else feed_forward),
         )

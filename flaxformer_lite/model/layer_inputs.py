@@ -6,6 +6,7 @@ cost no arithmetic, so a small model can know much more about its tokens than it
 
 import jax.numpy as jnp
 
+from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.dense import dense, dense_specs
 from flaxformer_lite.layers.feed_forward import ACTIVATIONS
 from flaxformer_lite.layers.kernels.quantized import look_up
@@ -31,6 +32,8 @@ def layer_inputs_specs(config: ModelConfig) -> Specs:
 def layer_inputs(params: Params, x: Stream, context: Context) -> list[LayerInput]:
     """Compute each layer's e = (norm(x W / √width) + table[token] · √size) / √2 from the first stream x."""
     config, tokens, size = context.config, context.tokens, context.config.layer_embedding_width
+    if tokens is None:
+        raise UserError("Each layer of this model looks up its tokens' ids, so it cannot take vectors.")
     with matmul_precision(config):
         projected = dense(params["projection"], x.astype(compute_dtype(config))).astype(x.dtype)
     projected = projected.reshape(*x.shape[:2], -1, size) * config.width**-0.5

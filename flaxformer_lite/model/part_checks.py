@@ -62,7 +62,7 @@ class _Trial:
     """The model with random weights and as few layers as show every part, in exact float32."""
 
     def __init__(self, config: ModelConfig, parts: Parts) -> None:
-        depth = 2**16 if any_asks(parts, "layer", "earlier") else period_of(config, parts)
+        depth = 2**16 if "stack" in parts or any_asks(parts, "layer", "earlier") else period_of(config, parts)
         self.parts, self.length = parts, min(LENGTH, config.context, config.encoder_context)
         self.config = dataclasses.replace(
             config,
@@ -78,7 +78,7 @@ class _Trial:
         def draw(spec: Param) -> Array:
             noise = random.standard_normal(spec.shape, np.float32)
             return jnp.asarray(
-                spec.mean + (spec.std or min(0.2, spec.shape[0] ** -0.5 if spec.shape else 1)) * noise
+                spec.mean + (spec.initial_std or min(0.2, spec.shape[0] ** -0.5 if spec.shape else 1)) * noise
             )
 
         self.params = jax.tree.map(lambda spec: draw(_hashable(spec)), model_specs(self.config, parts))
@@ -90,13 +90,15 @@ class _Trial:
 
     def faults(self) -> list[str]:
         checks: dict[str, Callable[[], bool]] = {"packing": self._keeps_texts_apart}
-        if self.config.layers:
+        if self.config.layers and self.config.visibility != "bidirectional":
             checks = {"causal": self._is_causal, **checks, "decoding": self._decodes_as_it_trains}
         self._compare_forms()
         found = []
         for name, passes in checks.items():
             try:
                 found += [] if passes() else [name]
+            except UserError:
+                raise
             except Exception as error:  # A part may be written for one shape, and still train in it.
                 cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200].rstrip('.')}"
                 found.append(f"cannot be checked for {name} on {self.length} tokens ({cause})")

@@ -10,7 +10,7 @@ from flaxformer_lite.errors import UserError, suggestion
 from flaxformer_lite.layers.parameters import Specs
 from flaxformer_lite.model.config import ModelConfig
 
-PART_NAMES = ("mixer", "attention", "values", "cross_attention", "feed_forward", "norm", "residual")
+PART_NAMES = ("mixer", "attention", "values", "cross_attention", "feed_forward", "norm", "residual", "stack")
 
 Parts = Mapping[str, Any]
 """Parts are keyed by what they replace. Each is one part, or a list that repeats over the layers."""
@@ -25,6 +25,18 @@ class Part:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.apply(*args, **kwargs)
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionLayer(Part):
+    """A whole attention layer, with its own projections, that chooses what it caches.
+
+    `cache(params, x)` gives what each token leaves for the others: arrays of [batch, time, ...].
+    `apply(params, x, cached, *, mask)` gets the same arrays for every key, earlier ones included, and returns
+    the layer's output.
+    """
+
+    cache: Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +89,10 @@ def checked_parts(parts: Parts | None) -> dict[str, Any]:
             if not (isinstance(part, Mixer) if name == "mixer" else callable(part)):
                 kind = "a Mixer(specs, state, step)" if name == "mixer" else "a function"
                 raise UserError(f"The part {name!r} must be {kind}, or a list of them, not {part!r}.")
+            if isinstance(part, AttentionLayer) and name != "attention":
+                raise UserError(f"An AttentionLayer is the part 'attention', and cannot be {name!r}.")
+        if name == "stack" and own and isinstance(given, list | tuple):
+            raise UserError("The part 'stack' runs all the layers, so it is one function and not a list.")
         if own:
             checked[name] = tuple(given) if isinstance(given, list) else given
     return checked
@@ -96,6 +112,7 @@ def functions_of(parts: Parts) -> Iterator[Callable[..., Any]]:
     for given in parts.values():
         for part in filter(None, by_layer(given)):
             yield from filter(None, (part.step, part.rows)) if isinstance(part, Mixer) else (part,)
+            yield from [part.cache] if isinstance(part, AttentionLayer) else []
 
 
 def asked_by(function: Callable[..., Any]) -> set[str]:

@@ -1,6 +1,7 @@
 """The parameters that a config implies."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from jaxtyping import PRNGKeyArray
 
@@ -14,8 +15,21 @@ from flaxformer_lite.model.front_ends import front_end_specs
 from flaxformer_lite.model.heads import head_specs
 from flaxformer_lite.model.layer_inputs import addition_specs, layer_inputs_specs
 from flaxformer_lite.model.mixers import decoder_mixers, mixer_at
-from flaxformer_lite.model.mixers.attention import Attention, part_specs, projection_specs
-from flaxformer_lite.model.parts import Parts, by_layer, checked_parts, part_at
+from flaxformer_lite.model.mixers.attention import part_specs, projection_specs
+from flaxformer_lite.model.mixers.recurrent import Recurrent
+from flaxformer_lite.model.parts import AttentionLayer, Parts, by_layer, checked_parts, part_at
+from flaxformer_lite.model.schedule import stack_specs
+
+_BRANCHES = (
+    "embedding",
+    "source_embedding",
+    "front_end",
+    "encoder",
+    "decoder",
+    "output",
+    "output_bias",
+    "head",
+)
 
 
 def init(key: PRNGKeyArray, config: ModelConfig, *, parts: Parts | None = None) -> Params:
@@ -32,9 +46,9 @@ def model_specs(config: ModelConfig, parts: Parts | None = None) -> Specs:
 
     specs: Specs = {"embedding": table} if config.vocab_size else {}
     if config.encoder_layers:
-        specs["encoder"] = _stack_specs(config, parts, causal=False, std=std)
+        specs["encoder"] = _stack_specs(config, parts, is_decoder=False, std=std)
     if config.layers:
-        specs["decoder"] = _stack_specs(config, parts, causal=True, std=std)
+        specs["decoder"] = _stack_specs(config, parts, is_decoder=True, std=std)
         if config.encoder_layers and not config.share_embeddings:
             specs["source_embedding"] = table
     if (config.layers or config.masked_head) and not config.tie_output:
@@ -48,8 +62,13 @@ def model_specs(config: ModelConfig, parts: Parts | None = None) -> Specs:
 def _check_used(config: ModelConfig, parts: Parts) -> None:
     """Refuse a part for which no layer has a place."""
     depth = max(config.layers, config.encoder_layers)
-    attends = [n for n, mixer in enumerate(decoder_mixers(config, parts)) if isinstance(mixer, Attention)]
+    attends = [n for n, mixer in enumerate(decoder_mixers(config, parts)) if not isinstance(mixer, Recurrent)]
+    if len(attends) < config.layers and config.visibility != "causal":
+        raise UserError(
+            f"A mixer reads from left to right, so model.visibility cannot be {config.visibility}."
+        )
     attends += range(config.encoder_layers)
+    projects = [n for n in attends if not isinstance(part_at(parts, "attention", n), AttentionLayer)]
     for name, given in parts.items():
         if name == "mixer" and not config.layers:
             raise UserError(
@@ -62,9 +81,12 @@ def _check_used(config: ModelConfig, parts: Parts) -> None:
                 f"The part {name!r} would never run: its layers have a mixer in place of attention."
             )
         if name == "values" and not any(
-            part_at(parts, name, n) for n in attends if config.lender_of(n) is None
+            part_at(parts, name, n) for n in projects if config.lender_of(n) is None
         ):
-            raise UserError("The part 'values' would never run: its layers use the values of an earlier one.")
+            raise UserError(
+                "The part 'values' would never run: its layers use the values of an earlier one, or of an "
+                "AttentionLayer."
+            )
 
 
 def _norm_specs(config: ModelConfig, parts: Parts, layer: int) -> Specs:
@@ -72,7 +94,7 @@ def _norm_specs(config: ModelConfig, parts: Parts, layer: int) -> Specs:
     return part_specs(config, parts, "norm", layer, built_in)
 
 
-def _block_specs(config: ModelConfig, parts: Parts, layer: int, *, causal: bool) -> Specs:
+def _block_specs(config: ModelConfig, parts: Parts, layer: int, *, is_decoder: bool) -> Specs:
     width, hidden, style = (
         config.width,
         config.hidden_width_of(layer),
@@ -82,10 +104,10 @@ def _block_specs(config: ModelConfig, parts: Parts, layer: int, *, causal: bool)
     if config.experts:
         network = experts_specs(width, hidden, config.experts, **style)
     sublayers = {
-        "attention": mixer_at(config, parts, layer, causal=causal).specs(config, parts, layer),
+        "attention": mixer_at(config, parts, layer, is_decoder=is_decoder).specs(config, parts, layer),
         "feed_forward": part_specs(config, parts, "feed_forward", layer, network),
     }
-    if causal and config.encoder_layers:
+    if is_decoder and config.encoder_layers:
         own = part_specs(config, parts, "cross_attention", layer)
         sublayers["cross_attention"] = projection_specs(config) | {"part": own}
     norm, residual = _norm_specs(config, parts, layer), part_specs(config, parts, "residual", layer)
@@ -97,12 +119,15 @@ def _block_specs(config: ModelConfig, parts: Parts, layer: int, *, causal: bool)
     return {name: specs for name, specs in block.items() if config.has_norm(layer, name)}
 
 
-def _stack_specs(config: ModelConfig, parts: Parts, *, causal: bool, std: float) -> Specs:
+def _stack_specs(config: ModelConfig, parts: Parts, *, is_decoder: bool, std: float) -> Specs:
     width = config.width
     layers, context = (
-        (config.layers, config.context) if causal else (config.encoder_layers, config.encoder_context)
+        (config.layers, config.context) if is_decoder else (config.encoder_layers, config.encoder_context)
     )
-    stack: Specs = {"blocks": {str(n): _block_specs(config, parts, n, causal=causal) for n in range(layers)}}
+    stack: Specs = {
+        "blocks": {str(n): _block_specs(config, parts, n, is_decoder=is_decoder) for n in range(layers)}
+    }
+    stack["stack"] = stack_specs(config, parts)
     if config.norm_position != "post":
         stack["norm"] = _norm_specs(config, parts, layers - 1)
     if config.embedding_norm:
@@ -125,7 +150,7 @@ def _with_init(config: ModelConfig, path: str, spec: Param) -> Param:
     writes_to_stream = path.endswith(("attention.output.kernel", "feed_forward.down.kernel"))
     if config.init == "zero_output" and (writes_to_stream or path == "output"):
         return dataclasses.replace(spec, std=0.0)  # Every block starts as the identity.
-    if config.init == "gpt2" and spec.std:
+    if config.init == "gpt2" and spec.initial_std:
         depth = 2 * max(config.layers, config.encoder_layers) if writes_to_stream else 1
         return dataclasses.replace(spec, std=0.02 / depth**0.5)
     return spec
@@ -148,6 +173,26 @@ def check_shapes(params: Params, specs: Specs, origin: str) -> None:
     for path in sorted(found.keys() | declared.keys()):
         if found.get(path) != declared.get(path):
             raise UserError(
-                f"The weights in {origin} do not fit its config: {path} is "
+                f"The weights in {origin} do not fit its config and parts: {path} is "
                 f"{found.get(path, 'missing')} and should be {declared.get(path, 'absent')}."
             )
+
+
+def check_params(
+    params: Params, config: ModelConfig, parts: Parts | None, *, only_encoder: bool = False
+) -> None:
+    """Refuse parameters that would run as another model than the config's.
+
+    LoRA's adapters, more learned positions than the context, and branches of the caller's own may be there.
+    """
+    branches = ("encoder", "front_end") if only_encoder else _BRANCHES
+    specs = {name: own for name, own in model_specs(config, parts).items() if name in branches}
+    if not isinstance(params, Mapping):
+        raise UserError(
+            f"params must be nested dicts of arrays, as init makes them, not {type(params).__name__}."
+        )
+    found, declared = flatten({name: params[name] for name in branches if name in params}), flatten(specs)
+    for path in found.keys() & declared.keys() & {"encoder.positions", "decoder.positions"}:
+        if len(found[path]) > declared[path].shape[0]:
+            found[path] = declared[path]
+    check_shapes({path: x for path, x in found.items() if ".adapter." not in path}, specs, "params")

@@ -7,14 +7,16 @@ import jax.numpy as jnp
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.kernels.half import as_stream
+from flaxformer_lite.layers.kernels.quantized import look_up
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.layers.positions import sinusoidal_positions
 from flaxformer_lite.model.context import Context, Memory
-from flaxformer_lite.model.execution import recompute_block, run_block, scan_blocks, spans
+from flaxformer_lite.model.execution import Blocks
 from flaxformer_lite.model.layer import Layer
 from flaxformer_lite.model.layer_inputs import layer_inputs
 from flaxformer_lite.model.mixers.mixer import State
 from flaxformer_lite.model.precision import Stream, compute_dtype
+from flaxformer_lite.model.schedule import run_own_stack, schedule_of
 
 
 def stack(
@@ -24,27 +26,19 @@ def stack(
     memories: Sequence[Memory] | None = None,
     states: Sequence[State] | None = None,
 ) -> tuple[Stream, tuple[State, ...]]:
-    """Add positions, run every block, and apply the last norm. While decoding, each block has a state."""
-    blocks = [params["blocks"][str(number)] for number in range(len(params["blocks"]))]
+    """Add positions, run the blocks, and apply the last norm. While decoding, each call has a state."""
     context = dataclasses.replace(context, relative_bias=params.get("relative_bias"))
-    nothing = [None] * len(blocks)
-    new_states = list(states or nothing)
-
     x = _before_blocks(params, x, context)
     inputs = layer_inputs(params["layer_inputs"], x, context) if "layer_inputs" in params else None
     wide, x = x.dtype, as_stream(x, compute_dtype(context.config))
-    contexts = map(context.at, range(len(blocks)), memories or nothing, inputs or nothing)
-    layers = list(map(Layer.of, contexts))
-    # A probed value cannot leave `checkpoint`, and decoding has no backward pass.
-    recomputes = context.config.remat and not (context.taps.active or states)
-    for span in spans(context, len(blocks), decoding=bool(states)):  # One block each, without model.scan.
-        if isinstance(span, slice):
-            x = scan_blocks(blocks[span], x, layers[span])
-        elif recomputes:
-            x = recompute_block(blocks[span], x, layers[span])
-        else:
-            x, new_states[span] = run_block(blocks[span], x, layers[span], new_states[span])
-    return context.taps("output", final_norm(params, x.astype(wide), context)), tuple(new_states)
+
+    blocks = Blocks(params["blocks"], context, memories, inputs, states)
+    schedule = schedule_of(context.config, context.parts, is_decoder=context.is_decoder)
+    if schedule.is_chain:  # Without the part `stack`, this is each layer once.
+        x = blocks.in_order(schedule.layers("mix"), x)
+    else:
+        x = run_own_stack(params.get("stack", {}), x, context, len(params["blocks"]), blocks.one)
+    return context.taps("output", final_norm(params, x.astype(wide), context)), blocks.final_states()
 
 
 def final_norm(params: Params, x: Stream, context: Context) -> Stream:
@@ -73,6 +67,7 @@ def with_positions(params: Params, x: Stream, context: Context) -> Stream:
     if config.positions != "learned":
         return x
     known = len(params["positions"]) - config.position_offset
-    if x.shape[1] > known and mask.key_real is None and mask.key_segments is None:
+    is_counted = mask.key_real is None and mask.key_segments is None and context.own_positions is None
+    if x.shape[1] > known and is_counted:
         raise UserError(f"{x.shape[1]} tokens are more than the {known} positions this model has.")
-    return x + jnp.take(params["positions"], positions + config.position_offset, axis=0).astype(x.dtype)
+    return x + look_up(params["positions"][config.position_offset :], positions).astype(x.dtype)

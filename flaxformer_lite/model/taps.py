@@ -22,7 +22,7 @@ _MIXERS = {
 }
 
 _KEPT = re.compile(
-    r"embeddings|\d+\.(residual|attention\.(keys|values)|"
+    r"embeddings|[\d@]+\.(residual|attention\.(keys|values)|"
     r"(attention|cross_attention|feed_forward)\.(input|queries|heads|hidden|output|stream))"
 )
 
@@ -95,6 +95,18 @@ class Taps:
         return any(
             fnmatch.fnmatchcase(self.prefix + name, pattern) for pattern in (*self.capture, *self.replace)
         )
+
+    def check_used(self, config: ModelConfig) -> None:
+        """Refuse a name that matched nothing, once the model has run."""
+        for pattern in (*self.capture, *self.replace):
+            if fnmatch.filter(self.offered, pattern):
+                continue
+            if missed := fnmatch.filter(tap_names(config), pattern):
+                raise UserError(
+                    f"{missed[0]} was never computed: a swapped part does not pass it to `tap`, or this call "
+                    "does not run it."
+                )
+            raise UserError(f"There is no activation {pattern!r}. {suggestion(pattern, self.offered)}")
 
     def within(self, name: str | int) -> "Taps":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")

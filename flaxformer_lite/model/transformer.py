@@ -1,15 +1,15 @@
 """The whole model: embed, encode the source if there is one, decode, and project onto the vocabulary."""
 
 import dataclasses
-import fnmatch
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Num, PRNGKeyArray, Shaped
 
-from flaxformer_lite.errors import UserError, suggestion
+from flaxformer_lite.errors import UserError
+from flaxformer_lite.hardware.meshes import with_explicit_sharding
 from flaxformer_lite.layers.attention import keys_and_values
 from flaxformer_lite.layers.dropout import row_keys
 from flaxformer_lite.layers.masks import Mask
@@ -21,10 +21,16 @@ from flaxformer_lite.model.front_ends import AnyArray, embed, embed_source
 from flaxformer_lite.model.heads import label_logits, pool, to_logits
 from flaxformer_lite.model.parts import Parts, any_asks, checked_parts
 from flaxformer_lite.model.precision import Stream, compute_dtype, matmul_precision
+from flaxformer_lite.model.specs import check_params
 from flaxformer_lite.model.stack import stack
-from flaxformer_lite.model.taps import Earlier, Taps, tap_names
+from flaxformer_lite.model.taps import Earlier, Taps
+from flaxformer_lite.model.visibility import check_can_follow, checked_positions, checked_visible
 
 Tokens = Int[AnyArray, "batch time"]
+Vectors = Float[AnyArray, "batch time _width"]
+"""These stand for the tokens' embeddings, after any scaling and before positions are added."""
+Positions = Num[AnyArray, "*_rows _time"]
+Visible = Mask | Shaped[AnyArray, "*_batch _queries _keys"]
 Real = Bool[AnyArray, "batch time"] | Tokens
 """True, or 1, at real tokens; False, or 0, at padding."""
 SourceTokens = Int[AnyArray, "batch source"]
@@ -34,6 +40,7 @@ SourceReal = Bool[AnyArray, "batch source"] | SourceTokens
 Logits = Float[Array, "batch time vocab"]
 
 
+@with_explicit_sharding
 def forward(
     params: Params,
     config: ModelConfig,
@@ -47,13 +54,18 @@ def forward(
     dropout_key: PRNGKeyArray | Array | None = None,
     parts: Parts | None = None,
     token_types: Tokens | None = None,
+    positions: Positions | None = None,
+    visible: Visible | None = None,
 ) -> Float[Array, "batch *answers"]:
-    """Float32 logits for the token after each of `tokens`.
+    """Compute float32 logits for the token after each of `tokens`, which are ids or vectors.
 
     `mask` and `source_mask` are True at real tokens. Texts that share a row carry different `segments`
     ids; a target sees the source with its own id. Dropout is on only if `dropout_key` is given.
     An encoder alone gives its head's logits: for each input's or token's labels, or for each masked token.
     Its `token_types` are 1 in the second text of a pair.
+
+    `positions` are encoded in place of 0, 1, 2, ... `visible`, a `Mask` or truth values of [batch, queries,
+    keys], takes the place of the causal rule. Padding, segments and windows still apply.
 
     >>> import flaxformer_lite as fl
     >>> config = fl.ModelConfig(vocab_size=50, width=16, heads=2, layers=1)
@@ -65,12 +77,14 @@ def forward(
     return _outputs(
         params, config, tokens, source=source, mask=mask, source_mask=source_mask, segments=segments,
         source_segments=source_segments, dropout_key=dropout_key, parts=parts, token_types=token_types,
+        positions=positions, visible=visible,
     )  # fmt: skip
 
 
 def _outputs(
     params: Params, config: ModelConfig, inputs: Any, token_types: Any = None, **options: Any
 ) -> Array:
+    check_params(params, config, options.get("parts"))
     if token_types is not None and (config.layers or not config.token_types):
         raise UserError("token_types are for an encoder alone that has model.token_types.")
     if config.layers:
@@ -89,6 +103,7 @@ def _outputs(
     return to_logits(params, config, states) if config.masked_head else states
 
 
+@with_explicit_sharding
 def encode(
     params: Params,
     config: ModelConfig,
@@ -97,12 +112,16 @@ def encode(
     mask: SourceReal | None = None,
     dropout_key: PRNGKeyArray | Array | None = None,
     parts: Parts | None = None,
+    positions: Positions | None = None,
+    visible: Visible | None = None,
 ) -> Float[Array, "batch _source _width"]:
     """Run the encoder alone, in which every token sees every other.
 
     `source` is ids, vectors, pictures or sound.
     """
-    return encoder_states(params, config, source, mask=mask, dropout_key=dropout_key, parts=parts)
+    check_params(params, config, parts, only_encoder=True)
+    options = dict(mask=mask, dropout_key=dropout_key, parts=parts, positions=positions, visible=visible)
+    return encoder_states(params, config, source, **options)  # type: ignore[arg-type]
 
 
 def encoder_states(
@@ -115,14 +134,14 @@ def encoder_states(
     dropout_key: PRNGKeyArray | Array | None = None,
     parts: Parts | None = None,
     taps: Taps | None = None,
-    token_types: SourceTokens | None = None,
+    **own: Any,
 ) -> Stream:
-    states, _ = _encoder(
-        params, config, source, mask, segments, dropout_key, parts, taps or Taps(), token_types
-    )
+    """`own` are any `token_types`, `positions` and `visible`."""
+    states, _ = _encoder(params, config, source, mask, segments, dropout_key, parts, taps or Taps(), **own)
     return states
 
 
+@with_explicit_sharding
 def probe(
     params: Params,
     config: ModelConfig,
@@ -139,19 +158,14 @@ def probe(
     """
     taps = Taps((capture,) if isinstance(capture, str) else tuple(capture), replace or {})
     logits = _outputs(params, config, tokens, taps=taps, **options)
-    for pattern in (*taps.capture, *taps.replace):
-        if fnmatch.filter(taps.offered, pattern):
-            continue
-        if missed := fnmatch.filter(tap_names(config), pattern):
-            raise UserError(f"{missed[0]} was never computed: the swapped part does not pass it to `tap`.")
-        raise UserError(f"There is no activation {pattern!r}. {suggestion(pattern, taps.offered)}")
+    taps.check_used(config)
     return logits, taps.seen
 
 
 def final_states(
     params: Params,
     config: ModelConfig,
-    tokens: Tokens,
+    tokens: Tokens | Vectors,
     *,
     source: Source | None = None,
     mask: Real | None = None,
@@ -161,10 +175,11 @@ def final_states(
     dropout_key: PRNGKeyArray | Array | None = None,
     parts: Parts | None = None,
     taps: Taps | None = None,
+    positions: Positions | None = None,
+    visible: Visible | None = None,
 ) -> Stream:
     """Return the decoder's output before the projection, which the loss makes a piece at a time."""
-    if jnp.ndim(tokens) != 2:
-        raise UserError(f"tokens must have the shape [batch, time], not {jnp.shape(tokens)}.")
+    ids = ids_in(tokens)
     if source is not None and (segments is None) != (source_segments is None):
         raise UserError("Pass both segments and source_segments, or neither.")
     taps = taps or Taps()
@@ -177,8 +192,33 @@ def final_states(
             raise UserError(f"tokens has {len(tokens)} rows and source has {len(source)}; they must match.")
         cross_mask = cross_mask.replace(query_segments=None if segments is None else jnp.asarray(segments))
     x = embed(params["embedding"], config, tokens)
-    context = make_context("decoder", config, x, tokens, mask, segments, dropout_key, parts, taps)
+    context = make_context("decoder", config, x, ids, mask, segments, dropout_key, parts, taps)
+    context = _with_own(context, x, positions, visible)
     return stack(params["decoder"], x, dataclasses.replace(context, source_mask=cross_mask), memories)[0]
+
+
+def ids_in(tokens: Any) -> Tokens | None:
+    """Return a decoder's input if it is ids, and None if it is vectors."""
+    is_float = jnp.issubdtype(jnp.asarray(tokens).dtype, jnp.floating)
+    if jnp.ndim(tokens) != (3 if is_float else 2):
+        raise UserError(
+            f"tokens must be ids of shape [batch, time], or vectors of shape [batch, time, width], not "
+            f"{jnp.asarray(tokens).dtype} of shape {jnp.shape(tokens)}."
+        )
+    return None if is_float else jnp.asarray(tokens)
+
+
+def _with_own(context: Context, x: Stream, positions: Positions | None, visible: Visible | None) -> Context:
+    """Use the caller's positions and mask."""
+    (batch, time, _), mask = x.shape, context.mask
+    if visible is not None:
+        if context.is_decoder:
+            check_can_follow(context.config, context.parts)
+        rule = checked_visible(visible, batch, time, time)
+        # Whatever positions the rule has, and its padding and segments, stay its own.
+        mask = mask.replace(causal=False) & (Mask(unions=((rule,),)) if jax.tree.leaves(rule) else rule)
+    own = checked_positions(positions, context.config, batch, time)
+    return dataclasses.replace(context, mask=mask, own_positions=own)
 
 
 def remember_source(
@@ -219,6 +259,8 @@ def _encoder(
     parts: Parts | None,
     taps: Taps,
     token_types: SourceTokens | None = None,
+    positions: Positions | None = None,
+    visible: Visible | None = None,
 ) -> tuple[Stream, Mask]:
     if not config.encoder_layers:
         raise UserError("This model has no encoder (encoder_layers=0), so it takes no source.")
@@ -227,7 +269,7 @@ def _encoder(
     context = make_context("encoder", config, x, tokens, mask, segments, key, parts, taps)
     if token_types is not None:
         context = dataclasses.replace(context, token_types=jnp.asarray(token_types))
-    return stack(params["encoder"], x, context)[0], context.mask
+    return stack(params["encoder"], x, _with_own(context, x, positions, visible))[0], context.mask
 
 
 def make_context(
@@ -254,7 +296,8 @@ def make_context(
         key = jax.random.wrap_key_data(key)
     if key is not None and key.ndim == 0:
         key = row_keys(key, jnp.arange(batch))
-    mask = Mask(causal=name == "decoder", key_real=real, query_segments=segments, key_segments=segments)
+    is_causal = name == "decoder" and config.visibility != "bidirectional"
+    mask = Mask(causal=is_causal, key_real=real, query_segments=segments, key_segments=segments)
     parts = checked_parts(parts)
     if real is not None and (config.window or "attention" in parts):
         # Padding inside a row takes up no distance, just as it takes no slot in the cache.
@@ -264,7 +307,8 @@ def make_context(
         counted = jnp.ones((batch, time), bool) if segments is None else segments > 0
         taps = dataclasses.replace(taps, reports=dataclasses.replace(taps.reports, real=counted))
     ids = None if tokens is None else jnp.asarray(tokens)
-    return Context(config, parts, stack_taps(name, parts, taps), mask, positions, ids, dropout_keys=key)
+    taps = stack_taps(name, parts, taps)
+    return Context(config, parts, taps, mask, positions, ids, is_decoder=name == "decoder", dropout_keys=key)
 
 
 def stack_taps(name: str, parts: Parts, taps: Taps) -> Taps:

@@ -16,6 +16,8 @@ Block = Callable[[Params, Stream, Layer, State], tuple[Stream, State]]
 
 
 def choose_block(context: Context) -> Block:
+    if context.sublayer:
+        return _mix_update if context.sublayer == "mix" else _feed_forward_update
     wiring = _choose_wiring(context)
     return wiring if context.layer_input is None else functools.partial(_with_layer_input, wiring)
 
@@ -33,6 +35,31 @@ def _with_layer_input(
 ) -> tuple[Stream, State]:
     x, state = wiring(params, x, layer, state)
     return add_layer_input(params, x, layer), state
+
+
+def _mix_update(params: Params, x: Stream, layer: Layer, state: State) -> tuple[Stream, State]:
+    """Return what the block adds to `x` before its feed-forward network."""
+    if layer.context.config.norm_position == "post":
+        update, state = layer.mix(params, x, state)
+        y = layer.norm(params, "attention_norm", x + update)
+        if layer.has_source:
+            y = layer.norm(params, "cross_attention_norm", y + layer.cross_attend(params, y))
+        return y - x, state
+    update, state = layer.mix(params, layer.norm(params, "attention_norm", x), state)
+    if layer.has_source:
+        update += layer.cross_attend(params, layer.norm(params, "cross_attention_norm", x + update))
+    return update, state
+
+
+def _feed_forward_update(params: Params, x: Stream, layer: Layer, state: State) -> tuple[Stream, State]:
+    """Return what the rest of the block adds to `x`."""
+    if layer.context.config.norm_position == "post":
+        update = layer.norm(params, "feed_forward_norm", x + layer.feed_forward(params, x)) - x
+    else:
+        update = layer.feed_forward(params, layer.norm(params, "feed_forward_norm", x))
+    if layer.context.layer_input is not None:
+        update = add_layer_input(params, x + update, layer) - x
+    return update, state
 
 
 def _with_own_residual(params: Params, x: Stream, layer: Layer, state: State) -> tuple[Stream, State]:

@@ -9,7 +9,7 @@ from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.recipes.idle_keys import check_model_keys
 from flaxformer_lite.recipes.resuming import EXECUTION_KEYS
 from flaxformer_lite.recipes.schema import Recipe, model_settings, section
-from flaxformer_lite.tasks.combined import members
+from flaxformer_lite.tasks.combined import check_visibility, members
 from flaxformer_lite.tasks.facts import Settings
 from flaxformer_lite.tasks.settings import COLDEST, Temperature, loss_keys_of, setting_types
 from flaxformer_lite.tasks.task import START, Task
@@ -54,6 +54,7 @@ def check_training(recipe: Recipe, task: Task, datasets: Sequence[Dataset]) -> N
     name, config, train, lora = recipe.task, recipe.model, recipe.train, recipe.lora
     for dataset in datasets:
         task.check_model(config, dataset)
+        check_visibility(task, config, dataset)
     needs_start = START in task.frozen().values() or "init" in task.needs
     if not recipe.init and (lora.rank or needs_start):
         what = f"The task {name}" if needs_start else "lora.rank"

@@ -125,7 +125,9 @@ def _for_execution(settings: Settings, parts: Parts) -> Settings:
     width, ff_width, experts, *depths = (settings.get(f"model.{name}") or 0 for name in names)
     hidden = (ff_width or 4 * width) * (experts or 1)
     has_room = 8 * sum(depths) * width * (4 * width + 3 * hidden) <= target.memory / 8
-    suits = max(depths) > UNROLLED and has_room and not any_asks(parts, "layer", "earlier")
+    suits = (
+        max(depths) > UNROLLED and has_room and not ("stack" in parts or any_asks(parts, "layer", "earlier"))
+    )
     return {"model.scan": True} if suits and not target.is_cpu else {}
 
 

@@ -6,6 +6,7 @@ import functools
 import jax.numpy as jnp
 
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.inference.abilities import abilities
 from flaxformer_lite.inference.loading import IN_MEMORY, open_model
 from flaxformer_lite.inference.stored import StoredModel
 from flaxformer_lite.model.config import ModelConfig
@@ -44,6 +45,8 @@ def within_context(defaults: Settings, given: Settings, teacher: ModelConfig, *,
 
 
 def check_shapes(student: ModelConfig, teacher: ModelConfig, length: int) -> None:
+    if not teacher.predicts_next_token:
+        raise UserError(f"A teacher must predict the next token, and this one {abilities(teacher)[0]}.")
     if bool(student.encoder_layers) != bool(teacher.encoder_layers):
         has, lacks = ("teacher", "student") if teacher.encoder_layers else ("student", "teacher")
         raise UserError(

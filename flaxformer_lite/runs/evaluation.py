@@ -24,7 +24,7 @@ from flaxformer_lite.recipes.schema import section
 from flaxformer_lite.runs.prediction_files import as_json, prediction_file, prediction_record
 from flaxformer_lite.tasks.bootstrap import Difference, compare_predictions, compare_sums
 from flaxformer_lite.tasks.choosing import Choice
-from flaxformer_lite.tasks.combined import all_settings, configured, predictor
+from flaxformer_lite.tasks.combined import all_settings, check_visibility, configured, predictor
 from flaxformer_lite.tasks.facts import Prediction, RowShape, Scoring
 from flaxformer_lite.tasks.label_scores import warn_if_no_better
 from flaxformer_lite.tasks.predictions import badness, in_batches, summary
@@ -167,6 +167,7 @@ def _scorers(models: Sequence[Model], request: Request, options: Scoring, limit:
         settings = _task_settings(task, lead if task.generates or request.task else model, request)
         task = configured(task, settings)
         task.check_model(config, dataset)
+        check_visibility(task, config, dataset)
         for option, value in vars(options).items():
             if option not in task.evaluation_options and value != getattr(Scoring(), option):
                 hint = "Set train.max_tokens." if option in all_settings(task) else "Leave it out."

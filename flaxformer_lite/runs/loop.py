@@ -144,6 +144,16 @@ class _Loop:
         is_due = self.newest is not None and (step == self.plan.steps or step % every == 0)
         return is_due and self.progress.valid_loss is None and bool(self.spec.recipe.reward)
 
+    @property
+    def _has_own_masks(self) -> bool:
+        """Say whether the task has masks that the recipe does not declare. Its first step shows that."""
+        if self.spec.stored:
+            return self.spec.stored.has_own_masks
+        is_unsaid = (
+            self.spec.recipe.model.visibility == "causal" and "model.visibility" not in self.spec.given
+        )
+        return is_unsaid and "visible" in self.plan.objective.noticed
+
     def run(self) -> None:
         run, step = self.directory, self.progress.step
         if step >= self.plan.steps and not self._owes_validation:
@@ -272,6 +282,7 @@ class _Loop:
             rescaled_after=[*changes, step] if is_rescaled else changes,
             changed_keys=sorted({*spec.changes, *spec.stored.changed_keys}) if spec.stored else [],
             data_restarted_at=self.restarted_at,
+            has_own_masks=self._has_own_masks,
             flops_per_token=self.flops,
             parameters=count_parameters(spec.workload.specs),
         )
@@ -307,6 +318,8 @@ class _Loop:
         return self.settings.keep_every is not None and step % self.settings.keep_every == 0
 
     def _save(self, trainer: Trainer, saver: checkpoints.Saver) -> None:
+        if self.leads and not self.saved and self._has_own_masks:
+            self._write_config(is_rescaled=False)
         self.saved = step = self.progress.step
         self.progress.is_kept, self.progress.is_upgraded = self._keeps(step), False
         self.progress.streams = self.feed.positions(self.progress.rows)
@@ -398,7 +411,8 @@ class _Loop:
     def _bits_per_byte(self, losses: Sequence[float]) -> float | None:
         """Over all the validation text, if its targets spell text."""
         rows = [rows for _, rows in self.spec.validation]
-        if len(rows) != len(losses) or not all(each.bytes for each in rows):
+        predicts = self.spec.recipe.model.predicts_next_token and not self._has_own_masks
+        if len(rows) != len(losses) or not (predicts and all(each.bytes for each in rows)):
             return None
         nats = sum(loss * each.tokens for loss, each in zip(losses, rows, strict=True))
         return nats / sum(each.bytes or 0 for each in rows) / math.log(2)

@@ -80,6 +80,8 @@ class RunConfig(pydantic.BaseModel):
     """The settings that were changed when it resumed, so that `recipe` has not held from the start."""
     data_restarted_at: int | None = None
     """The step after which its files gave other examples, so that streams began again."""
+    has_own_masks: bool = False
+    """Whether its task gave the decoder masks that `model.visibility` does not declare."""
     flops_per_token: int | None = None
     parameters: int | None = None
     task_shapes: dict[str, list[int]] = {}

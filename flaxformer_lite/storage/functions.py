@@ -76,9 +76,7 @@ def _contents(value: Any, seen: set[int]) -> Iterator[str]:
         return
     seen.add(id(value))
     inner: list[Any] = []
-    if isinstance(value, Part):
-        inner = [value.apply, value.specs]
-    elif isinstance(value, Mixer):
+    if isinstance(value, Part | Mixer):
         inner = list(vars(value).values())
     elif hasattr(type(value), "_definition"):  # A task.
         inner = list(value._definition())

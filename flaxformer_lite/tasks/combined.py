@@ -9,7 +9,9 @@ from typing import Any
 
 from flaxformer_lite.data.batches import Rows
 from flaxformer_lite.data.dataset import Dataset
+from flaxformer_lite.data.kinds import BATCHES
 from flaxformer_lite.data.settings import Data
+from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.inference.model import Model
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.tasks.facts import Facts, RowShape, Scoring, Settings
@@ -108,3 +110,16 @@ def configured(task: Task, values: Mapping[str, Any]) -> Task:
         return with_settings(task, values)
     source_tasks = [with_settings(source_task, values) for source_task in task.source_tasks]
     return Combined(with_settings(task.learner, values), source_tasks, task.sources)
+
+
+def check_visibility(task: Task, config: ModelConfig, dataset: Dataset) -> None:
+    """Refuse next-token targets for a model that may see them."""
+    learner = members(task)[-1]
+    is_own = not type(learner).__module__.startswith(f"{__package__}.")
+    makes_targets = is_own and any(overrides(learner, name) for name in ("example", "batch", "loss"))
+    if config.layers and not (config.predicts_next_token or makes_targets or dataset.kind is BATCHES):
+        raise UserError(
+            f"With model.visibility={config.visibility} a token may see the next one, so predicting that "
+            f"would mean nothing. Give {argument('task')} a task that makes its own targets, or change that "
+            "setting."
+        )

@@ -23,6 +23,7 @@ from flaxformer_lite.model.mixers.mixer import TokenMixer
 from flaxformer_lite.model.mixers.recurrent import Recurrent
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.model.precision import compute_dtype, matmul_precision, with_float16_if_faster
+from flaxformer_lite.model.schedule import Schedule, schedule_of
 from flaxformer_lite.model.specs import active_size, model_specs
 from flaxformer_lite.model.storing import abstract_params, bytes_each
 from flaxformer_lite.training.loss import default_chunk
@@ -30,33 +31,60 @@ from flaxformer_lite.training.network import TASK
 from flaxformer_lite.training.objective import FROZEN
 
 
+def _schedules(config: ModelConfig, parts: Parts) -> dict[str, Schedule]:
+    return {name: schedule_of(config, parts, is_decoder=name == "decoder") for name in ("decoder", "encoder")}
+
+
 def _mixers(config: ModelConfig, parts: Parts) -> list[tuple[int, TokenMixer]]:
-    """List the decoder's mixers and then the encoder's, each with its layer's number."""
-    encoder = [mixer_at(config, parts, layer, causal=False) for layer in range(config.encoder_layers)]
-    return [*enumerate(decoder_mixers(config, parts)), *enumerate(encoder)]
+    """List each call of a mixer, the decoder's and then the encoder's, with its layer's number."""
+    return [
+        (layer, mixer_at(config, parts, layer, is_decoder=name == "decoder"))
+        for name, schedule in _schedules(config, parts).items()
+        for layer in schedule.layers("mix")
+    ]
 
 
-def _cross_attentions(config: ModelConfig) -> int:
-    return config.layers if config.encoder_layers else 0
+def _cross_attentions(config: ModelConfig, parts: Parts) -> int:
+    return len(schedule_of(config, parts).layers("mix")) if config.encoder_layers else 0
 
 
 def flops_per_token(config: ModelConfig, specs: Specs, length: int, parts: Parts | None = None) -> int:
-    """Forward and backward, counted as the PaLM paper does: 6 for each weight, and 12 for each key faced
-    and attention channel. A translator is charged one source token for each target token."""
-    weights = sum(active_size(config, spec) for spec in flatten(specs).values() if role_of(spec) == "matrix")
-    mixing = sum(
-        mixer.flops_per_token(config, layer, length) for layer, mixer in _mixers(config, parts or {})
-    )
-    mixing += 12 * config.heads * config.head_size * length * _cross_attentions(config)
+    """Count the FLOPs of both passes as the PaLM paper does.
+
+    That is 6 for each use of a weight, and 12 for each key faced and attention channel. A translator is
+    charged one source token for each target token.
+    """
+    schedules = _schedules(config, parts := parts or {})
+
+    def uses(path: str) -> int:
+        match path.split("."):
+            case [name, "stack", *_] if name in schedules:
+                return 0  # Its products are counted as they are made.
+            case [_, "blocks", _, "cross_attention", "key" | "value", *_]:
+                return 1
+            case [name, "blocks", layer, sublayer, *_] if name in schedules:
+                return (
+                    schedules[name]
+                    .layers("mix" if "attention" in sublayer else "feed_forward")
+                    .count(int(layer))
+                )
+        return 1
+
+    matrices = {path: spec for path, spec in flatten(specs).items() if role_of(spec) == "matrix"}
+    weights = sum(uses(path) * active_size(config, spec) for path, spec in matrices.items())
+    weights += sum(schedule.multiply_adds for schedule in schedules.values())
+    mixing = sum(mixer.flops_per_token(config, layer, length) for layer, mixer in _mixers(config, parts))
+    mixing += 12 * config.heads * config.head_size * length * _cross_attentions(config, parts)
     return 6 * (weights + config.vocab_size * config.width * (config.layers > 0)) + mixing
 
 
 def cache_bytes(config: ModelConfig, parts: Parts) -> int:
     """Return the keys and values, or the recurrent states, of one sequence that fills the context."""
-    mixers = list(enumerate(decoder_mixers(config, parts)))
-    states = jax.eval_shape(lambda: [mixer.start(config, n, 1, config.context) for n, mixer in mixers])
-    held = [(state.keys, state.values) if isinstance(state, LayerCache) else state for state in states]
-    source = 2 * _cross_attentions(config) * config.context * config.key_heads * config.head_size
+    mixers, calls = decoder_mixers(config, parts), schedule_of(config, parts).layers("mix")
+    states = jax.eval_shape(lambda: [mixers[n].start(config, n, 1, config.context) for n in calls])
+    held = [state.entries if isinstance(state, LayerCache) else state for state in states]
+    sources = config.layers if config.encoder_layers else 0
+    source = 2 * sources * config.context * config.key_heads * config.head_size
     return _bytes(held) + source * np.dtype(compute_dtype(config)).itemsize
 
 
@@ -72,8 +100,10 @@ def training_kernel(config: ModelConfig, length: int, *, packed: bool) -> str:
     )
     segments: Any = np.ones((1, length), np.int32) if packed else None
     mask = Mask(
-        causal=config.layers > 0, window=config.window_of(0), query_segments=segments, key_segments=segments
-    )
+        causal=config.layers > 0 and config.visibility != "bidirectional", window=config.window_of(0),
+        query_segments=segments, key_segments=segments,
+    )  # fmt: skip
+    mask = mask | mask if config.visibility in ("prefix", "custom") else mask
     need = "relative positions" if config.positions == "relative" else None
     with matmul_precision(config):
         return choose_kernel(
@@ -205,8 +235,9 @@ class Workload:
             self._kept_bytes(mixer, length) // length if isinstance(mixer, Recurrent) else attention
             for _, mixer in _mixers(config, self.parts)
         ]
-        layers, largest = len(mixers), max(mixers)
-        kept = sum(mixers) + _cross_attentions(config) * attention + layers * network
+        layers = sum(len(each.layers("feed_forward")) for each in _schedules(config, self.parts).values())
+        largest = max(mixers, default=0)
+        kept = sum(mixers) + _cross_attentions(config, self.parts) * attention + layers * network
         kept = stream * layers + largest + network if config.remat else kept
         each = 3 if is_rounded and rows * length >= width else 8
         logits = (

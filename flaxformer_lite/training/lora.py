@@ -56,7 +56,9 @@ class Lora(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
             adapters[f"{path}.a"] = Param(
                 (*copies, inputs, self.rank), (*axes[:-1], "rank"), std=1 / math.sqrt(inputs)
             )
-            adapters[f"{path}.b"] = Param((*copies, self.rank, outputs), (*axes[:-2], "rank", axes[-1]))
+            adapters[f"{path}.b"] = Param(
+                (*copies, self.rank, outputs), (*axes[:-2], "rank", axes[-1]), std=0.0
+            )
         return unflatten(adapters)
 
     def merged(self, params: Params, base: Params) -> Params:

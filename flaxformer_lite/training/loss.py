@@ -16,11 +16,12 @@ from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.heads import to_logits
 from flaxformer_lite.model.precision import Stream
 from flaxformer_lite.model.transformer import encoder_states, final_states
+from flaxformer_lite.model.visibility import prefix_mask, prefix_of
 
 Batch = Mapping[str, Any]
 """Arrays with a leading axis of rows: `tokens`, their `targets`, `weights` that are 1 where a target
 counts, and each row's number in the whole batch, `rows`. Packed rows add `segments`, where 0 is padding,
-and pairs add `source` and `source_segments`."""
+and pairs add `source` and `source_segments`. A task may add `positions` and `visible`."""
 
 TokenLoss = Callable[[Array, Array], Array]
 """A token loss takes logits and targets, and gives a loss for each position."""
@@ -31,6 +32,9 @@ LOGITS_AT_ONCE = 2**26
 
 def batch_states(params: Params, config: ModelConfig, batch: Batch, **options: Any) -> Stream:
     """Return the last layer's vectors: the decoder's, or those of an encoder alone."""
+    options |= {name: batch[name] for name in ("positions", "visible") if name in batch}
+    if config.visibility == "prefix" and "visible" not in batch:
+        options["visible"] = prefix_mask(prefix_of(batch))
     if not config.layers:
         marks = {name: batch.get(name) for name in ("segments", "token_types")}
         return encoder_states(params, config, batch["tokens"], **marks, **options)

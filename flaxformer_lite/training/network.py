@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 from jaxtyping import Array, Float, Key
@@ -14,6 +15,7 @@ from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.heads import to_logits
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.model.reports import Reports
+from flaxformer_lite.model.specs import check_params
 from flaxformer_lite.model.taps import Taps
 from flaxformer_lite.training.loss import Batch, TokenLoss, batch_states, default_chunk, losses_from_states
 
@@ -46,6 +48,8 @@ class Network:
     others: Mapping[str, "Network"] = dataclasses.field(default_factory=dict)
     reports: list[Reports] = dataclasses.field(default_factory=list)
     """Each forward pass adds its auxiliary losses and metrics here."""
+    steering: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Activations to replace, while scoring."""
 
     @property
     def own(self) -> Params:
@@ -61,15 +65,18 @@ class Network:
     def states(self, batch: Batch, *, draw: int | None = None) -> Float[Array, "rows time width"]:
         """Return the last layer's vectors for `tokens`, with any `segments`, `source` and `source_segments`.
 
-        Each call has dropout of its own, unless two are given the same `draw`.
+        A batch may also carry `forward`'s `positions` and `visible`. Each call has dropout of its own, unless
+        two are given the same `draw`.
         """
-        keys, taps, draw = self.dropout_keys, None, len(self.reports) if draw is None else draw
+        keys, taps = self.dropout_keys, Taps(replace=self.steering)
+        draw = len(self.reports) if draw is None else draw
         if keys is not None:
             if len(batch["tokens"]) != len(keys):
                 raise UserError("A task runs the model on the batch's rows. For other texts, call it again.")
             keys = jax.vmap(jax.random.fold_in, (0, None))(keys, draw) if draw else keys
             self.reports.append(Reports())
             taps = Taps(reports=self.reports[-1])
+        check_params(self.params, self.config, self.parts)
         return batch_states(self.params, self.config, batch, parts=self.parts, dropout_key=keys, taps=taps)
 
     def logits(self, states: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:

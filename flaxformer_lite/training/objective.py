@@ -41,6 +41,8 @@ class Objective:
     consistency: float = 0.0
     loss_chunk: int | None = None
     clip: float = 0.0
+    noticed: set[str] = dataclasses.field(default_factory=set)
+    """Once the step is traced, this holds "visible" if the task gives the decoder masks of its own."""
 
     def network(self, params: Params, base: Params, keys: Key[Array, " rows"] | None = None) -> Network:
         """`params` are what is trained, and `base` is all that is frozen."""

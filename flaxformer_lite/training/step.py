@@ -13,6 +13,7 @@ from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.dropout import row_keys
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.precision import matmul_precision
+from flaxformer_lite.model.visibility import noticing_masks
 from flaxformer_lite.training.loss import Batch
 from flaxformer_lite.training.objective import Objective, Sums, reported_sums
 from flaxformer_lite.training.whole_batch import whole_batch_sums
@@ -79,7 +80,8 @@ def train_step(
     If the loss or the gradient is not finite, only the step count moves. With a loss scale not even that
     does, so that the step can be tried again.
     """
-    grads, sums = gradients(objective, dict(state.params), base, batch, state.step, axis_name)
+    with noticing_masks(objective.noticed):
+        grads, sums = gradients(objective, dict(state.params), base, batch, state.step, axis_name)
     if objective.config.scan:
         # Cut from their stack here, the layers' updates are the same kernels, which compile once.
         grads = jax.lax.optimization_barrier(grads)

@@ -18,7 +18,7 @@ from flaxformer_lite.inference.encoding import encoded_texts, picture_array
 from flaxformer_lite.inference.model import Model, decoder_of, prompt_ids, provenance_of
 from flaxformer_lite.inference.translation import Translator
 from flaxformer_lite.model.mixers.built_in import delta_sizes
-from flaxformer_lite.model.parts import part_at
+from flaxformer_lite.model.parts import AttentionLayer, by_layer, part_at
 from flaxformer_lite.model.specs import count_parameters, model_specs
 from flaxformer_lite.storage.files import write_atomically
 from flaxformer_lite.views.activations import activations, head_roles
@@ -73,6 +73,13 @@ def inspection_page(model: Model, prompt: Any, out: str | os.PathLike | None) ->
 
 def _data(model: Model, prompt: Any) -> dict[str, Any]:
     config, decoder = model.config, decoder_of(model)
+    own = by_layer(model.parts.get("attention"))
+    if "stack" in model.parts or any(isinstance(part, AttentionLayer) for part in own):
+        raise UserError("The page cannot draw a stack or an AttentionLayer of your own. Use fl.probe.")
+    if config.visibility != "causal":
+        raise UserError(
+            f"The page draws a causal decoder, and not model.visibility={config.visibility}. Use fl.probe."
+        )
     inputs, source, labels = _inputs(model, prompt)
     seen = activations(decoder, inputs, source)
     counts = {stack: len(names) for stack, names in labels.items()}

@@ -70,7 +70,7 @@ def test_a_later_token_never_changes_an_earlier_logit(variant):
 def test_cached_logits_equal_uncached_ones(variant):
     params, config, source = variant
     cache = jax.jit(lambda p: fl.init_cache(p, config, batch=2, source=source))(params)
-    assert cache.layers[0].keys.shape[2] == (config.window_of(0) or config.context)
+    assert cache.layers[0].size == (config.window_of(0) or config.context)
     pieces = []
     for start, stop in ((0, 1), (1, 6), (6, 7), (7, 8), (8, 9)):
         logits, cache = decode(params, config, TOKENS[:, start:stop], cache)

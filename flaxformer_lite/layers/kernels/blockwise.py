@@ -23,16 +23,16 @@ def blockwise_attention(
     offset = n_keys - n_queries if mask.key_positions is None else None
     mask = mask.positioned(n_queries, n_keys) & Mask(key_real=jnp.ones((1, n_keys), bool))
 
-    def padded(x: Array, axis: int) -> Array:
-        return jnp.pad(x, [(0, -size % block if i == axis else 0) for i, size in enumerate(x.shape)])
+    def padded(x: Array, *axes: int) -> Array:
+        return jnp.pad(x, [(0, -size % block if i in axes else 0) for i, size in enumerate(x.shape)])
 
-    mask = jax.tree.map(lambda rule: padded(rule, 1), mask)
+    mask = jax.tree.map(lambda rule: padded(rule, 1, 2), mask)
     out = _attention(padded(queries, 2), padded(keys, 2), padded(values, 2), mask, scale, block, offset)
     return out[:, :, :n_queries]
 
 
-def _cut(x: Any, index: Array, block: int, axis: int = 2) -> Any:
-    return None if x is None else jax.lax.dynamic_slice_in_dim(x, index * block, block, axis)
+def _cut(x: Any, index: Array, block: int, axis: int = 2) -> Array:
+    return jax.lax.dynamic_slice_in_dim(x, index * block, block, axis)
 
 
 def _put(whole: Array, part: Array, index: Array) -> Array:
@@ -53,12 +53,7 @@ def _scores(
     queries: Queries, keys: Keys, mask: Mask, scale: float, row: Array, column: Array
 ) -> Float[Array, "batch heads queries keys"]:
     block = queries.shape[2]
-    local = mask.replace(
-        **{n: _cut(getattr(mask, n), row, block, 1) for n in ("query_segments", "query_positions")},
-        **{
-            n: _cut(getattr(mask, n), column, block, 1) for n in ("key_segments", "key_positions", "key_real")
-        },
-    )
+    local = mask.cut(lambda x, axis, is_key: _cut(x, column if is_key else row, block, axis))
     return jnp.where(local.dense(block, block)[:, None], scaled_scores(queries, keys, scale), HIDDEN_SCORE)
 
 

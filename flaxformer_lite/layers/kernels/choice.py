@@ -10,12 +10,13 @@ from jaxtyping import Array, Float
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import on_shards
+from flaxformer_lite.hardware.meshes import is_split_by_compiler
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.attention import Keys, Queries, dot_product_attention
 from flaxformer_lite.layers.hooks import Tap, Transform, no_tap, unchanged
 from flaxformer_lite.layers.kernels.blockwise import blockwise_attention
 from flaxformer_lite.layers.kernels.cudnn import cudnn_attention, largest_head, needs_dense_mask
-from flaxformer_lite.layers.kernels.derivatives import in_precision
+from flaxformer_lite.layers.kernels.derivatives import with_all_derivatives
 from flaxformer_lite.layers.kernels.half import half_attention, is_half
 from flaxformer_lite.layers.masks import Mask
 
@@ -54,7 +55,7 @@ def kernel_attention(
             queries, keys, values, mask=mask, bias=bias, scale=scale, dropout=dropout, tap=tap
         )
     run = _bound(kernel, scale, _precision(queries))
-    rules = jax.tree.map(lambda rule: jnp.broadcast_to(rule, (len(keys), rule.shape[1])), mask or Mask())
+    rules = jax.tree.map(lambda rule: jnp.broadcast_to(rule, (len(keys), *rule.shape[1:])), mask or Mask())
     return on_shards(run, *((x, ("batch", "heads")) for x in (queries, keys, values)), (rules, ("batch",)))
 
 
@@ -93,6 +94,10 @@ def _obstacle(kernel: str, queries: Shape, keys: Shape, mask: Mask) -> str | Non
     target, (length, head_dim) = current_target(), queries.shape[2:]
     if length != keys.shape[2] or mask.key_positions is not None:
         return "it needs as many queries as keys, and no cache"
+    if kernel == "splash" and not mask.is_regular:
+        return "it cannot follow a matrix, or masks that are joined by |"
+    if kernel == "splash" and is_split_by_compiler():
+        return "on a mesh of your own it runs only under shard_map"
     if kernel == "splash":
         return "it needs a TPU" if target.platform == "gpu" else None
     if queries.dtype not in (jnp.bfloat16, jnp.float16):
@@ -134,7 +139,11 @@ def _bound(kernel: str, scale: float, precision: str | None) -> Callable[..., Ar
         from flaxformer_lite.layers.kernels.splash import splash_attention  # Pallas is slow to import.
 
         function = splash_attention
-    return in_precision(lambda q, k, v, mask: function(q, k, v, mask=mask, scale=scale), precision)
+    return with_all_derivatives(
+        lambda q, k, v, mask: function(q, k, v, mask=mask, scale=scale),
+        lambda q, k, v, mask: dot_product_attention(q, k, v, mask=mask, scale=scale),
+        precision,
+    )
 
 
 def sharing_keys(kernel: Callable[..., Array]) -> Callable[..., Array]:

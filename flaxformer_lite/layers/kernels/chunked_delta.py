@@ -20,6 +20,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from flaxformer_lite.hardware.meshes import varying_alike
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.delta import Gates, Keys, Memory, Values, delta_rule
 
@@ -37,7 +38,7 @@ def chunked_delta_rule(
     # A TPU would round the float32 memory to bfloat16 in every product.
     is_tpu = current_target().platform == "tpu"
     with jax.default_matmul_precision("highest") if is_tpu else contextlib.nullcontext():
-        return rule(memory, queries, keys, values, strength, log_decay)
+        return rule(*varying_alike((memory, queries, keys, values, strength, log_decay)))
 
 
 def _in_chunks(

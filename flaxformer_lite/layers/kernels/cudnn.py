@@ -25,7 +25,7 @@ def needs_dense_mask(mask: Mask, length: int, head_dim: int) -> bool:
     """cuDNN knows causal masks and causal windows, and segments can ride in a head's spare channels."""
     two_sided = mask.window is not None and not mask.causal
     no_room = mask.key_segments is not None and head_dim + 2 * _bits(length) > largest_head()
-    return two_sided or no_room or mask.key_real is not None
+    return two_sided or no_room or mask.key_real is not None or not mask.is_regular
 
 
 def _bits(length: int) -> int:

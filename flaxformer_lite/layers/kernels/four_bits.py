@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from scipy import special
 
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.layers.kernels.derivatives import with_all_derivatives
 from flaxformer_lite.layers.kernels.quantized import Quantized
 
 BLOCK = 64
@@ -83,15 +84,17 @@ def _widened(codes: Any, scales: Any) -> Float[Array, "m n"]:
     return values.reshape(2 * len(codes), -1)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+@functools.partial(jax.jit, static_argnums=3)  # So that the layers share one trace.
 def _times(x: Array, codes: Any, scales: Any, transposed: bool) -> Array:
+    def plain(x: Array, codes: Any, scales: Any, transposed: bool = transposed) -> Array:
+        matrix = _widened(codes, scales).astype(x.dtype)
+        return x @ (matrix.T if transposed else matrix)
+
     # Tied to `x`, the matrix is widened only when it is needed, and is not kept for the backward pass.
-    x, codes, scales = jax.lax.optimization_barrier((x, codes, scales))
-    matrix = _widened(codes, scales).astype(x.dtype)
-    return x @ (matrix.T if transposed else matrix)
-
-
-_times.defvjp(
-    lambda x, codes, scales, transposed: (_times(x, codes, scales, transposed), (codes, scales)),
-    lambda transposed, saved, d_out: (_times(jnp.asarray(d_out), *saved, not transposed), None, None),
-)
+    tied = jax.lax.optimization_barrier
+    fast = jax.custom_vjp(lambda *inputs: plain(*tied(inputs)))
+    fast.defvjp(
+        lambda *inputs: (fast(*inputs), inputs[1:]),
+        lambda saved, d_out: (plain(*tied((d_out, *saved)), transposed=not transposed), None, None),
+    )
+    return with_all_derivatives(fast, plain, None)(x, codes, jax.lax.stop_gradient(scales))

@@ -4,10 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float, Int
 
 from flaxformer_lite.hardware.target import current_target
-from flaxformer_lite.layers.kernels.derivatives import in_precision
+from flaxformer_lite.layers.kernels.derivatives import with_all_derivatives
 from flaxformer_lite.layers.kernels.quantized import Int8
 
 
@@ -19,14 +20,34 @@ def grouped_matmul(
     """Multiply the first `sizes[0]` rows by `kernels[0]`, the next `sizes[1]` by `kernels[1]`, and so on."""
     if isinstance(kernels, Int8):
         return _quantized(x, kernels, sizes)
-    kernels = kernels.astype(x.dtype)
-    if current_target().platform == "tpu":
-        return jax.lax.ragged_dot(x, kernels, sizes)
-    return _in_tiles(x, kernels, sizes)  # Elsewhere `ragged_dot` multiplies every row by every matrix.
+    # Except on a TPU, `ragged_dot` multiplies every row by every matrix.
+    return _by(_ragged if current_target().platform == "tpu" else _tiled, x, kernels.astype(x.dtype), sizes)
 
 
-def _in_tiles(x: Array, kernels: Array, sizes: Array) -> Array:
-    return in_precision(_tiled, jax.config.values["jax_default_matmul_precision"])(x, kernels, sizes)
+def _by(kernel: Any, *inputs: Array) -> Array:
+    return with_all_derivatives(kernel, _plain, jax.config.values["jax_default_matmul_precision"])(*inputs)
+
+
+def _plain(x: Array, kernels: Array, sizes: Array) -> Array:
+    """Multiply every row by every matrix, and keep its own group's product."""
+    groups = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=len(x))
+    chosen = jax.nn.one_hot(groups, len(sizes), dtype=x.dtype)
+    return jnp.einsum("rg,ri,gio->ro", chosen, x, kernels.astype(x.dtype))
+
+
+@jax.custom_vjp
+def _ragged(x: Array, kernels: Array, sizes: Array) -> Array:
+    """Call `ragged_dot`. JAX cannot `vmap` it over the rows alone, so there both passes loop."""
+    return sequential_vmap(jax.lax.ragged_dot)(x, kernels, sizes)
+
+
+@sequential_vmap
+def _ragged_backward(saved: tuple, d_out: Any) -> tuple:
+    x, kernels, sizes = saved
+    return *jax.vjp(lambda x, kernels: jax.lax.ragged_dot(x, kernels, sizes), x, kernels)[1](d_out), None
+
+
+_ragged.defvjp(lambda *inputs: (_ragged(*inputs), inputs), _ragged_backward)
 
 
 def _quantized(x: Array, kernels: Int8, sizes: Array) -> Array:
@@ -36,7 +57,7 @@ def _quantized(x: Array, kernels: Int8, sizes: Array) -> Array:
     """
     groups = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=len(x))
     scaled = (x * kernels.rows[groups, :, 0]).astype(x.dtype)
-    y = _in_tiles(scaled, kernels.values, sizes) * kernels.columns[groups, 0]
+    y = _by(_tiled, scaled, kernels.values, sizes) * kernels.columns[groups, 0]
     y += x.sum(axis=1, keepdims=True, dtype=jnp.float32) * kernels.means[groups, 0]
     if kernels.adapter is not None:
         y += grouped_matmul(grouped_matmul(x, kernels.adapter[0], sizes), kernels.adapter[1], sizes)

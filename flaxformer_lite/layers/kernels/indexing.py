@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from flaxformer_lite.hardware.target import current_target
 
@@ -27,10 +27,10 @@ def look_up_ascending(table: Int[np.ndarray, " size"], indices: Int[Array, "*bat
 
 
 def put_in_slots(
-    old: Float[Array, "batch heads size width"],
-    new: Float[Array, "batch heads time width"],
+    old: Shaped[Array, "batch heads size width"],
+    new: Shaped[Array, "batch heads time width"],
     slots: Int[Array, "batch time"],
-) -> Float[Array, "batch heads size width"]:
+) -> Shaped[Array, "batch heads size width"]:
     """Write each token's vectors into its own slot. A slot beyond the last drops them."""
     batch, heads, size, _ = old.shape
     if current_target().platform == "gpu":

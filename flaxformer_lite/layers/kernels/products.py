@@ -1,6 +1,7 @@
 """Matrix products, arranged as XLA's kernels like them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float
 
 from flaxformer_lite.hardware.target import current_target
+from flaxformer_lite.layers.kernels.derivatives import with_all_derivatives
 from flaxformer_lite.layers.kernels.quantized import Quantized, quantized_product
 
 
@@ -102,7 +104,7 @@ _logits.defjvps(
 
 
 @jax.custom_vjp
-def _bfloat16_product(
+def _native_product(
     x: Float[Array, "tokens inputs"], kernel: Float[Array, "inputs outputs"]
 ) -> Float[Array, "tokens outputs"]:
     """Multiply in bfloat16 on a CPU.
@@ -119,7 +121,9 @@ def _backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     return d_x.astype(x.dtype), d_kernel.astype(kernel.dtype)
 
 
-_bfloat16_product.defvjp(lambda x, kernel: (_bfloat16_product(x, kernel), (x, kernel)), _backward)
+_native_product.defvjp(lambda x, kernel: (_native_product(x, kernel), (x, kernel)), _backward)
+# Under `jit`, the layers share one trace.
+_bfloat16_product = jax.jit(with_all_derivatives(_native_product, partial(_product, "ti,io->to"), None))
 
 
 @jax.custom_jvp

@@ -11,6 +11,7 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from flaxformer_lite.hardware.target import current_target
+from flaxformer_lite.layers.kernels.derivatives import with_all_derivatives
 
 FEW_ROWS = 64
 """Up to this many tokens, a CPU multiplies whole numbers sooner than it could widen the matrix."""
@@ -72,7 +73,8 @@ class Int8(Quantized):
     ) -> Float[Array, "tokens outputs"]:
         """The scales are applied to the activations, which are far smaller than the matrix."""
         before, after = (self.columns, self.rows.T) if transposed else (self.rows.T, self.columns)
-        y = _times_bytes((x * before).astype(x.dtype), self.values, int(transposed)) * after
+        scaled = (x * before).astype(x.dtype)
+        y = _times_bytes(scaled, self.values, int(transposed), current_target().is_cpu) * after
         if transposed:
             return y + (x * self.means).sum(axis=1, keepdims=True)
         return y + x.sum(axis=1, keepdims=True, dtype=jnp.float32) * self.means
@@ -131,25 +133,32 @@ def quantized_product(
     return y + (x @ b.T @ a.T if transposed else x @ a @ b)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _times_bytes(x: Array, values: Any, axis: int) -> Array:
-    """Contracts `axis` of the values."""
-    axes = (((1,), (axis,)), ((), ()))
-    if current_target().is_cpu and len(x) <= FEW_ROWS:
+@functools.partial(jax.jit, static_argnums=(2, 3))  # So that the layers share one trace.
+def _times_bytes(x: Array, values: Any, axis: int, is_cpu: bool) -> Array:
+    """Multiply by int8 values, and contract their `axis`."""
+
+    def backward(saved: tuple, d_out: Any) -> tuple[Array, None]:
+        like, values = saved
+        d_x = _bytes_product(jnp.asarray(d_out, like.dtype), values, 1 - axis, is_cpu)
+        return d_x.astype(like.dtype), None
+
+    fast = jax.custom_vjp(lambda x, values: _bytes_product(x, values, axis, is_cpu))
+    fast.defvjp(lambda x, values: (fast(x, values), (x[:0], values)), backward)
+    return with_all_derivatives(fast, functools.partial(_widened_product, axis=axis), None)(x, values)
+
+
+def _bytes_product(x: Array, values: Any, axis: int, is_cpu: bool) -> Array:
+    if is_cpu and len(x) <= FEW_ROWS:
         # Each activation as two bytes, a coarse and a fine one: in one, outliers would drown the rest.
         step = jnp.abs(x).max(axis=1, keepdims=True).astype(jnp.float32) / 127 + 1e-30
         coarse = jnp.rint(x / step)
         both = jnp.concatenate([coarse, jnp.rint(254 * (x / step - coarse))]).astype(jnp.int8)
+        axes = (((1,), (axis,)), ((), ()))
         sums = jax.lax.dot_general(both, values, axes, preferred_element_type=jnp.int32).astype(jnp.float32)
         return (sums[: len(x)] + sums[len(x) :] / 254) * step
     # Tied to `x`, the matrix is widened only when it is needed, and is not kept for the backward pass.
-    x, values = jax.lax.optimization_barrier((x, values))
-    return jax.lax.dot_general(x, values.astype(x.dtype), axes, preferred_element_type=jnp.float32)
+    return _widened_product(*jax.lax.optimization_barrier((x, values)), axis=axis)
 
 
-def _backward(axis: int, saved: tuple, d_out: Any) -> tuple[Array, None]:
-    like, values = saved
-    return _times_bytes(jnp.asarray(d_out, like.dtype), values, 1 - axis).astype(like.dtype), None
-
-
-_times_bytes.defvjp(lambda x, values, axis: (_times_bytes(x, values, axis), (x[:0], values)), _backward)
+def _widened_product(x: Array, values: Any, *, axis: int) -> Array:
+    return jnp.tensordot(x, values.astype(x.dtype), (1, axis), preferred_element_type=jnp.float32)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from flaxformer_lite.layers.attention import (
     Keys,
@@ -16,7 +16,7 @@ from flaxformer_lite.layers.attention import (
     keys_and_values,
     multi_head_attention,
 )
-from flaxformer_lite.layers.cache import LayerCache, empty_cache, extend_cache, fill_cache
+from flaxformer_lite.layers.cache import Entries, LayerCache, empty_cache, extend_cache, fill_cache
 from flaxformer_lite.layers.hooks import Transform, unchanged
 from flaxformer_lite.layers.kernels.choice import kernel_attention, sharing_keys
 from flaxformer_lite.layers.masks import Mask
@@ -40,7 +40,8 @@ class Attention(TokenMixer):
 
     def start(self, config: ModelConfig, layer: int, batch: int, length: int) -> State:
         config, size = config.attention_of(layer), keys_faced(config, layer, length)
-        return empty_cache(batch, config.key_heads, size, config.head_size, compute_dtype(config))
+        like = jax.ShapeDtypeStruct((1, config.key_heads, 1, config.head_size), compute_dtype(config))
+        return empty_cache((like, like), batch, size)
 
     def flops_per_token(self, config: ModelConfig, layer: int, length: int) -> int:
         return 12 * config.heads * config.attention_of(layer).head_size * keys_faced(config, layer, length)
@@ -54,17 +55,9 @@ class Attention(TokenMixer):
             """While decoding, the keys and values of earlier tokens join these."""
             nonlocal state
             values, visible, state = self.remember(params, x, keys, values, context, state)
-            key_positions = context.positions
-            if visible is not None:
-                keys, values, key_positions = visible.keys, visible.values, visible.positions
-                mask = mask.replace(
-                    key_real=key_positions >= 0,
-                    query_positions=context.positions,
-                    key_positions=key_positions,
-                )
-            return kernel(
-                queries, keys, values, mask=mask, bias=_position_bias(context, key_positions), **options
-            )
+            keys, values = (keys, values) if visible is None else visible.entries
+            mask, bias = mask_over(visible, context), position_bias(visible, context)
+            return kernel(queries, keys, values, mask=mask, bias=bias, **options)
 
         tap, (keys, values) = context.taps.within("attention"), self.keys_and_values(params, x, context)
         y = multi_head_attention(
@@ -95,13 +88,7 @@ class Attention(TokenMixer):
     ) -> tuple[Keys, LayerCache | None, State]:
         """Return these tokens' values, the KV cache to attend to if it is read, and the new KV cache."""
         values = _own_values(params, x, values, context)
-        if state is None:
-            return values, None, None
-        new = (keys, values, context.positions, context.mask.key_real)
-        if context.prefill:
-            return values, None, fill_cache(state, *new)
-        state, visible = extend_cache(state, *new)
-        return values, visible, state
+        return values, *cached((keys, values), context, state)
 
     def rotation(self, context: Context) -> Transform:
         config = context.config
@@ -114,9 +101,29 @@ class Attention(TokenMixer):
             kind=config.rotary_scaling_kind,
         )
         waves[int(config.rotary_proportion * len(waves)) :] = 0
-        if config.window_rotary_base and context.mask.window:
+        if config.window_rotary_base and config.window_of(context.layer):
             waves = rotary_frequencies(config.rotary_size, base=config.window_rotary_base)
         return functools.partial(rotary_positions, positions=context.positions, frequencies=waves)
+
+
+def cached(entries: Entries, context: Context, state: State) -> tuple[LayerCache | None, State]:
+    """Cache these tokens' entries. Return what to attend to if the cache is read, and the new cache."""
+    if state is None:
+        return None, None
+    new = (entries, context.places, context.mask.key_real)
+    if context.prefill:
+        return None, fill_cache(state, *new)
+    state, visible = extend_cache(state, *new)
+    return visible, state
+
+
+def mask_over(visible: LayerCache | None, context: Context) -> Mask:
+    """Return the mask for the keys in `visible` or, without it, for these tokens' own."""
+    if visible is None:
+        return context.mask
+    places = visible.positions
+    mask = context.mask.replace(key_real=places >= 0, query_positions=context.places, key_positions=places)
+    return mask & context.sight(places) if context.sight else mask
 
 
 def cross_attention(params: Params, x: Stream, context: Context) -> Stream:
@@ -170,16 +177,16 @@ def _own_values(params: Params, x: Stream, values: Keys, context: Context) -> Ke
     return part(*own, values, **context.asked(part, "attention", x=x)).astype(values.dtype)
 
 
-def _position_bias(
-    context: Context, key_positions: Int[Array, "#batch keys"]
+def position_bias(
+    visible: LayerCache | None, context: Context
 ) -> Float[Array, "#batch heads queries keys"] | None:
     if context.relative_bias is None:
         return None
     return relative_position_bias(
         context.relative_bias,
         context.positions,
-        key_positions,
-        causal=context.mask.causal,
+        context.positions if visible is None else visible.positions,
+        causal=context.is_decoder and context.config.visibility != "bidirectional",
         max_distance=context.config.relative_max_distance,
     )
 
@@ -201,7 +208,7 @@ def _own_kernel(
 ) -> Array:
     part = context.part(name)
     options |= context.asked(part, name, x=x)
-    if options.keys() & {"tokens", "earlier"} and (beam := len(queries) // len(memory[0])) > 1:
+    if options.keys() & {"tokens", "earlier", "positions"} and (beam := len(queries) // len(memory[0])) > 1:
         # These are each hypothesis's own, so the hypotheses of a source cannot ask as one row.
         memory, options["mask"] = jax.tree.map(lambda a: jnp.repeat(a, beam, 0), (memory, options["mask"]))
     if isinstance(part, Part):

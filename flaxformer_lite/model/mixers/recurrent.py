@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import constrain
+from flaxformer_lite.hardware.meshes import varying_alike
 from flaxformer_lite.layers.masks import Mask
 from flaxformer_lite.layers.parameters import Params, Specs, as_own
 from flaxformer_lite.model.config import ModelConfig
@@ -21,7 +22,7 @@ from flaxformer_lite.model.precision import Stream, compute_dtype
 from flaxformer_lite.model.taps import Taps
 
 Flags = Bool[Array, "batch time"]
-_PER_TOKEN = ("tokens", "earlier")
+_PER_TOKEN = ("tokens", "earlier", "positions")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +67,9 @@ class Recurrent(TokenMixer):
     def mix(self, params: Params, x: Stream, context: Context, state: State) -> tuple[Stream, State]:
         params, rows = params.get("part", {}) if self.is_own else params, self.mixer.rows
         real, is_packed = context.mask.key_real, context.mask.key_segments is not None
-        starts = context.positions == 0 if is_packed else None
+        starts = context.places == 0 if is_packed else None
         given = self.start(context.config, context.layer, *x.shape[:2]) if state is None else state
+        given, x = varying_alike((given, x))
         if rows is not None and (state is None or "state" in asked_by(rows)):
             y, after = self._whole_rows(params, x, context, given, real, starts)
         else:

@@ -1,0 +1,78 @@
+"""Which of GPT-2's heads complete "When Mary and John went to the store, John gave a drink to" with Mary?
+
+Patching a head gives it its output from a prompt with other names, and measures how far the answer's lead
+falls. Attribution patching estimates that for all heads with one gradient. The direct effect is the part
+that reaches the logits through no later sublayer: that is how Wang et al. (2022) found the name movers.
+
+python -m experiments.ideas.attribution_patching
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+import flaxformer_lite as fl
+
+PROMPT = "When {} and {} went to the store, {} gave a drink to"
+NAMES = "Mary John Tom James Dan Sid Martin Amy Paul Anna Kate Mark Sarah Peter Laura David".split()  # noqa: SIM905
+Heads = Float[Array | np.ndarray, "layers heads"]
+
+
+def patcher(model: fl.Model, count: int, *, direct: bool) -> Callable[[Heads], Float[Array, ""]]:
+    """Return the fall in the logit difference, as a function of how much of each head is patched, 0 to 1."""
+    config, encode, random = model.config, model.tokenizer.encode, np.random.default_rng(0)
+    names = [random.choice(NAMES, 5, replace=False) for _ in range(count)]
+    clean = np.array(
+        [encode(PROMPT.format(*(n[0], n[1])[:: 1 - 2 * (i % 2)], n[1])) for i, n in enumerate(names)]
+    )
+    other = np.array([encode(PROMPT.format(*n[2:])) for n in names])
+    answers = np.array([[encode(f" {name}")[0] for name in n[:2]] for n in names])
+
+    def lead(logits: Array) -> Array:
+        right, wrong = jnp.take_along_axis(logits[:, -1], answers, axis=1).T
+        return (right - wrong).mean()
+
+    probe = jax.jit(fl.probe, static_argnames=("config", "capture"))
+    logits, inputs = probe(model.params, config, clean, capture="*.input")
+    _, heads = probe(model.params, config, other, capture="*.heads")
+
+    @jax.jit
+    def fall(params: dict, heads: dict, frozen: dict, shares: Heads) -> Array:
+        replace = {
+            name: lambda x, name=name, share=share: x + share[None, :, None, None] * (heads[name] - x)
+            for name, share in ((f"decoder.{n}.attention.heads", shares[n]) for n in range(config.layers))
+        }
+        return lead(logits) - lead(fl.probe(params, config, clean, replace=replace | frozen)[0])
+
+    return functools.partial(fall, model.params, heads, inputs if direct else {})
+
+
+def attributed(fall: Callable[[Heads], Array], config: fl.ModelConfig) -> Heads:
+    return np.asarray(jax.grad(fall)(jnp.zeros((config.layers, config.heads))))
+
+
+def one_by_one(
+    fall: Callable[[Heads], Array], config: fl.ModelConfig, heads: list[tuple[int, int]]
+) -> list[float]:
+    nothing = jnp.zeros((config.layers, config.heads))
+    return [float(fall(nothing.at[head].set(1))) for head in heads]
+
+
+def ranked(effects: Heads) -> list[tuple[int, int]]:
+    return sorted(np.ndindex(effects.shape), key=lambda head: -effects[head])
+
+
+if __name__ == "__main__":
+    gpt2 = fl.load("openai-community/gpt2", dtype="float32")
+    for is_direct in (True, False):
+        patched = patcher(gpt2, 8, direct=is_direct)
+        order = ranked(estimates := attributed(patched, gpt2.config))
+        exact = one_by_one(patched, gpt2.config, order)
+        agreement = np.corrcoef([estimates[head] for head in order], exact)[0, 1]
+        print(f"{'Direct' if is_direct else 'Total'} effects. Correlation over all heads: {agreement:.3f}")
+        for head, effect in list(zip(order, exact, strict=True))[:8]:
+            print(f"  {head[0]}.{head[1]}: estimated {estimates[head]:.2f}, patched {effect:.2f}")
