@@ -122,8 +122,9 @@ def _without_numbers(
 
     def as_variable(atom: Any) -> Any:
         if isinstance(atom, Literal):
-            variables.append(Var(atom.aval))
-            numbers.append(np.asarray(atom.val, atom.aval.dtype))
+            kind: Any = atom.aval
+            variables.append(Var(kind))
+            numbers.append(np.asarray(atom.val, kind.dtype))
             return variables[-1]
         return atom
 

@@ -11,10 +11,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from flaxformer_lite.hardware.layout import DATA
 
-Arguments, Result, Tree = ParamSpec("Arguments"), TypeVar("Result"), TypeVar("Tree")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-def varying_alike(tree: Tree) -> Tree:
+def varying_alike(tree: Any) -> Any:
     """Under `shard_map`, mark every array as varying over each axis that any of them varies over.
 
     A loop's first state, and the inputs of a custom derivative, must have the type of what is made from them.
@@ -40,6 +41,7 @@ def with_explicit_sharding(function: Callable[Arguments, Result]) -> Callable[Ar
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
+        structure: Any
         leaves, structure = jax.tree.flatten((args, kwargs))
         arrays = {n: x for n, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
         meshes = (jax.typeof(x).sharding.mesh for x in arrays.values() if isinstance(x, jax.Array))
@@ -50,7 +52,7 @@ def with_explicit_sharding(function: Callable[Arguments, Result]) -> Callable[Ar
             args, kwargs = structure.unflatten([arrays.get(n, x) for n, x in enumerate(leaves)])
             return function(*args, **kwargs)
 
-        rows = args[2] if len(args) > 2 else kwargs.get("tokens", kwargs.get("source"))
+        rows: Any = args[2] if len(args) > 2 else kwargs.get("tokens", kwargs.get("source"))
         split = jax.typeof(rows).sharding.spec[:1] if isinstance(rows, jax.Array) else ()
 
         def sharding(result: Any) -> NamedSharding:

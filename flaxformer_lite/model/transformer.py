@@ -197,7 +197,7 @@ def final_states(
     return stack(params["decoder"], x, dataclasses.replace(context, source_mask=cross_mask), memories)[0]
 
 
-def ids_in(tokens: Any) -> Tokens | None:
+def ids_in(tokens: Any) -> Int[Array, "batch time"] | None:
     """Return a decoder's input if it is ids, and None if it is vectors."""
     is_float = jnp.issubdtype(jnp.asarray(tokens).dtype, jnp.floating)
     if jnp.ndim(tokens) != (3 if is_float else 2):

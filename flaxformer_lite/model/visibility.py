@@ -122,6 +122,12 @@ def sight_over_cache(
 
 
 def _key_count(mask: Mask) -> int | None:
-    counts: list[int] = []
-    mask.cut(lambda x, axis, is_key: (counts.extend(x.shape[axis : axis + is_key]), x)[1])
+    counts = []
+
+    def count(x: Array, axis: int, is_key: bool) -> Array:
+        if is_key and x.ndim > axis:
+            counts.append(x.shape[axis])
+        return x
+
+    mask.cut(count)
     return max(counts, default=None)

@@ -8,6 +8,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from experiments.ideas import attribution_patching
 from tests.helpers import ROOT, TINY, TINY_TRANSLATOR, examples
 
 
@@ -90,5 +91,15 @@ def test_smollm2_learns_to_be_brief(tmp_path):
 @pytest.mark.large
 def test_patching_gpt2():
     imports, *rest = examples("docs/extending.md")
-    (patching,) = [code for code in rest if "gpt2" in code and "assert" in code]
-    exec(imports + patching, {})
+    patching, steering = [code for code in rest if "gpt2" in code and "assert" in code]
+    exec(imports + patching + steering, {})
+
+
+@pytest.mark.large
+def test_attribution_finds_gpt2s_name_movers_and_agrees_with_patching():
+    model = fl.load("openai-community/gpt2")
+    fall = attribution_patching.patcher(model, 4, direct=True)
+    best = attribution_patching.ranked(estimates := attribution_patching.attributed(fall, model.config))[:3]
+    assert set(best) == {(9, 9), (9, 6), (10, 0)}
+    exact = attribution_patching.one_by_one(fall, model.config, best)
+    assert [estimates[head] for head in best] == pytest.approx(exact, rel=0.2)

@@ -38,6 +38,7 @@ def with_all_derivatives(
 
     Values and `grad` run the kernel. `jvp` and higher derivatives run the formula. `precision` is that of the
     products, because derivatives are traced after the caller has left `default_matmul_precision`.
+    Neither function may close over an array, or `shard_map` would mistake its type.
     """
 
     @contextlib.contextmanager

@@ -77,17 +77,17 @@ def _refuse_merged(matrix: Float[np.ndarray, "m n"]) -> None:
         )
 
 
-def _widened(codes: Any, scales: Any) -> Float[Array, "m n"]:
+def _widened(codes: Any, scales: Any, levels: Any = LEVELS) -> Float[Array, "m n"]:
     pairs = jnp.asarray(codes).reshape(len(scales), 1, BLOCK // 2, -1)
     nibbles = pairs >> np.array([0, 4], np.uint8).reshape(1, 2, 1, 1) & 15
-    values = jnp.asarray(LEVELS).at[nibbles].get(mode="promise_in_bounds") * scales[:, None, None]
+    values = jnp.asarray(levels).at[nibbles].get(mode="promise_in_bounds") * scales[:, None, None]
     return values.reshape(2 * len(codes), -1)
 
 
 @functools.partial(jax.jit, static_argnums=3)  # So that the layers share one trace.
 def _times(x: Array, codes: Any, scales: Any, transposed: bool) -> Array:
-    def plain(x: Array, codes: Any, scales: Any, transposed: bool = transposed) -> Array:
-        matrix = _widened(codes, scales).astype(x.dtype)
+    def plain(x: Array, *held: Any, transposed: bool = transposed) -> Array:
+        matrix = _widened(*held).astype(x.dtype)
         return x @ (matrix.T if transposed else matrix)
 
     # Tied to `x`, the matrix is widened only when it is needed, and is not kept for the backward pass.
@@ -95,6 +95,8 @@ def _times(x: Array, codes: Any, scales: Any, transposed: bool) -> Array:
     fast = jax.custom_vjp(lambda *inputs: plain(*tied(inputs)))
     fast.defvjp(
         lambda *inputs: (fast(*inputs), inputs[1:]),
-        lambda saved, d_out: (plain(*tied((d_out, *saved)), transposed=not transposed), None, None),
+        lambda saved, d_out: (plain(*tied((d_out, *saved)), transposed=not transposed), None, None, None),
     )
-    return with_all_derivatives(fast, plain, None)(x, codes, jax.lax.stop_gradient(scales))
+    return with_all_derivatives(fast, plain, None)(
+        x, codes, jax.lax.stop_gradient(scales), jnp.asarray(LEVELS)
+    )
