@@ -4,10 +4,12 @@ Patching a head gives it its output from a prompt with other names, and measures
 falls. Attribution patching estimates that for all heads with one gradient. The direct effect is the part
 that reaches the logits through no later sublayer: that is how Wang et al. (2022) found the name movers.
 
-python -m experiments.ideas.attribution_patching
+python -m experiments.ideas.attribution_patching [--all]
 """
 
 import functools
+import re
+import sys
 from collections.abc import Callable
 
 import jax
@@ -17,8 +19,14 @@ from jaxtyping import Array, Float
 
 import flaxformer_lite as fl
 
-PROMPT = "When {} and {} went to the store, {} gave a drink to"
-NAMES = "Mary John Tom James Dan Sid Martin Amy Paul Anna Kate Mark Sarah Peter Laura David".split()  # noqa: SIM905
+PROMPT = "When {} and {} went to the {place}, {} gave a {thing} to"
+PLACES, THINGS = ("store", "garden", "school", "office"), ("drink", "ring", "book", "bone")
+NAMES = re.findall(
+    r"\w+",
+    """Michael Christopher Jessica Matthew Ashley Jennifer Joshua Amanda Daniel David James Robert John Joseph
+    Andrew Ryan Brandon Jason Justin Sarah William Jonathan Stephanie Brian Nicole Nicholas Anthony Heather
+    Eric Elizabeth Adam Megan Melissa Kevin Steven Thomas Timothy Christina Kyle Rachel Laura Lauren Mary""",
+)
 Heads = Float[Array | np.ndarray, "layers heads"]
 
 
@@ -26,10 +34,14 @@ def patcher(model: fl.Model, count: int, *, direct: bool) -> Callable[[Heads], F
     """Return the fall in the logit difference, as a function of how much of each head is patched, 0 to 1."""
     config, encode, random = model.config, model.tokenizer.encode, np.random.default_rng(0)
     names = [random.choice(NAMES, 5, replace=False) for _ in range(count)]
-    clean = np.array(
-        [encode(PROMPT.format(*(n[0], n[1])[:: 1 - 2 * (i % 2)], n[1])) for i, n in enumerate(names)]
+    scenes = [dict(place=random.choice(PLACES), thing=random.choice(THINGS)) for _ in names]
+    orders = [(0, 1, 1) if number % 2 else (1, 0, 1) for number in range(count)]
+    clean, other = (
+        np.array(
+            [encode(PROMPT.format(*n[[*c]], **s)) for n, c, s in zip(names, chosen, scenes, strict=True)]
+        )
+        for chosen in (orders, [(2, 3, 4)] * count)
     )
-    other = np.array([encode(PROMPT.format(*n[2:])) for n in names])
     answers = np.array([[encode(f" {name}")[0] for name in n[:2]] for n in names])
 
     def lead(logits: Array) -> Array:
@@ -69,10 +81,11 @@ def ranked(effects: Heads) -> list[tuple[int, int]]:
 if __name__ == "__main__":
     gpt2 = fl.load("openai-community/gpt2", dtype="float32")
     for is_direct in (True, False):
-        patched = patcher(gpt2, 8, direct=is_direct)
+        patched = patcher(gpt2, 64, direct=is_direct)
         order = ranked(estimates := attributed(patched, gpt2.config))
-        exact = one_by_one(patched, gpt2.config, order)
-        agreement = np.corrcoef([estimates[head] for head in order], exact)[0, 1]
-        print(f"{'Direct' if is_direct else 'Total'} effects. Correlation over all heads: {agreement:.3f}")
-        for head, effect in list(zip(order, exact, strict=True))[:8]:
+        heads = order if "--all" in sys.argv else order[:8] + order[-2:]
+        exact = one_by_one(patched, gpt2.config, heads)
+        agreement = np.corrcoef([estimates[head] for head in heads], exact)[0, 1]
+        print(f"{'Direct' if is_direct else 'Total'} effects. Correlation over these heads: {agreement:.3f}")
+        for head, effect in zip(heads, exact, strict=True):
             print(f"  {head[0]}.{head[1]}: estimated {estimates[head]:.2f}, patched {effect:.2f}")

@@ -98,7 +98,7 @@ def test_patching_gpt2():
 @pytest.mark.large
 def test_attribution_finds_gpt2s_name_movers_and_agrees_with_patching():
     model = fl.load("openai-community/gpt2")
-    fall = attribution_patching.patcher(model, 4, direct=True)
+    fall = attribution_patching.patcher(model, 64, direct=True)
     best = attribution_patching.ranked(estimates := attribution_patching.attributed(fall, model.config))[:3]
     assert set(best) == {(9, 9), (9, 6), (10, 0)}
     exact = attribution_patching.one_by_one(fall, model.config, best)
