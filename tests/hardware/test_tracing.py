@@ -191,9 +191,10 @@ def test_a_scan_keeps_little_for_the_backward_pass_and_repeats_no_product(kernel
 
         with pretending("tpu"):
             kept = jax.eval_shape(lambda params: jax.vjp(total, params)[1], params)
-            return str(jax.make_jaxpr(jax.grad(total))(params)), sum(x.size for x in jax.tree.leaves(kept))
+            lowered = jax.jit(jax.grad(total)).trace(params).lower(lowering_platforms=("tpu",))
+            return lowered.as_text(), sum(x.size for x in jax.tree.leaves(kept))
 
     (one, _), (_, unrolled), (scanned, kept) = traced(layers=1), traced(layers=3), traced(layers=3, scan=True)
-    assert kept < 0.8 * unrolled and ("pallas_call" in one) == (kernel == "splash")
-    for work in ("dot_general", "pallas_call"):
+    assert kept < 0.8 * unrolled and ("tpu_custom_call" in one) == (kernel == "splash")
+    for work in ("dot_general", "tpu_custom_call"):
         assert scanned.count(work) == one.count(work)

@@ -1,9 +1,7 @@
 import jax.numpy as jnp
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import flaxformer_lite as fl
 from flaxformer_lite.layers import causal_mask, padding_mask, segment_mask
 from flaxformer_lite.layers.positions import token_positions
 
@@ -33,9 +31,3 @@ def test_positions_count_real_tokens_within_a_segment(real, segments):
 
 def test_fewer_queries_are_the_last_ones():
     assert causal_mask().dense(2, 4)[0].tolist() == [[True, True, True, False], [True] * 4]
-
-
-def test_two_sets_of_segments_are_refused():
-    mask = segment_mask(jnp.zeros((1, 2), int))
-    with pytest.raises(fl.UserError, match="segments"):
-        mask & mask

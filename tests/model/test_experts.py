@@ -80,5 +80,5 @@ def test_devices_share_the_experts_products_and_give_the_formulas_gradients(int8
     with tracing_on(layout.mesh.abstract_mesh):
         ours = traced(mix_experts)
     assert_close(*(each.lower().compile()(params, adapters, x) for each in (ours, traced(formula))), 1e-3)
-    program = str(ours.jaxpr)
-    assert ("i8[3,6,5]" in program) == int8 and ("f32[3,6,5]" in program) != int8
+    program = ours.lower().compile().as_text()
+    assert ("s8[3,6,5]" in program) == int8 and ("f32[3,6,5]" in program) != int8

@@ -9,6 +9,7 @@ import pytest
 
 import flaxformer_lite as fl
 from flaxformer_lite.layers import Param
+from flaxformer_lite.layers.parameters import flatten, unflatten
 from flaxformer_lite.model.part_checks import part_faults
 from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.tokenizing.chat import render, with_template
@@ -128,6 +129,7 @@ def test_parts_get_their_layer_the_ids_and_earlier_activations(remat):
 
     def by_probing(params):
         table = params["decoder"]["blocks"]["0"]["attention"]["values"]["part"]["table"]
+        params = unflatten({path: x for path, x in flatten(params).items() if ".part." not in path})
         early = fl.probe(params, config, TOKENS, capture="*")[1]["decoder.0.attention.input"]
         more = table[TOKENS].reshape(2, 9, 2, 4).swapaxes(1, 2)
         changes = {
