@@ -94,7 +94,7 @@ def main(run: str, data: str, out: str, count: str = "160") -> None:
     prompts = [f"{pair.source}\n" for pair in pairs]
     fl.export(model, out=(folder := Path(out, "transformers")))
     row("transformers", in_transformers(folder, prompts))
-    for bits in (16, 4):
+    for bits in (4, 8):
         fl.export(model, out=(gguf := Path(out, f"{bits}.gguf")), format="gguf", bits=bits)
         row(f"llama.cpp, {bits} bits ({gguf.stat().st_size / 1e6:.0f} MB)", in_llama_cpp(gguf, prompts))
 
