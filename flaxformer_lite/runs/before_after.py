@@ -127,7 +127,8 @@ def _starting_model(spec: RunSpec, run: RunDirectory) -> StoredModel | None:
     own = open_model(run, parts=parts)
     if workload.keeps_base:
         base = functools.partial(read_base, run.store.fetched(run.path / "base"), workload.specs)
-        return dataclasses.replace(own, read=lambda *how: Checkpoint(base(*how, workload.base_dtype)))
+        held = workload.base_dtype
+        return dataclasses.replace(own, read=lambda layout, dtype: Checkpoint(base(layout, dtype, held)))
     begun, start = run.read_config().start, spec.start_from
     name = spec.request.model if str(recipe.init).startswith(IN_MEMORY) else recipe.init
     with contextlib.suppress(UserError, OSError):

@@ -131,7 +131,7 @@ def test_the_command_talks_and_training_ends_with_replies(chat_run, invoke, tmp_
     )
     settings = ("--set", "train.steps=1", "--set", "parallel.strategy=single", "--set", "data.overlap=true")
     output = invoke("train", "--init", chat_run, "--data", data, "--out", tmp_path / "run", *settings)
-    assert "> A number?\nSeven." in output and "flaxformer-lite chat" in output
+    assert "  after      Seven." in output and "flaxformer-lite chat" in output
 
 
 @pytest.mark.slow
