@@ -115,10 +115,9 @@ def _for_tuning(given: Settings, start: StoredModel) -> Settings:
 
 
 def _for_execution(settings: Settings, parts: Parts) -> Settings:
-    """Scan a deep model's layers on an accelerator.
+    """Scan a deep model's layers on a TPU, whose compiler otherwise takes seconds for each.
 
-    An accelerator's compiler takes seconds for each layer, unless they are scanned.
-
+    On a GPU, scanning slows every step by more than it saves in compiling.
     A scan stacks a copy of the blocks' weights and gradients, which must fit in what a plan leaves spare.
     """
     names, target = ("width", "ff_width", "experts", "layers", "encoder_layers"), current_target()
@@ -128,7 +127,7 @@ def _for_execution(settings: Settings, parts: Parts) -> Settings:
     suits = (
         max(depths) > UNROLLED and has_room and not ("stack" in parts or any_asks(parts, "layer", "earlier"))
     )
-    return {"model.scan": True} if suits and not target.is_cpu else {}
+    return {"model.scan": True} if suits and target.platform == "tpu" else {}
 
 
 def fitted_batch(train: Train, rows: Rows, *, row_shards: int, is_default: bool) -> Train:

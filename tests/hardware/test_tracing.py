@@ -167,11 +167,13 @@ def test_the_logits_are_float32_and_their_backward_products_are_not(platform):
         assert np.abs(np.asarray(ours, np.float64) - right).max() < 0.02 * np.abs(right).max()
 
 
-def test_an_accelerator_scans_a_deep_model_unless_it_cannot_or_is_told_not_to():
+def test_a_tpu_scans_a_deep_model_unless_it_cannot_or_is_told_not_to():
     def scans(layers, settings=None, **options):
         return plan_for({"model.layers": layers} | (settings or {}), **options).objective.config.scan
 
     assert not scans(24)
+    with pretending("gpu", 9.0):
+        assert not scans(24)
     with pretending("tpu"):
         assert scans(24) and not scans(12) and not scans(24, {"model.scan": False})
         assert not scans(24, parts={"feed_forward": lambda params, x, *, layer: x * layer})

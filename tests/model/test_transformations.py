@@ -139,6 +139,18 @@ def test_every_transformation_gives_the_plain_values(name):
         agree(found, (values, gradient))
 
 
+def test_a_gradient_neither_runs_nor_keeps_the_plain_formula():
+    config = fl.ModelConfig(**SMALL | dict(kernel="blockwise", context=1024))
+    params = jax.eval_shape(lambda: fl.init(jax.random.key(0), config))
+
+    def total(params):
+        return fl.forward(params, config, ids(1, 1024)).sum()
+
+    kept = jax.eval_shape(lambda params: jax.vjp(total, params)[1], params)
+    assert max(x.size for x in jax.tree.leaves(kept)) < 1024**2
+    assert "1024x1024" not in jax.jit(jax.grad(total)).lower(params).as_text()
+
+
 def test_forward_takes_a_sharded_batch_outside_jit_and_without_a_current_mesh():
     config, tokens = fl.ModelConfig(**SMALL), ids(8, 4)
     params, mesh = jax.device_get(random_params(config)), jax.make_mesh((8,), ("rows",), (AxisType.Explicit,))

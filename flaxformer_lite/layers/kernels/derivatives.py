@@ -93,6 +93,7 @@ def _linear_map(
     its arrays have a derivative, so each is tied to the rest by a zero, which the compiler removes.
     """
 
+    @jax.checkpoint  # Otherwise transposing would compute the formula's own values, and keep them.
     def equations(v: tuple) -> tuple:
         return jax.tree.map(lambda each: each * one.astype(each.dtype), (v[0], v[1] - formula(v[0])))
 

@@ -79,7 +79,7 @@ def _refuse_merged(matrix: Float[np.ndarray, "m n"]) -> None:
 
 def _widened(codes: Any, scales: Any, levels: Any = LEVELS) -> Float[Array, "m n"]:
     pairs = jnp.asarray(codes).reshape(len(scales), 1, BLOCK // 2, -1)
-    nibbles = pairs >> np.array([0, 4], np.uint8).reshape(1, 2, 1, 1) & 15
+    nibbles = pairs >> 4 * jax.lax.broadcasted_iota(np.uint8, (1, 2, 1, 1), 1) & 15
     values = jnp.asarray(levels).at[nibbles].get(mode="promise_in_bounds") * scales[:, None, None]
     return values.reshape(2 * len(codes), -1)
 
