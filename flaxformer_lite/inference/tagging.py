@@ -14,7 +14,7 @@ from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference.encoding import packed_batches
 from flaxformer_lite.inference.scoring import on_network
 from flaxformer_lite.model.heads import label_logits
-from flaxformer_lite.tokenizing.tokenizer import TAGS_SENTENCES, Tokenizer
+from flaxformer_lite.tokenizing.tokenizer import TAGS_SENTENCES, Tokenizer, warn_of_loss
 from flaxformer_lite.tokenizing.words import WordEncoder
 from flaxformer_lite.training.loss import Batch
 from flaxformer_lite.training.network import Network
@@ -37,6 +37,7 @@ def tag(decoder: Decoder, tokenizer: Tokenizer, texts: Sequence[Any]) -> list[li
     """Return each text's entities. A score is the mean probability of its words' tags."""
     if odd := [text for text in texts if not isinstance(text, str)]:
         raise UserError(f"tag takes whole texts, and {str(odd[0])[:80]!r} is not one.")
+    warn_of_loss(tokenizer, texts)
     found, joins_plain = [], marks_entities(decoder.config.labels)
     for text, words in zip(texts, tagged_words(decoder, tokenizer, texts), strict=True):
         found.append(spans := list[dict[str, Any]]())
