@@ -23,6 +23,9 @@ from flaxformer_lite.model.transformer import final_states
 
 Shape = tuple[int, ...]
 
+TRIAL = 2**22
+"""The most values in a row of the activation on which a function is tried."""
+
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
@@ -57,7 +60,7 @@ def replacements(replace: Any, config: ModelConfig, parts: Parts) -> dict[str, R
         made: dict[tuple[Shape, Shape], Replacement] = {}
         for name in fnmatch.filter(shapes, pattern):
             found[name] = made[shapes[name]] = made.get(shapes[name]) or _replacement(
-                name, new, *shapes[name]
+                name, new, *shapes[name], config.context
             )
     return found
 
@@ -77,7 +80,7 @@ def _shapes(config: ModelConfig, parts: tuple) -> dict[str, tuple[Shape, Shape]]
     return {name: (one[name].shape, three[name].shape) for name in one}
 
 
-def _replacement(name: str, new: Any, of_one: Shape, of_three: Shape) -> Replacement:
+def _replacement(name: str, new: Any, of_one: Shape, of_three: Shape, context: int) -> Replacement:
     axes = [axis for axis, (a, b) in enumerate(zip(of_one, of_three, strict=True)) if a != b]
     if len(axes) != 1 or not axes[0] or of_one[0] != 2:
         raise UserError(
@@ -89,23 +92,27 @@ def _replacement(name: str, new: Any, of_one: Shape, of_three: Shape) -> Replace
         return jnp.broadcast_to(jnp.asarray(new(x) if callable(new) else new, jnp.float32), x.shape)
 
     token = jax.ShapeDtypeStruct((1, *of_one[1:]), jnp.float32)
-    trial = jnp.asarray(np.random.default_rng(0).normal(size=of_three), jnp.float32)
+    # A whole row shows a function that changes only later places.
+    few = np.random.default_rng(0).standard_normal(of_three, np.float32)
+    trial = jnp.asarray(few.take(np.arange(max(3, min(context, TRIAL // token.size))) % 3, axes[0]))
     advice = (
-        "Decoding regroups rows and reads tokens in pieces, so it must treat every row and token alike. To "
-        "change only some, use fl.probe or fl.decode."
+        "It must be an array, or a JAX function of the activation, that treats every row and token alike: "
+        "decoding regroups rows and reads tokens in pieces. To change only some, use fl.probe or fl.decode."
     )
     try:
-        function, numbers = _without_numbers(replaced, token)
-        whole = replaced(trial)
+        with jax.default_matmul_precision("highest"):  # Or an accelerator's rounding would fail the trial.
+            whole, (function, numbers) = replaced(trial), _without_numbers(replaced, token)
     except (TypeError, ValueError, IndexError) as error:
         cause = str(error).partition("\n")[0][:200].rstrip(".")
         raise UserError(
-            f"The replacement of {name} fails on an activation of shape {token.shape} or {of_three} "
+            f"The replacement of {name} fails on an activation of shape {token.shape} or {trial.shape} "
             f"({cause}). {advice}"
         ) from error
     text = jax.jit(function).lower(numbers, token).as_text()
     replacement = Replacement(numbers, _Program(text, function), axes[0])
-    if not np.allclose(_applied(replacement, trial), whole, atol=0.02 * np.abs(whole).max(), equal_nan=True):
+    if not np.allclose(
+        _applied(replacement, trial), whole, rtol=1e-3, atol=1e-4 * abs(whole).max(), equal_nan=True
+    ):
         raise UserError(f"The replacement of {name} depends on a token's place or on other tokens. {advice}")
     return replacement
 

@@ -24,7 +24,12 @@ from flaxformer_lite.inference.generation import (
     truncation,
 )
 from flaxformer_lite.inference.saving import save_model
-from flaxformer_lite.inference.scoring import conversation_log_probs, pair_log_probs, text_log_probs
+from flaxformer_lite.inference.scoring import (
+    conversation_log_probs,
+    counted_log_probs,
+    pair_log_probs,
+    text_log_probs,
+)
 from flaxformer_lite.inference.stored import Provenance
 from flaxformer_lite.inference.translation import Translator, with_prefix
 from flaxformer_lite.inference.weights import Weights
@@ -254,7 +259,8 @@ class Model:
         """Return the log-probability of each token of each text; the first follows the start token.
 
         A text longer than the context is scored in windows that do not overlap. A model with an encoder
-        needs each text's source. Of a conversation, the assistant's tokens are scored, as tuning counts them.
+        needs each text's source, and a prefix language model takes its prompt as that.
+        Of a conversation, the assistant's tokens are scored, as tuning counts them.
         """
         require(self.config, "score")
         tokenizer, texts, decoder = self.tokenizer, _listed(texts, "score"), self._decoder.steered(replace)
@@ -270,8 +276,11 @@ class Model:
             checked_ids(tokenizer.encode(t) if isinstance(t, str) else t, self.config.vocab_size)
             for t in texts
         ]
-        if bool(self.config.encoder_layers) != (sources is not None):
-            raise UserError("score takes sources= for a model with an encoder, and only then.")
+        has_prefix = self.config.visibility == "prefix"
+        if bool(self.config.encoder_layers) != (sources is not None) and not has_prefix:
+            raise UserError(
+                "score needs sources= for a model with an encoder, and takes them for a prefix model."
+            )
         warn_of_loss(
             tokenizer, [*texts, *([] if sources is None else (sources := _listed(sources, "score")))]
         )
@@ -279,6 +288,13 @@ class Model:
             return [text_log_probs(decoder, tokenizer, np.array(row, np.int32)) for row in ids]
         if len(sources) != len(ids):
             raise UserError(f"There are {len(ids)} texts and {len(sources)} sources.")
+        if has_prefix:
+            return [
+                counted_log_probs(
+                    decoder, [*prompt, *row], [0] * len(prompt) + [1] * len(row), f"Text {number}"
+                )
+                for number, (prompt, row) in enumerate(zip(prompt_ids(self, sources), ids, strict=True), 1)
+            ]
         lead = tokenizer.target_ids("")[:-1]  # BART writes a start token of its own.
         pairs = zip(
             (_source_ids(tokenizer, text) for text in sources), ([*lead, *row] for row in ids), strict=True

@@ -63,21 +63,32 @@ def conversation_log_probs(
     decoder: Decoder, tokenizer: Tokenizer, conversation: Any, number: int
 ) -> Float[np.ndarray, " tokens"]:
     """Score each reply and its end token, after the prompt that `chat` would give it."""
-    record, context, found = Record("Conversation", number, "score", {}), decoder.config.context, []
+    record = Record("Conversation", number, "score", {})
     messages = read_messages(record, conversation, "messages")
     if not any(message["role"] == "assistant" for message in messages[1:]):
         raise UserError(
             f"{record.place} has no reply from the assistant, so there is nothing in it to score."
         )
+    if (
+        decoder.config.visibility == "prefix"
+        and sum(message["role"] == "assistant" for message in messages) > 1
+    ):
+        raise UserError(f"{record.place} has several replies, and a prefix language model is scored on one.")
     if (dropped := dropped_in_training(template := Template(tokenizer), messages)).essential:
         raise UserError(f"{record.place} cannot be scored whole. {dropped.refusal}")
-    for ids, counted in reply_sequences(template, messages):
-        if len(ids) - 1 > context:
-            raise UserError(f"{record.place} has {len(ids):,} tokens, more than the context of {context:,}.")
-        rows, _ = pad_rows([ids[:-1], ids[1:], counted[1:]], bucket(len(ids) - 1, context))
-        batch = dict(tokens=rows[:1], targets=rows[1:2], weights=rows[2:] > 0)
-        found.append(batch_log_probs(decoder, batch)[batch["weights"]])
-    return np.concatenate(found)
+    sequences = reply_sequences(template, messages)
+    return np.concatenate([counted_log_probs(decoder, *each, record.place) for each in sequences])
+
+
+def counted_log_probs(
+    decoder: Decoder, ids: Sequence[int], counted: Sequence[int], place: str
+) -> Float[np.ndarray, " tokens"]:
+    """Score the tokens of one row that are `counted`."""
+    if len(ids) - 1 > (context := decoder.config.context):
+        raise UserError(f"{place} has {len(ids):,} tokens, more than the context of {context:,}.")
+    rows, _ = pad_rows([ids[:-1], ids[1:], counted[1:]], bucket(len(ids) - 1, context))
+    batch = dict(tokens=rows[:1], targets=rows[1:2], weights=rows[2:] > 0)
+    return batch_log_probs(decoder, batch)[batch["weights"]]
 
 
 def pair_log_probs(

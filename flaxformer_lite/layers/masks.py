@@ -29,6 +29,8 @@ class Mask(struct.PyTreeNode):
     matrix: Bool[Array, "#batch queries keys"] | None = None
     unions: tuple[tuple["Mask", ...], ...] = ()
     """In each of these, at least one mask must allow it."""
+    has_distances: bool = struct.field(pytree_node=False, default=True)
+    """False where the model was given positions, which the mask does not know."""
 
     def __and__(self, other: "Mask") -> "Mask":
         rules = {}
@@ -70,18 +72,25 @@ class Mask(struct.PyTreeNode):
         return self.replace(**rules, unions=tuple(tuple(m.cut(take) for m in each) for each in self.unions))
 
     def distances(self, queries: int, keys: int) -> Int[Array, "_batch {queries} {keys}"]:
-        """Count how many positions each key lies before each query."""
+        """Count how many positions each key lies before each query. The batch axis may have length 1."""
+        if not self.has_distances:
+            raise UserError(
+                "mask.distances counts tokens, and would ignore positions=. Let the part ask for those."
+            )
+        return self._distances(queries, keys)
+
+    def _distances(self, queries: int, keys: int) -> Int[Array, "_batch {queries} {keys}"]:
         placed = self.positioned(queries, keys)
         assert placed.query_positions is not None and placed.key_positions is not None
         return placed.query_positions[:, :, None] - placed.key_positions[:, None, :]
 
     def dense(self, queries: int, keys: int) -> Bool[Array, "_batch {queries} {keys}"]:
         """Return the matrix that is True where a query may see a key. Its batch axis may have length 1."""
-        return self._allowed(self.distances(queries, keys))
+        return self._allowed(self._distances(queries, keys))
 
     def _allowed(self, distance: Int[Array, "_batch queries keys"]) -> Bool[Array, "_rows queries keys"]:
         shape = distance.shape[1:]
-        distance = distance if self.key_positions is None else self.distances(*shape)
+        distance = distance if self.key_positions is None else self._distances(*shape)
         allowed = jnp.ones((1, *shape), bool)
         if self.causal:
             allowed &= distance >= 0
@@ -99,7 +108,12 @@ class Mask(struct.PyTreeNode):
 
 
 _BOTH: dict = dict(
-    causal=max, window=min, key_real=jnp.logical_and, matrix=jnp.logical_and, unions=operator.add
+    causal=max,
+    window=min,
+    has_distances=min,
+    key_real=jnp.logical_and,
+    matrix=jnp.logical_and,
+    unions=operator.add,
 )
 
 

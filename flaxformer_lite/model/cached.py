@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.meshes import with_explicit_sharding
@@ -37,6 +37,7 @@ from flaxformer_lite.model.transformer import (
     Vectors,
     Visible,
     any_kernel,
+    checked_real,
     ids_in,
     remember_source,
     stack_taps,
@@ -45,6 +46,7 @@ from flaxformer_lite.model.visibility import (
     check_can_follow,
     checked_positions,
     checked_visible,
+    key_count,
     sight_over_cache,
 )
 
@@ -54,6 +56,7 @@ class Cache(struct.PyTreeNode):
 
     layers: tuple[State, ...]  # One for each call of a mixer.
     lengths: Int[Array, " batch"]
+    has_padding: Bool[Array, " batch"]
     memories: tuple | None  # Each layer's cross-attention keys and values.
     source_mask: Mask | None
     capacity: int = struct.field(pytree_node=False)
@@ -136,7 +139,7 @@ def start_cache(
     mixers = decoder_mixers(config, parts := checked_parts(parts))
     numbers = schedule_of(config, parts).layers("mix")
     layers = tuple(mixers[number].start(config, number, batch, length) for number in numbers)
-    return Cache(layers, jnp.zeros(batch, jnp.int32), memories, seen, length, numbers)
+    return Cache(layers, jnp.zeros(batch, jnp.int32), jnp.zeros(batch, bool), memories, seen, length, numbers)
 
 
 @with_explicit_sharding
@@ -154,8 +157,8 @@ def decode(
 ) -> tuple[Logits, Cache]:
     """Return `forward`'s logits for `tokens` when they follow those in the cache, and the new cache.
 
-    `visible` has a key for each new token, and leaves the cached ones in sight, or else a key for each real
-    token of the row from its start. `replace` is `probe`'s, for the new tokens.
+    `visible` has a key for each new token, and leaves the cached ones in sight, or else a key for each
+    token of the row. That gives NaN if it is too short or the row has padding. `replace` is `probe`'s.
     Past the cache's length the logits are NaN, unless every layer is a recurrence or has a window that fits.
     """
     check_params(params, config, parts)
@@ -196,9 +199,9 @@ def cached_states(
         raise UserError(f"tokens has {batch} rows, and the cache was made for {len(cache.lengths)}.")
     if positions is not None and config.positions == "relative":
         raise UserError("The cache does not keep positions of your own, which relative positions would need.")
-    real = jnp.ones((batch, time), bool) if mask is None else jnp.asarray(mask, bool)
+    real = jnp.ones((batch, time), bool) if mask is None else checked_real(mask, time)
     places = jnp.where(real, cache.lengths[:, None] + token_positions(real), 0)
-    rule, sight = Mask(causal=visible is None, key_real=real), None
+    rule, sight = Mask(causal=visible is None, key_real=real, has_distances=positions is None), None
     if visible is not None:
         check_can_follow(config, parts)
         own = checked_visible(visible, batch, time, None)
@@ -212,4 +215,10 @@ def cached_states(
     )  # fmt: skip
     x = embed(params["embedding"], config, tokens)
     hidden, layers = stack(params["decoder"], x, context, cache.memories, cache.layers)
-    return hidden, cache.replace(layers=layers, lengths=cache.lengths + real.sum(axis=1, dtype=jnp.int32))
+    lengths, has_padding = (
+        cache.lengths + real.sum(axis=1, dtype=jnp.int32),
+        cache.has_padding | ~real.all(axis=1),
+    )
+    if visible is not None and (keys := key_count(own) or time) > time:  # The mask's keys must be the row's.
+        hidden = jnp.where((has_padding | (lengths > keys))[:, None, None], jnp.nan, hidden)
+    return hidden, cache.replace(layers=layers, lengths=lengths, has_padding=has_padding)

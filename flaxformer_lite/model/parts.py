@@ -91,10 +91,10 @@ def checked_parts(parts: Parts | None) -> dict[str, Any]:
                 raise UserError(f"The part {name!r} must be {kind}, or a list of them, not {part!r}.")
             if isinstance(part, AttentionLayer) and name != "attention":
                 raise UserError(f"An AttentionLayer is the part 'attention', and cannot be {name!r}.")
-        if name == "stack" and own and isinstance(given, list | tuple):
+        if name == "stack" and own and len(by_layer(given)) > 1:
             raise UserError("The part 'stack' runs all the layers, so it is one function and not a list.")
         if own:
-            checked[name] = tuple(given) if isinstance(given, list) else given
+            checked[name] = own[0] if name == "stack" else tuple(given) if isinstance(given, list) else given
     return checked
 
 

@@ -197,6 +197,15 @@ def final_states(
     return stack(params["decoder"], x, dataclasses.replace(context, source_mask=cross_mask), memories)[0]
 
 
+def checked_real(mask: Any, time: int) -> Bool[Array, "_batch {time}"]:
+    if jnp.shape(mask := jnp.asarray(mask, bool))[1:] != (time,):
+        raise UserError(
+            f"mask marks the real tokens, so its shape is [batch, {time}], not {mask.shape}. Which tokens "
+            "see which is visible=."
+        )
+    return mask
+
+
 def ids_in(tokens: Any) -> Int[Array, "batch time"] | None:
     """Return a decoder's input if it is ids, and None if it is vectors."""
     is_float = jnp.issubdtype(jnp.asarray(tokens).dtype, jnp.floating)
@@ -218,7 +227,7 @@ def _with_own(context: Context, x: Stream, positions: Positions | None, visible:
         # Whatever positions the rule has, and its padding and segments, stay its own.
         mask = mask.replace(causal=False) & (Mask(unions=((rule,),)) if jax.tree.leaves(rule) else rule)
     own = checked_positions(positions, context.config, batch, time)
-    return dataclasses.replace(context, mask=mask, own_positions=own)
+    return dataclasses.replace(context, mask=mask.replace(has_distances=own is None), own_positions=own)
 
 
 def remember_source(
@@ -285,7 +294,7 @@ def make_context(
 ) -> Context:
     """Make the context for whole rows in the stack `name`, which is "encoder" or "decoder"."""
     batch, time, _ = x.shape
-    real = None if real is None else jnp.asarray(real, bool)
+    real = None if real is None else checked_real(real, time)
     segments = None if segments is None else jnp.asarray(segments)
     positions = jnp.arange(time)[None]
     if real is not None or segments is not None:

@@ -69,7 +69,7 @@ def checked_visible(visible: Any, batch: int, time: int, keys: int | None) -> Ma
             )
         visible = Mask(matrix=matrix.astype(bool).reshape(-1, *matrix.shape[-2:]))
     visible = jax.tree.map(jnp.asarray, visible)
-    keys = keys or _key_count(visible)
+    keys = keys or key_count(visible)
 
     def check(x: Array, axis: int, is_key: bool) -> Array:
         if x.ndim <= axis or len(x) not in (1, batch) or x.shape[axis] != (keys if is_key else time):
@@ -102,7 +102,7 @@ def sight_over_cache(
 
     A mask with a key for each new token leaves the `held` ones in sight. A longer one is by place.
     """
-    (batch, time), keys = real.shape, _key_count(visible)
+    (batch, time), keys = real.shape, key_count(visible)
     if keys is None:
         return lambda _: visible
     if keys < time:
@@ -121,7 +121,7 @@ def sight_over_cache(
     return sight
 
 
-def _key_count(mask: Mask) -> int | None:
+def key_count(mask: Mask) -> int | None:
     counts = []
 
     def count(x: Array, axis: int, is_key: bool) -> Array:

@@ -54,7 +54,7 @@ def check_training(recipe: Recipe, task: Task, datasets: Sequence[Dataset]) -> N
     name, config, train, lora = recipe.task, recipe.model, recipe.train, recipe.lora
     for dataset in datasets:
         task.check_model(config, dataset)
-        check_visibility(task, config, dataset)
+        check_visibility(task, config, dataset, trains=True)
     needs_start = START in task.frozen().values() or "init" in task.needs
     if not recipe.init and (lora.rank or needs_start):
         what = f"The task {name}" if needs_start else "lora.rank"

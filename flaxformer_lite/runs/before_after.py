@@ -60,7 +60,7 @@ def held_out_samples(spec: RunSpec) -> list[Sample]:
     )
     sources = spec.validation if recipe.init and jax.process_count() == 1 else ()
     for number, (dataset, _) in enumerate(sources):
-        if task := predictor(spec.task, dataset):
+        if task := predictor(spec.task, dataset, recipe.model):
             keys = iter(random.Random(0).random, None)
             drawn = [x for _, x in heapq.nsmallest(MOST, zip(keys, records_of(dataset), strict=False))]
             suffix = f".{recipe.data.source_names[number]}" if len(spec.validation) > 1 else ""

@@ -19,7 +19,7 @@ from flaxformer_lite.layers.parameters import flatten
 from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.model.precision import compute_dtype
 from flaxformer_lite.model.presets import PRESETS
-from flaxformer_lite.model.specs import active_size, count_parameters
+from flaxformer_lite.model.specs import active_size, count_parameters, model_specs
 from flaxformer_lite.pretrained.writing import nearest_family
 from flaxformer_lite.recipes.completing import complete
 from flaxformer_lite.recipes.request import Location, Overrides, Request, make_request, override
@@ -93,6 +93,18 @@ def _request(name: str, overrides: Overrides | None, parts: Parts | None) -> Req
         return make_request({"init": name}, overrides, parts)
     # A run is described by its own settings. Its data and the model it started from may be long gone.
     request, stored = make_request(None, overrides, parts), make_recipe(run.read_config().settings).settings()
+    missing = [
+        key
+        for key, name in stored.items()
+        if key.startswith("parts.") and name and key not in request.functions
+    ]
+    if missing:
+        known, plain = run.read_config().parameters, model_specs(make_recipe(stored).model, request.parts)
+        if "parts.stack" in missing or known not in (None, count_parameters(plain)):
+            given = " ".join(f"--part {key.removeprefix('parts.')}={stored[key]}" for key in missing)
+            raise UserError(
+                f"The sizes of {run.name} depend on parts of its own. Pass them as parts=, or {given}."
+            )
     dropped = (
         "data.",
         "init",

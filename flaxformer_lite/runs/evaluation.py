@@ -49,7 +49,7 @@ class _Scorer:
 
     @property
     def predictor(self) -> Task | None:
-        return predictor(self.task, self.dataset)
+        return predictor(self.task, self.dataset, self.model.config)
 
     def run(self, report: Callable[[str], None]) -> "_Result":
         model, dataset, options = self.model, self.dataset, self.options

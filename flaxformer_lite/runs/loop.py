@@ -169,7 +169,7 @@ class _Loop:
             if confusion := read_progress(best).get("confusion"):
                 warn_if_no_better(confusion, "the validation data")
             shown = []
-            if not read_scores(run, int(best.name)) and self.held_out:
+            if not read_scores(run, int(best.name)) and self.held_out and not self._has_own_masks:
                 seconds = time.monotonic() - self.began + (self.speed.seconds_for(step) or 0)
                 shown = score_before_and_after(self.spec, run, int(best.name), self.held_out, seconds)
             scores = held_out_scores(run, int(best.name))

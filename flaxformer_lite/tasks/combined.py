@@ -9,7 +9,7 @@ from typing import Any
 
 from flaxformer_lite.data.batches import Rows
 from flaxformer_lite.data.dataset import Dataset
-from flaxformer_lite.data.kinds import BATCHES
+from flaxformer_lite.data.kinds import BATCHES, CONVERSATIONS, IDS, TEXT
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError, argument
 from flaxformer_lite.inference.model import Model
@@ -85,9 +85,11 @@ def members(task: Task) -> Sequence[Task]:
     return (*task.source_tasks, task.learner) if isinstance(task, Combined) else (task,)
 
 
-def predictor(task: Task, dataset: Dataset) -> Task | None:
+def predictor(task: Task, dataset: Dataset, config: ModelConfig) -> Task | None:
     """Return the task that makes predictions for this data, if there is one."""
     candidates = (task.learner, task._source_task(dataset)) if isinstance(task, Combined) else (task,)
+    if config.layers and not config.predicts_next_token:  # The task that read the data would sample from it.
+        candidates = candidates[:1]
     return next((each for each in candidates if overrides(each, "predict")), None)
 
 
@@ -112,11 +114,21 @@ def configured(task: Task, values: Mapping[str, Any]) -> Task:
     return Combined(with_settings(task.learner, values), source_tasks, task.sources)
 
 
-def check_visibility(task: Task, config: ModelConfig, dataset: Dataset) -> None:
-    """Refuse next-token targets for a model that may see them."""
+def check_visibility(task: Task, config: ModelConfig, dataset: Dataset, *, trains: bool = False) -> None:
+    """Refuse next-token targets for a model that may see them, and a prefix in data with no one prompt."""
     learner = members(task)[-1]
     is_own = not type(learner).__module__.startswith(f"{__package__}.")
     makes_targets = is_own and any(overrides(learner, name) for name in ("example", "batch", "loss"))
+    if (
+        trains
+        and config.visibility == "prefix"
+        and not makes_targets
+        and dataset.kind in (TEXT, IDS, CONVERSATIONS)
+    ):
+        raise UserError(
+            f"model.visibility=prefix needs one prompt in each example, and {dataset.name} holds "
+            f"{dataset.kind.name}. Give prompts and completions, or a task that makes its own masks."
+        )
     if config.layers and not (config.predicts_next_token or makes_targets or dataset.kind is BATCHES):
         raise UserError(
             f"With model.visibility={config.visibility} a token may see the next one, so predicting that "

@@ -70,6 +70,7 @@ def test_decode_and_an_encoder_are_steered():
     [
         ({"decoder.7.residual": 0}, "no activation"),
         ({NAME: lambda x: x.at[:, -1].add(5)}, "depends on a token's place"),
+        ({NAME: lambda x: x.at[:, 40:].add(0.01)}, "depends on a token's place"),
         ({NAME: np.ones((2, 1, 16))}, "every row and token alike"),
         ({"*.weights": 0}, "replace the heads"),
     ],

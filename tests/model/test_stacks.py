@@ -11,6 +11,7 @@ import flaxformer_lite as fl
 from experiments.ideas.hyper_connections import hyper_connections
 from experiments.ideas.latent_attention import ROTARY, latent_attention
 from experiments.ideas.looped import LOOPS, looped
+from flaxformer_lite.model.part_checks import check_behaviour
 from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.training.costs import cache_bytes, flops_per_token
 from tests.helpers import FAMILY_SHAPES, assert_close, ids, random_params
@@ -121,6 +122,11 @@ def test_what_cannot_work_is_named(parts, message):
         logits(random_params(SMALL), SMALL, parts=parts)
 
 
+def test_a_stack_that_reads_the_future_is_refused():
+    with pytest.raises(fl.UserError, match="'stack' is not causal"):
+        check_behaviour(SMALL, {"stack": lambda x, blocks: blocks[1](x) + x[:, ::-1]})
+
+
 def test_a_cache_for_another_stack_is_refused():
     params = random_params(SMALL)
     for made, used in ((None, {"stack": twice}), ({"stack": twice}, None)):
@@ -155,6 +161,8 @@ def test_it_trains_reloads_and_writes(idea, tmp_path):
     fl.train(recipe, data=text, out=(out := tmp_path / "run"), parts=IDEAS[idea], progress=False)
     with pytest.raises(fl.UserError, match="was trained with its own"):
         fl.load(out)
+    with pytest.raises(fl.UserError, match="depend on parts of its own"):
+        fl.describe(out)
     model = fl.load(out, parts=IDEAS[idea])
     assert model.generate(["one for s"], max_tokens=10, temperature=0) == ["orrow, two"]
     assert fl.describe(out, parts=IDEAS[idea])["flops_per_token"] == flops(model.config, IDEAS[idea])

@@ -78,9 +78,11 @@ def test_a_prefix_mask_is_the_same_as_a_rule_a_matrix_in_blocks_and_while_decodi
 
 def test_padding_takes_no_place_in_a_mask_for_new_tokens():
     params, real = random_params(CONFIG), np.tile(np.arange(6) != 1, (2, 1))
-    found, _ = decode(
+    found, cache = decode(
         params, CONFIG, TOKENS, fl.init_cache(params, CONFIG, batch=2), mask=real, visible=MATRIX
     )
+    late = decode(params, CONFIG, TOKENS[:, :2], cache, visible=np.ones((1, 2, 8), bool))[0]
+    assert np.isnan(late).all()  # The mask's keys are not the cache's.
     assert_close(found[real], forward(params, CONFIG, TOKENS, mask=real, visible=MATRIX)[real])
 
 
@@ -91,13 +93,22 @@ def test_padding_takes_no_place_in_a_mask_for_new_tokens():
         ({}, dict(visible=MATRIX[:, :5]), "6 queries and 6 keys"),
         ({}, dict(positions=np.arange(5)), "positions must have the shape"),
         (dict(positions="learned"), dict(positions=np.arange(6) / 2), "whole numbers"),
+        ({}, dict(mask=MATRIX), "is visible="),
+        (
+            {},
+            dict(
+                positions=np.arange(6),
+                parts={"attention": lambda q, k, v, *, mask, **_: mask.distances(6, 6)},
+            ),
+            "would ignore",
+        ),
         (dict(mixers=("convolution",)), dict(visible=Mask()), "has a recurrence"),
     ],
 )
 def test_what_would_be_ignored_is_refused(changes, options, message):
     config = dataclasses.replace(CONFIG, **changes)
     with pytest.raises(fl.UserError, match=message):
-        forward(random_params(config), config, TOKENS, **options)
+        jax.eval_shape(lambda params: fl.forward(params, config, TOKENS, **options), random_params(config))
 
 
 def test_a_prefix_model_writes_what_forward_predicts_as_its_window_slides():
@@ -114,6 +125,24 @@ def test_a_prefix_model_writes_what_forward_predicts_as_its_window_slides():
             assert log_prob == pytest.approx(float(jax.nn.log_softmax(logits)[token]), abs=1e-4)
             if len(window := [*window, token]) > 8:
                 window, seen_both_ways = window[5:], seen_both_ways - 5
+
+
+def test_a_prefix_model_is_scored_after_its_prompt_and_refuses_text_without_one(text):
+    model = tiny_model(visibility="prefix", layers=2)
+    ((sample,),) = model.sample(["abc="], max_tokens=3, temperature=0)
+    assert_close(model.score([sample.ids], sources=["abc="])[0], sample.log_probs)
+    with pytest.raises(fl.UserError, match="needs one prompt"):
+        fl.train(init=model, data=text, dry_run=True)
+
+
+def test_a_model_with_masks_of_its_own_writes_no_replies_in_evaluate():
+    class Masked(fl.Task):
+        def batch(self, batch, step):
+            return batch | {"visible": causal_mask(window=2)}
+
+    records = [{"prompt": f"{n}=", "completion": str(n)} for n in range(4)]
+    scores = fl.evaluate(tiny_model(visibility="custom"), data=records, task=Masked)
+    assert "loss" in scores and "exact_match" not in scores
 
 
 def test_a_model_that_sees_both_ways_is_not_used_as_if_it_predicted(text, tmp_path):
