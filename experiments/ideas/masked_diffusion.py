@@ -17,13 +17,7 @@ import flaxformer_lite as fl
 MASK = 0
 """No text holds this byte."""
 RECIPE = {"model.visibility": "bidirectional", "tokenizer.kind": "bytes", "model.dropout": 0.0}
-SIZE = {
-    "model.width": 128,
-    "model.layers": 4,
-    "model.context": 128,
-    "train.batch_size": 64,
-    "train.steps": 6000,
-}
+SIZE = {"model.layers": 4, "model.context": 64, "train.batch_size": 32, "train.steps": 3000}
 
 
 class Denoising(fl.Task):

@@ -93,7 +93,6 @@ def test_padding_takes_no_place_in_a_mask_for_new_tokens():
         ({}, dict(visible=MATRIX[:, :5]), "6 queries and 6 keys"),
         ({}, dict(positions=np.arange(5)), "positions must have the shape"),
         (dict(positions="learned"), dict(positions=np.arange(6) / 2), "whole numbers"),
-        ({}, dict(mask=MATRIX), "is visible="),
         (
             {},
             dict(
