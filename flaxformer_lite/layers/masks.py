@@ -11,6 +11,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
+from flaxformer_lite.errors import UserError
+
 
 class Mask(struct.PyTreeNode):
     """Query i sees key j when every rule that is set allows it.
