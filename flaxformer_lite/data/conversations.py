@@ -152,8 +152,8 @@ def _prompt(record: Record, field: str) -> Messages:
 
 
 def _side(record: Record, field: str, role: str) -> Messages:
-    if holds_messages(value := record.get(field)):
-        return read_messages(record, value, field)
+    if holds_messages(record.fields.get(field)):
+        return read_messages(record, record.get(field), field)
     return [_message(role, record.answer(field) if role == "assistant" else record.text(field))]
 
 
@@ -196,7 +196,10 @@ def read_messages(record: Record, value: Any, field: str) -> Messages:
     """Read messages with OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
     value, messages = _unpacked(record, value, field), []
     if not isinstance(value, list | tuple) or not value or not all(isinstance(item, dict) for item in value):
-        raise UserError(f'{record.place}: {field} must be a list like [{{"role": "user", "content": "Hi"}}].')
+        raise UserError(
+            f'{record.place}: {field} must be a list like [{{"role": "user", "content": "Hi"}}]. If the '
+            "model is to write another list, save its JSON text there."
+        )
     for number, item in enumerate(value, 1):
         given = {name: entry for name, entry in item.items() if entry is not None}  # Parquet fills in nulls.
         if "content" in given and "value" in given:  # As a field of its own, it is reported as unused.

@@ -104,6 +104,14 @@ class Dataset:
     def statistics(self) -> dict[str, Any]:
         return self.remember("statistics", self._measure)
 
+    def record_numbers(self) -> tuple[list[int], int]:
+        """Number the examples among their files' records, from 1, and count those. Running text has none."""
+        numbers, total = list[int](), 0
+        for part in () if self.kind in (kinds.TEXT, kinds.IDS) else self.parts:
+            numbers += (total + n + 1 for n in range(part.file.size) if _is_within(part.edges, n))
+            total += part.file.size
+        return numbers, total
+
     def pieces(self) -> Iterator[str | None]:
         """Yield text for a tokenizer to learn from."""
         return (text for example in self for text in self.kind.texts(example))

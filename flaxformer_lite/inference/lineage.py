@@ -64,7 +64,8 @@ def _data_used(source: Source, data: Data) -> Iterator[DataUsed]:
     for key, files in groups.items():
         setting, _, index = key.partition(".")
         given = data.paths_of(setting)[int(index) :] if index.isdecimal() else ()
-        path = given[0] if given else files[0].name
+        # The name of a folder such as `.` is not stored, so it goes by its first file.
+        path = given[0] if given and last_name(given[0]).strip(".~") else files[0].name
         names = [path, *(by_key[file.aligned_with].name for file in files if file.aligned_with)]
         name = " and ".join(map(last_name, names)) + f" ({len(files):,} files)" * (len(files) > 1)
         if on_hub := _ON_HUB.match(path):

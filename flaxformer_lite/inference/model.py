@@ -365,6 +365,12 @@ def provenance_of(model: Model) -> Provenance:
     return model._weights.provenance
 
 
+def with_labels(model: Model, labels: tuple[str, ...]) -> Model:
+    """Give the outputs of a model's head other names. Its weights stay as they are held."""
+    config = dataclasses.replace(model.config, labels=labels)
+    return dataclasses.replace(model, params=model._weights, config=config)  # type: ignore[arg-type]
+
+
 def chat_of(model: Model) -> Chat:
     return model._chat
 

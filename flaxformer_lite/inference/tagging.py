@@ -1,7 +1,9 @@
 """A token classifier on texts of any length: a tag for each word, and the spans that the tags mark."""
 
+import bisect
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,14 +39,23 @@ def tag(decoder: Decoder, tokenizer: Tokenizer, texts: Sequence[Any]) -> list[li
     """Return each text's entities. A score is the mean probability of its words' tags."""
     if odd := [text for text in texts if not isinstance(text, str)]:
         raise UserError(f"tag takes whole texts, and {str(odd[0])[:80]!r} is not one.")
-    warn_of_loss(tokenizer, texts)
+    warn_of_loss(tokenizer, [re.sub(r"\s", " ", text) for text in texts])  # White space only parts words.
     found, joins_plain = [], marks_entities(decoder.config.labels)
     for text, words in zip(texts, tagged_words(decoder, tokenizer, texts), strict=True):
         found.append(spans := list[dict[str, Any]]())
-        for label, first, stop in entities([word.tag for word in words], joins_plain=joins_plain):
-            score = sum(word.score for word in words[first:stop]) / (stop - first)
-            spans.append(span(text, label, words[first].start, words[stop - 1].end) | {"score": score})
+        for part in _paragraphs(text, words):
+            for label, first, stop in entities([word.tag for word in part], joins_plain=joins_plain):
+                score = sum(word.score for word in part[first:stop]) / (stop - first)
+                spans.append(span(text, label, part[first].start, part[stop - 1].end) | {"score": score})
     return found
+
+
+def _paragraphs(text: str, words: Sequence[TaggedWord]) -> Iterator[list[TaggedWord]]:
+    """Group the words between blank lines. A single line break may just wrap a name."""
+    breaks = [found.start() for found in re.finditer(r"\n[^\S\n]*\n|\u2029", text)]
+    return (
+        list(part) for _, part in itertools.groupby(words, lambda word: bisect.bisect(breaks, word.start))
+    )
 
 
 def span(text: str, label: str, start: int, end: int) -> dict[str, Any]:

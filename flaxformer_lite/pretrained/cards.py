@@ -137,10 +137,12 @@ class Card:
             fields["model_name"] = _line(self.name)
             fields["eval_results"] = [
                 hub.EvalResult(
-                    task, data, data, _line(name), round(score.after, 4), dataset_split="validation"
+                    task, data, data, _line(name), round(score.after, 4), dataset_split="validation",
+                    metric_name=f"{_line(name)} on {score.examples:,} examples" if score.examples else None,
+                    metric_args={"examples": score.examples} if score.examples else None,
                 )
                 for name, score in self._finite_scores.items()
-            ]
+            ]  # fmt: skip
         return hub.ModelCardData(**fields).to_yaml()
 
     def _origin(self) -> Iterable[str]:
@@ -175,13 +177,14 @@ class Card:
         if not self._finite_scores:
             return
         yield "## Held-out scores"
+        has_samples = any(x.examples for x in self._finite_scores.values())
         rows = [
             (
                 _code(name),
                 "" if x.before is None else f"{x.before:.4f}",
                 f"{x.after:.4f}",
                 "{:+.4f} to {:+.4f}".format(*x.interval) if x.interval else "",
-                f"{x.examples:,}" if x.examples else "",
+                f"{x.examples:,}" if x.examples else "validation" * has_samples,
             )
             for name, x in self._finite_scores.items()
         ]

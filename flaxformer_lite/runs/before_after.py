@@ -27,7 +27,7 @@ from flaxformer_lite.storage.scores import HeldOutScore, held_out_scores, write_
 from flaxformer_lite.tasks.bootstrap import compare_predictions
 from flaxformer_lite.tasks.combined import predictor
 from flaxformer_lite.tasks.facts import Examples, Prediction, Scoring
-from flaxformer_lite.tasks.predictions import aggregated, in_batches, score_columns
+from flaxformer_lite.tasks.predictions import aggregated, examples_with, in_batches, score_columns
 from flaxformer_lite.tasks.scoring import records_of
 from flaxformer_lite.tasks.task import Task
 from flaxformer_lite.training.network import TASK
@@ -99,15 +99,16 @@ def score_before_and_after(
             continue
         if start:
             found = compare_predictions((task, task), pairs).items()
-            own = {name: HeldOutScore(*difference, len(pairs)) for name, difference in found}
+            own = {name: HeldOutScore(*difference) for name, difference in found}
             shown += pairs[: max(1, SHOWN // len(samples))]
         else:
-            means = aggregated(task, score_columns([pair[0] for pair in pairs])).items()
-            own = {name: HeldOutScore(x, examples=len(pairs)) for name, x in means}
-        # Where validation measures the same on more examples, its figure is the better one.
-        same = validated if task.generates else task.validated_metrics or ()
-        is_partial = len(ours) < min(len(examples), task.validated_examples or MOST) or len(ours) == MOST
-        own |= {name: validated[name] for name in own if is_partial and name in same and name in validated}
+            means = aggregated(task, columns := score_columns([pair[0] for pair in pairs])).items()
+            own = {name: HeldOutScore(x, examples=examples_with(name, columns)) for name, x in means}
+        # If time ran out, validation has more examples. Its figures replace all of the sample's, or none.
+        same = {name: validated[name] for name in own if name in validated}
+        is_partial = len(ours) < min(len(examples), task.validated_examples or MOST)
+        if is_partial and same and not suffix and (task.generates or own.keys() <= {*same, "loss"}):
+            own = same
         scores |= {name + suffix: x for name, x in own.items() if name != "loss"}
     write_scores(run, step, scores, [len(each) for each in after])
     return shown

@@ -8,16 +8,18 @@ import itertools
 import json
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flaxformer_lite.data.dataset import Corpus, Dataset
+from flaxformer_lite.data.locations import by_key, list_files
 from flaxformer_lite.data.settings import Data
+from flaxformer_lite.data.tags import OUTSIDE, renamed, split_tag
 from flaxformer_lite.data.tokens import check_keeps_text
 from flaxformer_lite.errors import UserError, argument, check_whole
-from flaxformer_lite.inference.model import Model, provenance_of
+from flaxformer_lite.inference.model import Model, provenance_of, with_labels
 from flaxformer_lite.recipes.request import Location, Request
 from flaxformer_lite.recipes.run_data import read_dataset
 from flaxformer_lite.recipes.schema import section
@@ -46,6 +48,8 @@ class _Scorer:
     dataset: Dataset
     shape: RowShape
     options: Scoring
+    name: str
+    """Where there are two models, this says in messages which one is meant."""
 
     @property
     def predictor(self) -> Task | None:
@@ -53,7 +57,12 @@ class _Scorer:
 
     def run(self, report: Callable[[str], None]) -> "_Result":
         model, dataset, options = self.model, self.dataset, self.options
-        scores = dict(self.task.evaluate(model, dataset, self.shape, options))
+        try:
+            scores = dict(self.task.evaluate(model, dataset, self.shape, options))
+        except UserError as error:
+            if not self.name:
+                raise
+            raise UserError(f"In scoring {self.name}: {error.wording}") from error
         sums, made = scores.pop(SUMS, {}), list[Prediction | None]()
         if task := self.predictor:
             examples = examples_of(dataset, None, options)
@@ -91,14 +100,24 @@ def evaluate_on(
             f"The task {scorers[0].task.name} gives a loss and no predictions, so leave out "
             f"{argument('predictions')}. A task of your own makes them in predict()."
         )
-    with contextlib.nullcontext() if predictions is None else prediction_file(predictions) as write:
+    with contextlib.ExitStack() as stack:
+        write = None
+        if predictions is not None:
+            inputs = by_key(list_files(section(Data, request.settings), request.records)).values()
+            write = stack.enter_context(prediction_file(predictions, {each.identity for each in inputs}))
         ours, *others = (scorer.run(report) for scorer in scorers)
         scores = ours.scores | ({"against": _compared(scorers, ours, *others)} if others else {})
+        numbers, total = dataset.record_numbers()
+        if limit is not None and limit < len(numbers):
+            numbers, total = numbers[:limit], numbers[limit - 1]
+        if empty := total - len(numbers):
+            scores["left_out"] = ours.scores.get("left_out", 0) + empty
         if "confusion" in scores:
             warn_if_no_better(scores["confusion"], dataset.name)
         if write and task:
-            made = {number: each for number, each in enumerate(ours.predictions, 1) if each}
-            theirs = dict(enumerate(others[0].predictions, 1)) if others else {}
+            places = numbers or range(1, len(ours.predictions) + 1)
+            made = {number: each for number, each in zip(places, ours.predictions, strict=True) if each}
+            theirs = dict(zip(places, others[0].predictions, strict=False)) if others else {}
             records = {
                 number: prediction_record(number, each, theirs.get(number)) for number, each in made.items()
             }
@@ -131,6 +150,7 @@ def _compared(scorers: Sequence[_Scorer], ours: _Result, theirs: _Result) -> dic
             other=x.other,
             difference=x.score - x.other,
             interval=x.interval and list(x.interval),
+            examples=x.examples,
         )
         for name, x in found.items()
     }
@@ -181,10 +201,24 @@ def _scorers(models: Sequence[Model], request: Request, options: Scoring, limit:
         )  # fmt: skip
         check_keeps_text(dataset, model.tokenizer, data.max_left_out)
         setting = "window" if options.window else "model.context"
-        shape = RowShape(model.tokenizer, config, options.window or config.context, setting, data)
-        return _Scorer(model, task.prepared([dataset], shape), dataset, shape, own_options)
+        relabelled = _relabelled(model, {**made.label_names, **data.label_names})
+        shape = RowShape(model.tokenizer, relabelled.config, options.window or config.context, setting, data)
+        shown = provenance_of(model).name if len(models) > 1 else ""
+        return _Scorer(relabelled, task.prepared([dataset], shape), dataset, shape, own_options, shown)
 
     return list(map(scorer, models))
+
+
+def _relabelled(model: Model, names: Mapping[str, str]) -> Model:
+    """Rename a model's labels as the data's were, so that one which has the file's own names still agrees."""
+    config, changes = model.config, {old: new for old, new in names.items() if old != new}
+    own = {*config.labels, *(split_tag(tag)[1] for tag in config.labels if config.tags_tokens)}
+    targets = set(changes.values()) - {"", OUTSIDE}
+    # In 1=0,2=1 a name is both old and new. A model that has the new ones is not to be shifted too.
+    if targets & changes.keys() and (targets <= own or own & changes.keys() <= targets):
+        return model
+    labels = tuple(renamed(x, changes) if config.tags_tokens else changes.get(x) or x for x in config.labels)
+    return model if labels == config.labels else with_labels(model, labels)
 
 
 def _limited(dataset: Dataset, limit: int) -> Dataset:

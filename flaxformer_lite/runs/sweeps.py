@@ -249,7 +249,10 @@ class Sweep:
         }
         for name, score in stored.scores.items() if (stored := _stored_scores(run)) else ():
             if score.examples:  # The others are validation's.
-                figures |= {"scored_examples": score.examples, name: score.after}
+                figures |= {
+                    "scored_examples": max(score.examples, figures.get("scored_examples", 0)),
+                    name: score.after,
+                }
                 figures |= {} if score.before is None else {f"{name}_before": score.before}
         figures |= _cost(run)
         if self.measure:

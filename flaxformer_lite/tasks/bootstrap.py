@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flaxformer_lite.tasks.facts import Prediction
-from flaxformer_lite.tasks.predictions import aggregated, score_columns
+from flaxformer_lite.tasks.predictions import aggregated, examples_with, score_columns
 from flaxformer_lite.tasks.task import Task
 
 RESAMPLES = 1000
@@ -23,6 +23,8 @@ class Difference(NamedTuple):
     other: float
     interval: tuple[float, float] | None = None
     """The 95% percentile interval of score - other."""
+    examples: int | None = None
+    """How many examples have this score, or how many parts of the data were resampled."""
 
 
 def compare(ours: tuple[Aggregate, Columns], theirs: tuple[Aggregate, Columns]) -> dict[str, Difference]:
@@ -37,15 +39,18 @@ def compare(ours: tuple[Aggregate, Columns], theirs: tuple[Aggregate, Columns]) 
         scores(random.randint(count, size=count)) for _ in range(RESAMPLES if count >= FEWEST else 0)
     ]
 
+    def examples(name: str) -> int:
+        return min(examples_with(name, columns) for _, columns in (ours, theirs))
+
     def interval(name: str) -> tuple[float, float] | None:
         gaps = [each[name][0] - each[name][1] for each in resamples if name in each]
-        if len(gaps) < RESAMPLES or not np.isfinite(gaps).all():  # Very few examples have this score.
+        if examples(name) < FEWEST or not (gaps and np.isfinite(gaps).all()):
             return None
         low, high = np.percentile(gaps, [2.5, 97.5]).tolist()
         return low, high
 
     whole = scores(np.arange(count)) if count else {}
-    return {name: Difference(*pair, interval(name)) for name, pair in whole.items()}
+    return {name: Difference(*pair, interval(name), examples(name)) for name, pair in whole.items()}
 
 
 def compare_predictions(

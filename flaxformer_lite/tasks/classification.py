@@ -330,7 +330,7 @@ def _label_numbers(dataset: Dataset, labels: Sequence[str], every: Sequence[str]
             f"{dataset.name} has the label {unknown[:40]!r}. The model's are "
             f"{', '.join(labels[:10]) or 'none'}. "
             "Say which each of the data's stands for, as in "
-            f'data.labels=["{unknown[:40]}={"".join(labels[:1])}"].'
+            f'data.labels=["{unknown[:40]}=LABEL"].'
         )
     if not {name.lower() for name in names} <= {label.lower() for label in labels}:
         listed = ", ".join(f"{name} as {labels[number]!r}" for name, number in list(numbers.items())[:10])

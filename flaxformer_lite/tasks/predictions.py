@@ -54,7 +54,16 @@ def summary(task: Task, predictions: Sequence[Prediction | None]) -> dict[str, A
     """Return all that `evaluate` reports of these predictions."""
     if not (made := [each for each in predictions if each is not None]):
         return {}
-    return aggregated(task, score_columns(made)) | {"examples": len(made)} | dict(task.breakdown(made))
+    means = aggregated(task, columns := score_columns(made))
+    fewer = {f"{name}_examples": n for name in means if (n := examples_with(name, columns)) < len(made)}
+    return means | {"examples": len(made)} | fewer | dict(task.breakdown(made))
+
+
+def examples_with(name: str, columns: Mapping[str, np.ndarray]) -> int:
+    """Count the examples on which a score rests. One without a column of its own rests on all."""
+    if name in columns and columns[name].ndim == 1:
+        return int((~np.isnan(columns[name])).sum())
+    return len(next(iter(columns.values()), ()))
 
 
 def badness(task: Task, prediction: Prediction) -> list[float]:

@@ -168,19 +168,38 @@ class Tagging(Task):
     def evaluate(self, model: Model, dataset: Dataset, shape: RowShape, options: Scoring) -> dict[str, Any]:
         """Refuse types that may be the model's under other names. Any other that it lacks count as missed."""
         found, known = _types(dataset.label_counts), _types(dict.fromkeys(model.config.labels, 1))
-        unknown = [name for name in found if name not in (*known, *shape.data.label_names.values())]
-        spare = sorted(known.keys() - found.keys())
-        if spare and sum(found[name] for name in unknown) > found.total() / 20:
-            raise UserError(
-                f"{dataset.name} has the types {', '.join(unknown)[:200]}, and the model has "
-                f"{', '.join(known)[:200]}. Say which each of the data's stands for, as in "
-                f"data.labels={unknown[0][:40]}={spare[0]}. One that is given its own name counts as missed, "
-                "and one that is given O does not count."
-            )
+        unknown, spare = [name for name in found if name not in known], sorted(known.keys() - found.keys())
+        doubtful = [name for name in unknown if shape.data.label_names.get(name) != name]
+        if spare and sum(found[name] for name in doubtful) > found.total() / 20:
+            raise UserError(_ask_for_names(dataset, doubtful, list(known), spare))
         if unknown:
             logger.warning(f"The model lacks the types {', '.join(unknown)[:200]}, so they count as missed.")
+        if len(set(model.config.labels)) < len(model.config.labels):
+            return {}  # The loss would count only one of the outputs that share a tag.
         scores = super().evaluate(model, dataset, shape, options)
         return {name: x for name, x in scores.items() if name != "tokens"}
+
+
+def _ask_for_names(
+    dataset: Dataset, unknown: Sequence[str], known: Sequence[str], spare: Sequence[str]
+) -> str:
+    """Word the refusal. It pairs two types only where one's name begins with the other's."""
+    names = [each for part in dataset.parts for each in part.file.label_names.items()]
+    olds = {new: old for old, new in names if old != new}
+    listed = ", ".join(f"{olds[name]} (read as {name})" if name in olds else name for name in unknown)
+    pairs = (
+        (name, own)
+        for name, own in itertools.product(unknown, spare)
+        if name.lower().startswith(own.lower()) or own.lower().startswith(name.lower())
+    )
+    name, own = next(pairs, (unknown[0], "TYPE"))
+    old, new = (own, name) if name in olds else (name, own)  # What is renamed is not renamed again.
+    return (
+        f"{dataset.name} has the types {listed[:200]}, and the model has {', '.join(known)[:200]}. Say which "
+        f"are the same, as in data.labels={old[:40]}={new[:40]}, beside any that you have named. One that is "
+        f"given its own name ({name[:40]}={name[:40]}) counts as missed, and one that is given O does "
+        "not count."
+    )
 
 
 def _types(tags: Mapping[str, int]) -> collections.Counter[str]:

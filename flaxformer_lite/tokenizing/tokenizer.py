@@ -55,13 +55,7 @@ class Tokenizer(abc.ABC):
         """Return the ids of `text`, without start or end tokens."""
         if not isinstance(text, str):
             raise UserError(f"A tokenizer takes a string, not {type(text).__name__}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError(
-                f"The text is not valid Unicode: character {error.start} is a lone surrogate."
-            ) from error
-        return self._encode(text)
+        return self._encode(checked_unicode(text))
 
     def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int] | np.ndarray]:
         """Encode texts that are known to be valid, on every core."""
@@ -202,8 +196,18 @@ def describe_loss(lost: collections.Counter[str]) -> str:
 
 
 def warn_of_loss(tokenizer: Tokenizer, texts: Iterable[Any]) -> None:
-    if lost := tokenizer.lost_characters("".join(text for text in texts if isinstance(text, str))):
+    if lost := tokenizer.lost_characters("".join(checked_unicode(x) for x in texts if isinstance(x, str))):
         logger.warning(f"In this text, {describe_loss(lost)}")
+
+
+def checked_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"The text is not valid Unicode: character {error.start} is a lone surrogate."
+        ) from error
+    return text
 
 
 def checked_ids(ids: Iterable[Any], size: int) -> list[int]:

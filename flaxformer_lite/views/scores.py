@@ -5,6 +5,7 @@ from typing import Any
 
 from flaxformer_lite.runs.events import Event
 from flaxformer_lite.runs.prediction_files import as_json
+from flaxformer_lite.tasks.bootstrap import FEWEST
 from flaxformer_lite.tasks.sampling import shortened
 from flaxformer_lite.views.terminal import printable
 
@@ -20,10 +21,13 @@ def score_lines(scores: Mapping[str, Any]) -> list[str]:
         lines.append(figures + " ".join(label.split()))
     if compared := scores.get("against"):
         rows = [
-            [name, f"{x['score']:.4f}", f"{x['other']:.4f}", *_change(x["difference"], x["interval"])]
+            [
+                name, f"{x['examples']:,}" if x["examples"] else "", f"{x['score']:.4f}", f"{x['other']:.4f}",
+                *_change(x["difference"], x["interval"], x["examples"]),
+            ]
             for name, x in compared.items()
-        ]
-        lines += ["", *_table(["", "model", "against", "difference", "95% interval", ""], rows)]
+        ]  # fmt: skip
+        lines += ["", *_table(["", "resampled", "model", "against", "difference", "95% interval", ""], rows)]
     for record in scores.get("worst", ()):
         texts = {name: record[name] for name in ("input", "reference", "output")}
         own = ", ".join(
@@ -48,7 +52,7 @@ def show_before_and_after(event: Event) -> None:
         if x.before is None
         else [
             name, f"{x.examples:,}" if x.examples else "validation", f"{x.before:.4f}", f"{x.after:.4f}",
-            *_change(x.after - x.before, x.interval),
+            *_change(x.after - x.before, x.interval, x.examples),
         ]
         for name, x in scores.items()
     ]  # fmt: skip
@@ -59,9 +63,9 @@ def show_before_and_after(event: Event) -> None:
     print(printable("\n".join(["", *lines, ""])), flush=True)
 
 
-def _change(difference: float, interval: Sequence[float] | None) -> list[str]:
+def _change(difference: float, interval: Sequence[float] | None, examples: int | None) -> list[str]:
     if interval is None:
-        return [f"{difference:+.4f}"]
+        return [f"{difference:+.4f}", f"needs {FEWEST} or more" if examples and examples < FEWEST else ""]
     low, high = interval
     return [
         f"{difference:+.4f}",

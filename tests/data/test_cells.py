@@ -175,3 +175,27 @@ def test_a_file_is_read_by_the_columns_that_a_model_was_trained_on(tmp_path):
     (path := tmp_path / "a.csv").write_text("mr,ref\nname[Pier],It is a pier.\n")
     found = read_dataset(make_request(files={"data": str(path)}), Wanted(columns=("ref", "mr")))
     assert list(found) == [("It is a pier.", "name[Pier]")]
+
+
+@pytest.mark.parametrize(
+    ("more", "reply", "columns"),
+    [
+        ({}, "completion", None),
+        ({}, "output", None),
+        ({"system": "S"}, "completion", None),
+        ({}, "x", "prompt,x"),
+    ],
+)
+def test_a_reply_that_is_an_object_is_read_as_its_json_text(more, reply, columns, caplog):
+    def read(*values):
+        return examples([more | {"prompt": "Who?", reply: x} for x in values], columns=columns)
+
+    assert read({"Name": "Zoë", "summary": {"a": [1]}}, {}) == read(
+        '{"Name": "Zoë", "summary": {"a": [1]}}', "{}"
+    )
+    assert "not used" not in caplog.text
+
+
+def test_a_reply_that_is_a_list_is_refused_with_its_mend():
+    with pytest.raises(fl.UserError, match="save its JSON text"):
+        examples([{"prompt": "Who?", "completion": ["Ann"]}])

@@ -42,6 +42,8 @@ FORMS = {
     "windows.tsv": "\ufeff" + conll(gap="\t").replace("\n", "\r\n"),
     "2003.train": "-DOCSTART- -X- -X- O\n\n" + conll("{word} NN I-NP {tag}", tags=IOB1),
     "comments.txt": conll("{word} X _ {tag}", before="# sent_id = 1\n# text = so\n"),
+    "tab_in_comments.conll": conll("{word} _ _ {tag}", before="# id abc0\tdomain=en\n"),
+    "tab_in_comments.tsv": conll(before="# id abc0\tdomain=en\n"),
     "short_comments.txt": conll("{word} {tag}", before="# newdoc\n", gap="\n\n"),
     "germeval.tsv": conll("{n}\t{word}\t{tag}\tO", before="#\thttp://a.example\t[2010]\n"),
     "tag_first.bio": conll("{tag}\t{word}"),
@@ -121,7 +123,7 @@ def test_what_only_resembles_them_is_read_as_it_was(tmp_path, name, text, kind):
     ("text", "message"),
     [
         (conll().replace("Oslo\tB-LOC", "Oslo"), "Line 7 of .*'Oslo', has 1 column"),
-        (conll().replace("said\tO", "said\t0"), r"the tag '0' among .* data\.labels=0=O"),
+        (conll().replace("met\tO", "met\t0"), r"the tag '0' among .* at line 11\..* data\.labels=0=O"),
         (conll().replace("Oslo\tB-LOC", "Oslo\tB-loc"), "the types 'LOC' and 'loc'"),
         (conll(gap=None) * 60, "does not show where sentences end"),
         (conll().replace("\n", "\n\n"), "does not show where sentences end"),

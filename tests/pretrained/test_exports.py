@@ -102,6 +102,19 @@ def test_scores_from_before_rounding_are_not_given_as_the_files_own(tuned, tmp_p
 
 
 @pytest.mark.slow
+def test_a_card_gives_a_samples_size_and_names_the_current_folders_file(tuned, tmp_path, monkeypatch):
+    (tmp_path / "a").mkdir()
+    monkeypatch.chdir(tmp_path / "a")
+    shutil.copy(tuned / TABLE, "a.csv")
+    fl.train(LORA, init=tuned / "base", data=".", valid_data=tuned / "dev.csv", out=tmp_path / "run")
+    fl.export(tmp_path / "run", out=tmp_path / "out")
+    card = ModelCard.load(tmp_path / "out/README.md")
+    names = {x.metric_type: x.metric_name for x in card.data.eval_results}
+    assert (names["exact_match"], names["loss"]) == ("exact_match on 7 examples", None)
+    assert "| `a.csv` | pairs |" in card.text
+
+
+@pytest.mark.slow
 def test_a_licence_outlasts_its_base_through_saving_and_more_training(tuned, tmp_path, monkeypatch):
     files = shutil.copytree(tuned / "base", tmp_path / "mirror/someone/tiny/resolve/main")
     (files / "README.md").write_text("---\nlicense: other\nlicense_name: own\nlicense_link: LICENSE\n---\n")

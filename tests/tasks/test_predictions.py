@@ -62,13 +62,32 @@ def test_rouge_reads_every_script():
         ('{"a": "é", "b": [NaN, true]}', 0, 0),
         ('{"a": "é", "b": [1, true]} Done.', 0, 0),
         ("[" * 5000, 0, 0),
+        ("42", 0, 0),
+        ("[1]", 0, 0),
+        ('```json\n{"a":"é","b":[1,true]}\n```', 0, 0),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_json_is_compared_by_value(output, is_valid, is_same):
     scores = text_scores(output, '{"a":"é","b":[1,true]}')
     assert (scores["valid_json"], scores["exact_match"]) == (is_valid, is_same)
     assert "valid_json" not in text_scores("42", "42")
+
+
+@pytest.mark.parametrize("form", ["{}", "\ufeff{}", "```json\n{}\n```", "\ufeff```\r\n{}\r\n```\n"])
+def test_json_scores_the_same_however_it_is_written(form):
+    reference = form.format('{"name": "Zoë", "age": 3}')
+    for output in (same := '{"age":3.0,"name":"Zo\\u00eb"}', form.format(same)):
+        assert text_scores(output, reference) == dict(exact_match=1, rouge_l=1, valid_json=1)
+    assert text_scores('{"age":4,"name":"Zo\\u00eb"}', reference)["rouge_l"] == 3 / 4
+
+
+def test_a_score_of_a_few_examples_says_how_few():
+    data = [x | {"completion": "[1]"} if n < 8 else x for n, x in enumerate(RECORDS)]
+    scores = fl.evaluate(talker(), data=data, against=talker(), task="completion", max_tokens=6)
+    compared = scores["against"]["valid_json"]
+    assert (scores["valid_json_examples"], compared["examples"], compared["interval"]) == (8, 8, None)
+    assert [x.split()[0] for x in score_lines(scores) if "needs 10" in x] == ["valid_json"]
 
 
 def test_replies_are_the_greedy_ones_and_each_is_written_down(tmp_path):
@@ -116,7 +135,7 @@ def test_the_interval_is_scipys_paired_bootstrap():
 
 def test_sums_are_compared_only_where_both_models_scored_the_same():
     ours, theirs = np.array([[2.0, 1], [9, 3], [50, 5]]), np.array([[1.0, 1], [3, 3], [0, 0]])
-    assert compare_sums({"loss": ours}, {"loss": theirs}) == {"loss": (11 / 4, 1, None)}
+    assert compare_sums({"loss": ours}, {"loss": theirs}) == {"loss": (11 / 4, 1, None, 2)}
     assert compare_sums({"loss": ours}, {"loss": 2 * theirs}) == {}
 
 
@@ -186,6 +205,20 @@ def test_a_classifiers_predictions_and_macro_f1(tmp_path):
         fl.evaluate(model, data=data, against=tiny_model(layers=0, encoder_layers=1))
 
 
+def test_labels_are_renamed_in_each_model_that_has_the_old_names():
+    def model(*labels):
+        return tiny_model(layers=0, encoder_layers=1, labels=labels)
+
+    data = [{"text": x["prompt"], "label": "122"[n % 3]} for n, x in enumerate(RECORDS)]
+    alone = fl.evaluate(model("1", "2"), data=data)["loss"]
+    for names in ("ab", "01", "10"):
+        renaming = {"data.labels": f"1={names[0]},2={names[1]}"}
+        found = fl.evaluate(model(*names), data=data, against=model("1", "2"), overrides=renaming)["against"]
+        assert found["loss"]["score"] == found["loss"]["other"] == alone
+    with pytest.raises(fl.UserError, match=r"In scoring a model from Python: .* The model's are x, y"):
+        fl.evaluate(model("1", "2"), data=data, against=model("x", "y"))
+
+
 def test_a_reward_at_temperature_0_scores_the_greedy_reply(tmp_path):
     settings = {"train.temperature": 0, "train.max_tokens": 2}
     scores = fl.evaluate(
@@ -231,7 +264,8 @@ def test_what_cannot_be_done_is_refused_and_no_file_is_lost(tmp_path):
 
     (data := tmp_path / "data.jsonl").write_text(before := "".join(json.dumps(x) + "\n" for x in RECORDS))
     for options, message in (
-        (dict(data=data, predictions=data), "is not a file of predictions"),
+        (dict(data=data, predictions=data), "is the data that is scored"),
+        (dict(data=RECORDS, predictions=data), "is not a file of predictions"),
         (dict(data=data, predictions=tmp_path), "is not a file of predictions"),
         (dict(data=data, predictions=tmp_path / "a.csv"), "writes JSON Lines"),
         (dict(data=data, predictions=tmp_path / "a.jsonl", task=Silent), "for each of the 12 examples"),
@@ -243,3 +277,25 @@ def test_what_cannot_be_done_is_refused_and_no_file_is_lost(tmp_path):
         with pytest.raises(fl.UserError, match=message):
             fl.evaluate(talker(), **options)
     assert data.read_text() == before and list(tmp_path.iterdir()) == [data]
+
+
+def test_predictions_replace_neither_their_own_data_nor_added_fields(tmp_path):
+    options = dict(task=Lengths, predictions=(file := tmp_path / "a.jsonl"))
+    for _ in range(2):
+        fl.evaluate(talker(), data=RECORDS, **options)
+    with pytest.raises(fl.UserError, match="is the data that is scored"):
+        fl.evaluate(talker(), data=tmp_path, columns="input,reference", limit=3, **options)
+    *first, last = lines(file)
+    for note in ("odd", 4.5):
+        file.write_text(noted := "".join(json.dumps(x) + "\n" for x in (*first, last | {"note": note})))
+        with pytest.raises(fl.UserError, match="as they were written"):
+            fl.evaluate(talker(), data=RECORDS, **options)
+        assert file.read_text() == noted and len(first) == 11
+
+
+@pytest.mark.parametrize(("limit", "numbers", "left_out"), [(None, [2, 3, 5], 3), (2, [2, 3], 1)])
+def test_examples_keep_their_numbers_when_empty_ones_are_left_out(limit, numbers, left_out, tmp_path):
+    data = [x | {"completion": ""} if n in (0, 3, 5) else x for n, x in enumerate(RECORDS[:6])]
+    scores = fl.evaluate(talker(), data=data, task=Lengths, limit=limit, predictions=tmp_path / "a")
+    found = [(x["example"], x["input"]) for x in lines(tmp_path / "a")]
+    assert found == [(n, data[n - 1]["prompt"]) for n in numbers] and scores["left_out"] == left_out

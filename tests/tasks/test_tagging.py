@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import flaxformer_lite as fl
+from flaxformer_lite.inference import tagging
+from flaxformer_lite.inference.model import provenance_of
 from flaxformer_lite.tokenizing.huggingface import HuggingFaceTokenizer
 from flaxformer_lite.tokenizing.words import WordEncoder
 from tests.helpers import metrics
@@ -122,6 +124,41 @@ def test_types_under_other_names_are_refused_until_they_are_matched(tagger):
         assert fl.evaluate(tagger, data=data, overrides={"data.labels": f"person={name}"})["recall"] == recall
 
 
+def test_renaming_holds_for_a_model_that_has_the_files_own_types(tagger):
+    def having(person):
+        labels = tuple(tag.replace("PER", person) for tag in tagger.config.labels)
+        return dataclasses.replace(tagger, config=dataclasses.replace(tagger.config, labels=labels))
+
+    def scores(model, names, **more):
+        data = [dict(tokens=["so", "Ada", "saw", "Oslo", "."], tags=["O", "B-person", "O", "B-LOC", "O"])]
+        return fl.evaluate(model, data=data, overrides={"data.labels": names}, **more)
+
+    found = scores(tagger, "person=PER", against=having("person"))["against"]["entity_f1"]
+    assert found["score"] == found["other"] == scores(having("person"), "person=O")["precision"] == 1
+    with pytest.raises(fl.UserError, match=r"In scoring .* person \(read as PER\).*labels=PERS=PER"):
+        scores(tagger, "person=PER", against=having("PERS"))
+    assert scores(having("PERS"), "person=PER,PERS=PER")["entity_f1"] == 1
+    with pytest.raises(fl.UserError, match="labels=person=TYPE"):
+        scores(having("ORG"), "LOC=LOC")
+
+
+def test_only_a_blank_line_ends_an_entity_and_no_line_break_is_called_lost(tagger, caplog, monkeypatch):
+    monkeypatch.setattr(tagger.tokenizer, "may_lose_text", True)
+    monkeypatch.setitem(vars(tagger.tokenizer), "_loses", "\n\t".__contains__)
+    wrapped, parted = tagger.tag(["so Bo\nLi\tsaw Oslo.", "so Bo\r\n\r\nLi saw Oslo."])
+    assert [x["text"] for x in wrapped + parted] == ["Bo\nLi", "Oslo", "Bo", "Li", "Oslo"]
+    assert "lost" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_tuned_taggers_closing_scores_are_all_from_one_sample(tagger, tmp_path, monkeypatch):
+    monkeypatch.setattr("flaxformer_lite.runs.before_after.MOST", 12)
+    settings = {"train.steps": 1, "train.batch_size": 8, "parallel.strategy": "single", "data.overlap": True}
+    tuned = fl.train(settings, init=tagger, data=sentences(40), valid_data=sentences(30, 1), out=tmp_path)
+    scores = provenance_of(tuned).scores
+    assert all(scores[x].examples == 12 and scores[x].interval for x in ("entity_f1", "precision", "recall"))
+
+
 def test_without_a_tag_for_outside_each_word_is_a_span_of_its_own(tagger):
     def spans(*labels):
         config = dataclasses.replace(tagger.config, labels=labels)
@@ -169,6 +206,8 @@ def test_words_begin_where_their_tokens_do():
         ("ABc", 0), (",", 2), ("ไทย", 3), (",", 4), ("東", 5), ("タ", 6), ("ワー", 7), ("は", 8),
         ("a\xadb😀", 9),
     ]  # fmt: skip
+    with pytest.raises(fl.UserError, match="character 3 is a lone surrogate"):
+        tagging.tag(None, tokenizer, ["ab", "ab \ud83d"])
 
 
 def test_an_export_tags_as_its_run_does_and_so_does_an_adapter_with_its_head(tagger, tmp_path):

@@ -32,11 +32,11 @@ def read(file: TextFile, entry: DataFile) -> Iterator[Record]:
 
 def sentences(lines: Iterable[str], table: Table) -> Iterator[list[Row]]:
     """Yield each sentence's rows, without comments, headers and the marks between documents."""
-    rows, width, last_key = list[Row](), len(table.names), ""
+    rows, last_key = list[Row](), ""
     for number, line in enumerate(lines, 1):
         row = Row(number, cells_of(line, table), line)
         is_break = not row.cells or "-DOCSTART-" in row.cells[:2] or row.is_header(table.header)
-        if number < table.first_line or (not is_break and _is_skipped(row, width, is_first=not rows)):
+        if number < table.first_line or (not is_break and _is_skipped(row, table, is_first=not rows)):
             continue
         key = "" if is_break or table.group is None else "".join(row.cells[table.group :][:1])
         if rows and (is_break or key not in ("", last_key)):
@@ -68,13 +68,14 @@ def cells_of(line: str, table: Table) -> list[str]:
     return cells
 
 
-def _is_skipped(row: Row, width: int, *, is_first: bool) -> bool:
+def _is_skipped(row: Row, table: Table, *, is_first: bool) -> bool:
     """Say whether a line is a comment or, in CoNLL-U, no word of its own. A hashtag is a word."""
     if len(row.cells) == CONLLU_WIDTH and re.fullmatch(r"\d+[-.]\d+", row.cells[0]):
         return True
     if not row.cells[0].startswith("#"):
         return (row.raw.startswith("```") and len(row.cells) == 1) or bool(DECLARED.fullmatch(row.raw))
-    if len(row.cells) != width:
+    if len(row.cells) != len(table.names):
         return is_first or row.raw.startswith("# ")
     has_tag = any(cell in (OUTSIDE, "#") or split_tag(cell)[0] for cell in row.cells[1:])
-    return row.raw.startswith("# ") and "\t" not in row.raw and is_first and not has_tag
+    is_word = table.delimiter == "\t" and "\t" in row.raw and row.cells[0] == "#"
+    return row.raw.startswith("# ") and not is_word and is_first and not has_tag

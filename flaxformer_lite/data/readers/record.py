@@ -1,6 +1,7 @@
 """What every reader gives."""
 
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -52,8 +53,21 @@ class Record:
     def text(self, name: str) -> str:
         return self.checked(self.get(name), f"the field {name!r}")
 
+    @property
+    def objects(self) -> dict[str, dict[Any, Any]]:
+        """Return the outermost fields that hold an object, unless it is a message."""
+        found = {normalized(name): x for name, x in (self.given or {}).items() if isinstance(x, dict)}
+        return {name: x for name, x in found.items() if not {"role", "content"} <= x.keys()}
+
     def answer(self, name: str) -> str:
-        """Read a field that a model is to write. It may be a number, which is spelt as a table holds it."""
+        """Read a field that a model is to write. A number is spelt as in a table, and an object as JSON."""
+        if name not in self.fields and name in self.objects:
+            self.used.update(field for field in self.fields if field.startswith(f"{name}."))
+            try:
+                text = json.dumps(self.objects[name], ensure_ascii=False, allow_nan=False)
+            except (TypeError, ValueError) as error:
+                raise UserError(f"{self.place}: {name!r} is not JSON ({error}). Give it as text.") from error
+            return self.checked(text, f"the field {name!r}")
         if type(value := self.get(name)) in (int, float):
             return str(value) if self.has(name) else ""
         return self.text(name)

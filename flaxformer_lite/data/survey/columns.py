@@ -155,7 +155,7 @@ def _with_trained_columns(file: DataFile, content: Content, context: Context) ->
         sample = sample_of(file, content, data)
     except UserError:
         return context
-    has_them = sample.records and set(map(normalized, columns)) <= set(sample.names)
+    has_them = sample.records and set(map(normalized, columns)) <= {*sample.names, *sample.records[0].objects}
     return dataclasses.replace(context, data=data) if has_them else context
 
 
@@ -209,6 +209,7 @@ def _by_fields(sample: Sample, context: Context, wanted: Sequence[Kind]) -> Desc
     if labelled := labelled_fields(sample.records, needed=needs_labels, is_table=bool(sample.file.table)):
         return pair(labelled, True)
 
+    names = names if "text" in names else [*names, *_json_replies(top)]
     talk, roles = [name for name in headings.CONVERSATIONS if name in names], headings.roles_in(names)
     if roles in (None, *_EXCHANGES):
         roles = next((fields for fields in headings.REQUESTS if set(fields) <= set(names)), roles)
@@ -245,6 +246,12 @@ def _by_fields(sample: Sample, context: Context, wanted: Sequence[Kind]) -> Desc
     if not known[0].isdigit():
         context.tell(f"{sample.file.name}: the source is {known[0]!r} and the target is {known[1]!r}.")
     return pair(known)
+
+
+def _json_replies(record: Record) -> list[str]:
+    """Name the replies that are objects, for a model to write as JSON. `{"text": ...}` only wraps a text."""
+    objects = record.objects
+    return [name for name in ("completion", "output") if name in objects and list(objects[name]) != ["text"]]
 
 
 def _holds_text(sample: Sample, field: str) -> bool:
@@ -318,7 +325,7 @@ def _lacks_replies(record: Record, field: str, data: Data) -> bool:
     if field in headings.CONVERSATIONS and field in record.fields:
         return conversations.read_messages(record, record.get(field), field)[-1]["role"] != "assistant"
     is_prompt = field in ("prompt", *conversations.QUESTIONS) and field in record.fields
-    return is_prompt and bool(data.columns or not headings.REPLIES & record.fields.keys())
+    return is_prompt and bool(data.columns or not headings.REPLIES & {*record.fields, *_json_replies(record)})
 
 
 def _triplets(file: DataFile, content: Content, context: Context) -> Described | None:

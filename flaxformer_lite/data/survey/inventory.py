@@ -1,13 +1,14 @@
 """One pass over every record: how many there are, which have nothing to learn, and which fields go unused."""
 
 import collections
+import functools
 import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from flaxformer_lite.data import kinds
-from flaxformer_lite.data.dataset import Part, dataset_of
+from flaxformer_lite.data.dataset import Part, dataset_of, opened
 from flaxformer_lite.data.files import TextFile
 from flaxformer_lite.data.kinds import Kind
 from flaxformer_lite.data.plan import DataFile, Source, spans_of
@@ -42,8 +43,9 @@ def take_stock(source: Source, context: Context) -> Source:
         counts = collections.Counter[str]()
         for file, stock in found:
             counts.update(stock["labels"])
+            where = functools.partial(_where_tagged, Part(file, [opened(file, context.locations)]))
             for each in (stock["labels"], counts):
-                check_tags(each, file.name, [*file.label_names.values(), *context.wanted.labels])
+                check_tags(each, file.name, [*file.label_names.values(), *context.wanted.labels], where)
     files = [DataFile(**dict(file) | stock["file"]) for file, stock in found]
     for file, (_, stock) in zip(files, found, strict=True):
         if stock["note"]:
@@ -56,6 +58,11 @@ def take_stock(source: Source, context: Context) -> Source:
     warn_of_empty([file.name for file in files if not file.size], context)
     warn_of_unused(files, context)
     return source.with_files(files)
+
+
+def _where_tagged(part: Part, tag: str) -> str:
+    found = (x for x in part.records() if tag in kinds.TAGGED.example(x, part.file).tags)
+    return next((f", in the sentence at {x.unit.lower()} {x.number}" for x in found), "")
 
 
 def warn_of_empty(names: Sequence[str], context: Context) -> None:

@@ -90,7 +90,7 @@ def respellings(
 ) -> dict[str, str]:
     """Say what each label that is not read as it stands is read as. An empty one is missing."""
     said, known = {**context.wanted.label_names, **context.data.label_names}, set(context.wanted.labels)
-    if absent := [label for label in context.data.label_names if label not in counts]:
+    if absent := [label for label in context.data.label_names if label not in counts and label not in known]:
         context.warn(f"data.labels names {absent[0]!r}, and {origin} has no such label.")
     labels = [label for label in counts if label not in said]
     rest = [label for label in labels if label.lower() not in MISSING]

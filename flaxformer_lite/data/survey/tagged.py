@@ -7,7 +7,7 @@ import itertools
 import json
 import numbers
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from flaxformer_lite.data import kinds
@@ -212,7 +212,9 @@ def refuse_tags_as_labels(counts: Mapping[str, int], origin: str, settled: Colle
         )
 
 
-def check_tags(counts: Mapping[str, int], origin: str, settled: Collection[str]) -> None:
+def check_tags(
+    counts: Mapping[str, int], origin: str, settled: Collection[str], where: Callable[[str], str]
+) -> None:
     """Refuse ids that have no names, and the slips that would each become a class of their own."""
     plain = [tag for tag in counts if tag != OUTSIDE and not split_tag(tag)[0] and tag not in settled]
     if plain and all(map(is_number, plain)) and not any(split_tag(tag)[0] for tag in counts):
@@ -228,8 +230,8 @@ def check_tags(counts: Mapping[str, int], origin: str, settled: Collection[str])
         and (OUTSIDE in counts or {"0", "o"} & set(plain) or 2 * marked > sum(counts.values()))
     ):
         raise UserError(
-            f"{origin} has the tag {plain[0][:40]!r} among tags such as {prefixed[0][:40]!r}. Correct it, or "
-            f"say what it stands for, as in data.labels={plain[0][:40]}=O."
+            f"{origin} has the tag {plain[0][:40]!r} among tags such as {prefixed[0][:40]!r}"
+            f"{where(plain[0])}. Correct it, or say what it stands for, as in data.labels={plain[0][:40]}=O."
         )
     types = {split_tag(tag)[1] for tag in prefixed}
     for one, other in itertools.pairwise(sorted(types, key=lambda name: (name.lower(), name))):
