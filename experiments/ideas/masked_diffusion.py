@@ -1,6 +1,8 @@
 """A masked diffusion model (Sahoo et al. 2024) learns to fill in bytes, and writes by filling in all of them.
 
 python -m experiments.ideas.masked_diffusion tinyshakespeare.txt runs/diffusion
+
+That reaches a bound of 2.02 nats per byte, and writes lines in a play's form, with many made-up words.
 """
 
 import functools

@@ -20,6 +20,7 @@ from flaxformer_lite.hardware.layout import mesh_of
 from flaxformer_lite.hardware.target import targeting
 from flaxformer_lite.hardware.traffic import traffic_of
 from flaxformer_lite.inference.loading import inference_layout
+from flaxformer_lite.layers.kernels.products import times_table
 from flaxformer_lite.model.specs import count_parameters, model_specs
 from flaxformer_lite.model.storing import abstract_params
 from flaxformer_lite.runs.description import compiled_bytes
@@ -231,6 +232,21 @@ def test_a_step_of_decoding_moves_little_more_than_the_weights_and_the_cache(car
         moved = traffic_of(step.compile().as_text(), rates_of(target)).bytes
     held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((decoder.params, cache)))
     assert 0.8 * held < moved < 1.15 * held
+
+
+@gpu
+def test_one_row_is_decoded_by_matrix_products_and_an_odd_vocabulary_is_aligned():
+    config, one = fl.preset("gpt2", layers=1, width=256, heads=4, vocab_size=1001), np.ones(1, np.int32)
+    with targeting(described_target("h100")):
+        decoder = decoder_on(config)
+        cache = jax.eval_shape(lambda decoder: decoder.start(1, 64, None), decoder)
+        rows = generate.Rows(one, one, None, one, one, one.astype(np.uint32))
+        program = generate._write.lower(decoder, cache, rows, make_sampler(0, None, 1, 1), 1, 0, False)
+        logits = jax.jit(times_table).lower(*(np.ones((n, 256), "bfloat16") for n in (512, 1001)))
+    text = program.compile().as_text()
+    assert len(re.findall(r' dot\(|target="__cublas', text)) >= 7  # Four in attention, two more, the logits.
+    assert not any(" reduce(" in fusion and " scatter(" in fusion for fusion in text.split("\n}\n"))
+    assert "512x1024xf32" in logits.as_text()
 
 
 @gpu

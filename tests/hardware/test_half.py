@@ -19,6 +19,7 @@ from flaxformer_lite.layers.kernels.half import (
     softmax_logits,
 )
 from flaxformer_lite.layers.kernels.indexing import put_in_slots
+from flaxformer_lite.layers.kernels.products import matmul, times_table
 from flaxformer_lite.layers.kernels.splash import _block_size
 from flaxformer_lite.training.objective import Objective
 from flaxformer_lite.training.step import gradients
@@ -126,3 +127,15 @@ def test_a_tpu_writes_later_tokens_into_the_same_slots(slots):
 
 def test_splash_gets_large_blocks():
     assert [_block_size(n) for n in (100, 600, 1024, 1400, 8192)] == [128, 640, 512, 768, 768]
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_a_gpus_padded_products_and_their_gradients_are_the_plain_ones(tokens):
+    x, table = normal(tokens, 16), normal(21, 16, seed=1)
+
+    def both(product):
+        return jax.jit(jax.value_and_grad(lambda x, t: jnp.sin(product(x, t)).sum(), (0, 1)))(x, table)
+
+    with pretending("gpu", 9.0):
+        found = both(times_table), both(lambda x, table: matmul(x, table.T))
+    assert_close(found, (both(jnp.inner),) * 2)

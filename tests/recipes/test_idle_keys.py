@@ -21,6 +21,7 @@ from tests.helpers import TINY, number_pairs, story
 OTHER = dict(
     model=dict(
         vocab_size=400, width=48, heads=4, layers=3, context=48, encoder_layers=3, mixers=["convolution"],
+        visibility="prefix",
         convolution_size=3, delta_heads=4, delta_key_heads=1, delta_key_dim=4, delta_value_dim=4, kv_heads=1,
         head_dim=4, qk_norm=False, qk_norm_epsilon=0.1, qkv_bias=True, attention_scale=3.0, window=3,
         full_every=2, ff_width=8, activation="silu", gated=True, experts=3, experts_per_token=1,

@@ -33,6 +33,8 @@ def matmul(x: Float[Array, "*batch inputs"], kernel: Any) -> Float[Array, "*batc
     """x @ kernel, in the precision of `x`."""
     # As one matrix of tokens: on a CPU, the gradient of a product with batch axes is far slower.
     rows = x.reshape(-1, x.shape[-1])
+    if len(rows) == 1 and current_target().capability >= 8:
+        return matmul(_as_eight(rows), kernel)[0].reshape(*x.shape[:-1], -1)
     if isinstance(kernel, Quantized):
         y = quantized_product(rows, kernel)
     elif isinstance(kernel, Transposed):
@@ -40,6 +42,11 @@ def matmul(x: Float[Array, "*batch inputs"], kernel: Any) -> Float[Array, "*batc
     else:
         y = _rows_times(rows, jnp.asarray(kernel))
     return y.astype(x.dtype).reshape(*x.shape[:-1], kernel.shape[1])
+
+
+def _as_eight(x: Float[Array, "1 width"]) -> Float[Array, "8 width"]:
+    """Pad one token. XLA would make a reduction of its product, which takes longer than multiplying eight."""
+    return barrier(jnp.pad(x, ((0, 7), (0, 0))))
 
 
 def _rows_times(
@@ -52,8 +59,8 @@ def _rows_times(
         # One token's product is bound by memory, and XLA reads a large matrix faster in bands of rows.
         bands = kernel.astype(x.dtype).reshape(4, -1, kernel.shape[1])
         return jnp.einsum("bi,bio->bo", x.reshape(4, -1), bands).sum(axis=0, keepdims=True)
-    if 0 < current_target().capability < 8 and len(x) <= 256:
-        # XLA joins products that share an input, and on such a card it copies their matrices to do so.
+    if current_target().platform == "gpu" and len(x) <= 256:
+        # XLA joins products that share an input, and copies their matrices for every token to do so.
         x, kernel = barrier((x, kernel))
     return (_cpu_product if on_cpu else jnp.matmul)(x, kernel.astype(x.dtype))
 
@@ -62,6 +69,8 @@ def times_table(
     x: Float[Array, "tokens width"], table: Float[Array, "vocab width"] | Quantized
 ) -> Float[Array, "tokens vocab"]:
     """x Eᵀ, in float32."""
+    if len(x) == 1 and current_target().capability >= 8:
+        return times_table(_as_eight(x), table)[:1]
     if isinstance(table, Quantized):
         return quantized_product(x, table, transposed=True)
     if not current_target().is_cpu:
