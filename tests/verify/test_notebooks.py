@@ -4,10 +4,12 @@ import os
 import re
 import shutil
 
+import jax
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
+import flaxformer_lite as fl
 from experiments.ideas import attribution_patching
 from tests.helpers import ROOT, TINY, TINY_TRANSLATOR, examples
 
@@ -92,7 +94,8 @@ def test_smollm2_learns_to_be_brief(tmp_path):
 def test_patching_gpt2():
     imports, *rest = examples("docs/extending.md")
     patching, steering = [code for code in rest if "gpt2" in code and "assert" in code]
-    exec(imports + patching + steering, {})
+    with jax.numpy_rank_promotion("allow"):
+        exec(imports + patching + steering, {})
 
 
 @pytest.mark.large
