@@ -2,11 +2,13 @@
 
 import abc
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int, Integer
+
+from flaxformer_lite.layers.masks import Mask
 
 Arrays = dict[str, np.ndarray]
 Indices = Int[np.ndarray, " rows"]
@@ -91,6 +93,14 @@ def _shuffle(seed: int, epoch: int, count: int) -> tuple[Indices, int]:
     # RandomState, unlike Generator, promises the same numbers in every version of NumPy.
     random = np.random.RandomState([seed, epoch])
     return random.permutation(count), int(random.randint(2**31))
+
+
+def with_dense_mask(batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Write out a batch's `visible` if it is a `Mask`, because rows are split over devices as arrays."""
+    if not isinstance(mask := batch.get("visible"), Mask):
+        return batch
+    rows, time = np.shape(batch["tokens"])[:2]
+    return {**batch, "visible": np.broadcast_to(mask.dense(time, time), (rows, time, time))}
 
 
 def shaped(arrays: Arrays, rows: np.ndarray, real: np.ndarray) -> Arrays:

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from flaxformer_lite.data.batches import Arrays, Indices, Rows, shaped
+from flaxformer_lite.data.batches import Arrays, Indices, Rows, shaped, with_dense_mask
 from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.kinds import BATCHES
 from flaxformer_lite.errors import UserError
-from flaxformer_lite.layers.masks import Mask
 
 BatchFunction = Callable[[int], Any]
 
@@ -87,9 +86,7 @@ class Generated(Rows):
             ) from error
         if not isinstance(given, Mapping) and np.ndim(given) == 2:
             given = {"tokens": np.asarray(given)[:, :-1], "targets": np.asarray(given)[:, 1:]}
-        if isinstance(given, Mapping) and isinstance(mask := given.get("visible"), Mask):
-            rows, time = np.shape(given["tokens"])
-            given = {**given, "visible": np.broadcast_to(mask.dense(time, time), (rows, time, time))}
+        given = with_dense_mask(given) if isinstance(given, Mapping) else given
         own: Arrays = {}
         if self.has_own_fields and isinstance(given, Mapping) and "tokens" in given:
             own = {name: np.asarray(array) for name, array in given.items() if name not in _NAMES}

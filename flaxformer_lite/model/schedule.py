@@ -1,4 +1,4 @@
-"""Which blocks a stack runs, and in what order. The part `stack` decides, and tracing it finds out."""
+"""This traces a user's `stack` function to list the blocks that it calls, for the cache and the FLOPs."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,9 +10,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.masks import Mask
-from flaxformer_lite.layers.parameters import Params, Specs, as_own
+from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.context import Context
+from flaxformer_lite.model.mixers.attention import part_specs
 from flaxformer_lite.model.parts import Part, Parts, asked_by
 from flaxformer_lite.model.precision import Stream
 from flaxformer_lite.model.taps import Taps
@@ -57,11 +58,6 @@ class Schedule:
         return tuple(layer for layer, called in self.calls if called in (None, sublayer))
 
 
-def stack_specs(config: ModelConfig, parts: Parts) -> Specs:
-    part = parts.get("stack")
-    return as_own(part.specs(config.resolved())) if isinstance(part, Part) else {}
-
-
 def run_own_stack(params: Params, x: Stream, context: Context, depth: int, run: Run) -> Stream:
     def checked(layer: int, sublayer: str | None, given: Any) -> Stream:
         if jnp.shape(given) != x.shape:
@@ -100,7 +96,7 @@ def schedule_of(config: ModelConfig, parts: Parts, *, is_decoder: bool = True) -
         jax.ShapeDtypeStruct((1, length, config.width), "float32"),
         jax.ShapeDtypeStruct((1, length), "int32"),
     )
-    jaxpr = jax.make_jaxpr(run)(abstract(stack_specs(config, parts)), x, ids).jaxpr
+    jaxpr = jax.make_jaxpr(run)(abstract(part_specs(config, parts, "stack", 0)), x, ids).jaxpr
     marks = [equation for equation in jaxpr.eqns if equation.params.get("name") == _MARK]
     if len(marks) != len(calls):
         raise UserError(

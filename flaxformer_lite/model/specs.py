@@ -18,7 +18,6 @@ from flaxformer_lite.model.mixers import decoder_mixers, mixer_at
 from flaxformer_lite.model.mixers.attention import part_specs, projection_specs
 from flaxformer_lite.model.mixers.recurrent import Recurrent
 from flaxformer_lite.model.parts import AttentionLayer, Parts, by_layer, checked_parts, part_at
-from flaxformer_lite.model.schedule import stack_specs
 
 _BRANCHES = (
     "embedding",
@@ -127,7 +126,7 @@ def _stack_specs(config: ModelConfig, parts: Parts, *, is_decoder: bool, std: fl
     stack: Specs = {
         "blocks": {str(n): _block_specs(config, parts, n, is_decoder=is_decoder) for n in range(layers)}
     }
-    stack["stack"] = stack_specs(config, parts)
+    stack["stack"] = part_specs(config, parts, "stack", 0)
     if config.norm_position != "post":
         stack["norm"] = _norm_specs(config, parts, layers - 1)
     if config.embedding_norm:

@@ -9,7 +9,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,7 @@ from flaxformer_lite.inference.model import Model
 from flaxformer_lite.inference.stored import Checkpoint, StoredModel
 from flaxformer_lite.model.storing import QUANTIZED
 from flaxformer_lite.recipes.spec import RunSpec
+from flaxformer_lite.runs.log_levels import log_levels
 from flaxformer_lite.storage.directory import RunDirectory
 from flaxformer_lite.storage.scores import HeldOutScore, held_out_scores, write_scores
 from flaxformer_lite.tasks.bootstrap import compare_predictions
@@ -154,22 +155,10 @@ def _predictions(
         size = task.predicted_at_once
         size = size and size // (4 if current_target().is_cpu else 1)
         batches.append(in_batches(task, model, examples, size, counts[number] if counts else None))
-    with _quiet():
+    with log_levels({"": logging.ERROR}):  # The run has warned about these examples already.
         while True:
             began, made = time.monotonic(), [next(each, []) for each in batches]
             for predictions, more in zip(found, made, strict=True):
                 predictions += more
             if not any(made) or 2 * time.monotonic() - began > deadline:
                 return found
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Hold back warnings about the examples, which the run has given already."""
-    package = logging.getLogger(__name__.partition(".")[0])
-    level = package.level
-    package.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        package.setLevel(level)

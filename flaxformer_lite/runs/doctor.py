@@ -1,12 +1,11 @@
 """Trying the machine in hand: its versions, each kernel against the plain one, and a short run."""
 
-import contextlib
 import functools
 import logging
 import platform
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,7 @@ from flaxformer_lite.layers.masks import Mask, causal_mask, padding_mask, segmen
 from flaxformer_lite.recipes.request import make_request
 from flaxformer_lite.runs.doctor_paths import VERSE, FailedError, full_checks
 from flaxformer_lite.runs.events import Event
+from flaxformer_lite.runs.log_levels import log_levels
 from flaxformer_lite.runs.loop import run_training
 from flaxformer_lite.storage.directory import RunDirectory
 
@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 TOLERANCES = {"bfloat16": 0.03, "float32": 1e-4}
 """These are relative to the largest value. bfloat16 keeps 8 bits, so a sound kernel is off by about 0.01."""
 _PACKAGES = ("flaxformer-lite", "jax", "libtpu", "flax", "optax", "orbax-checkpoint", "numpy", "nvidia-cudnn")
+_QUIET = {"": logging.WARNING, ".recipes": logging.ERROR, ".tasks": logging.ERROR}
+"""Advice on the trials' own recipes and replies is of no use. Warnings about the machine stay."""
 _RUN = {"tokenizer.kind": "bytes", "model.layers": 2, "train.batch_size": 16, "train.checkpoint_every": 40}
 
 
@@ -73,22 +75,10 @@ def doctor(*, full: bool = False) -> dict[str, Any]:
     }
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Advice on the trials' own recipes and replies is of no use. Warnings about the machine stay."""
-    levels = {"": logging.WARNING, ".recipes": logging.ERROR, ".tasks": logging.ERROR}
-    with contextlib.ExitStack() as stack:
-        for name, level in levels.items():
-            each = logging.getLogger(f"flaxformer_lite{name}")
-            stack.callback(each.setLevel, each.level)
-            each.setLevel(level)
-        yield
-
-
 def _attempt(name: str, check: Callable[[], dict[str, Any]], folder: str | None = None) -> dict[str, Any]:
     start = time.perf_counter()
     try:
-        with _quietly():
+        with log_levels(_QUIET):
             result = {"ok": True} | check()
     except Exception as error:  # Whatever goes wrong belongs in the report.
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

@@ -37,7 +37,8 @@ class StoredScores(pydantic.BaseModel):
 
 def held_out_scores(run: RunDirectory, step: int) -> dict[str, HeldOutScore]:
     """Return the scores of the checkpoint at `step` by name, the task's main score first and `loss` last."""
-    config, rows, stored = run.read_config(), _validations(run), read_scores(run, step)
+    config, rows = run.read_config(), _validations(run)
+    stored = _read(run, step, rows)
     is_comparable = step > 0 and not any(change < step for change in config.rescaled_after)
     before, found = rows.get(0, {}) if is_comparable else {}, stored.scores if stored else {}
     for key in sorted(rows.get(step, {}), key=lambda key: key == "valid_loss"):
@@ -49,9 +50,13 @@ def held_out_scores(run: RunDirectory, step: int) -> dict[str, HeldOutScore]:
 
 
 def read_scores(run: RunDirectory, step: int) -> StoredScores | None:
+    return _read(run, step, _validations(run))
+
+
+def _read(run: RunDirectory, step: int, rows: dict[int, dict[str, float]]) -> StoredScores | None:
     with contextlib.suppress(OSError, ValueError):
         stored = StoredScores.model_validate(json.loads((run.path / SCORES_FILE).read_bytes()))
-        if (stored.step, stored.valid_loss) == (step, _validations(run).get(step, {}).get("valid_loss")):
+        if (stored.step, stored.valid_loss) == (step, rows.get(step, {}).get("valid_loss")):
             return stored
     return None
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from flaxformer_lite.data.batches import Arrays, Rows, shaped
+from flaxformer_lite.data.batches import Arrays, Rows, shaped, with_dense_mask
 from flaxformer_lite.data.dataset import Corpus, Dataset
 from flaxformer_lite.data.examples import BYTES
 from flaxformer_lite.data.kinds import BATCHES
@@ -20,7 +20,6 @@ from flaxformer_lite.hardware.layout import tracing_on
 from flaxformer_lite.inference.loading import load_model
 from flaxformer_lite.inference.model import Model, decoder_of
 from flaxformer_lite.inference.scoring import batches_for_scoring, row_log_probs
-from flaxformer_lite.layers.masks import Mask
 from flaxformer_lite.layers.parameters import Params, flatten
 from flaxformer_lite.tasks.facts import Examples, RowShape, Scoring, Step
 from flaxformer_lite.tasks.task import START, Task, overrides
@@ -44,10 +43,7 @@ def task_batch(task: Task, batch: Arrays, step: Step) -> Arrays:
     made = task.batch(flat, step)
     if not isinstance(made, Mapping) or np.ndim(made.get("weights", ())) != 2:
         raise UserError("A task's batch() must return a dict of arrays, with weights of two axes.")
-    if isinstance(mask := made.get("visible"), Mask):  # Rows are split over devices as arrays.
-        time = made["tokens"].shape[1]
-        made = {**made, "visible": np.broadcast_to(mask.dense(time, time), (rows.size, time, time))}
-    arrays = {name: np.asarray(array) for name, array in made.items() if name != "rows"}
+    arrays = {name: np.asarray(array) for name, array in with_dense_mask(made).items() if name != "rows"}
     if odd := [name for name, array in arrays.items() if array.shape[:1] != (rows.size,)]:
         raise UserError(f"From the task's batch(), {odd[0]} must have the batch's {rows.size} rows.")
     return shaped(arrays | {"weights": arrays["weights"].astype(np.float32)}, rows, counts)

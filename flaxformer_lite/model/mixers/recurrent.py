@@ -20,6 +20,7 @@ from flaxformer_lite.model.mixers.mixer import State, TokenMixer
 from flaxformer_lite.model.parts import Mixer, Parts, asked_by
 from flaxformer_lite.model.precision import Stream, compute_dtype
 from flaxformer_lite.model.taps import Taps
+from flaxformer_lite.model.tracing import abstract
 
 Flags = Bool[Array, "batch time"]
 _PER_TOKEN = ("tokens", "earlier", "positions")
@@ -56,10 +57,9 @@ class Recurrent(TokenMixer):
         context = Context(config, {}, Taps(), Mask(causal=True), jnp.arange(length)[None])
 
         def kept(rows: int) -> int:
-            params = jax.tree.map(lambda spec: jax.ShapeDtypeStruct(spec.shape, jnp.float32), specs)
             x = jax.ShapeDtypeStruct((rows, length, config.width), compute_dtype(config))
             mix = functools.partial(self.mix, context=context, state=None)
-            saved = jax.eval_shape(lambda *inputs: jax.vjp(mix, *inputs)[1], params, x)
+            saved = jax.eval_shape(lambda *inputs: jax.vjp(mix, *inputs)[1], abstract(specs), x)
             return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(saved))
 
         return kept(3) - kept(2)
