@@ -78,7 +78,7 @@ def _compile(settings: dict[str, Any]) -> tuple[float, dict[str, Any]]:
 
 def depth(inputs: Inputs) -> None:
     """Needs the extra cuda13, and no card."""
-    cases = [{"model.layers": 4}, {"model.layers": 48}, {"model.layers": 48, "model.scan": False}]
+    cases = [{"model.layers": 4}, *({"model.layers": 48, "model.scan": scan} for scan in (True, False))]
     results = [alone(_compile, settings) for settings in cases]
     rows = [
         (
