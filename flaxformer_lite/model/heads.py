@@ -45,7 +45,7 @@ def to_logits(
         product = times_table if config.logit_cap else softmax_logits
         logits = product(rows.astype(compute_dtype(config)), table)
     if config.output_bias:
-        logits += params["output_bias"][None]
+        logits += jnp.pad(params["output_bias"], (0, logits.shape[1] - config.vocab_size))[None]
     if config.logit_cap:
         logits = config.logit_cap * jnp.tanh(logits / config.logit_cap)
     return constrain(logits.reshape(*hidden.shape[:-1], -1), "batch", *[None] * (hidden.ndim - 2), "vocab")

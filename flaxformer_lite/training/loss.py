@@ -1,5 +1,7 @@
 """Cross-entropy, summed over real tokens, without ever holding all the logits of a large vocabulary."""
 
+import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,6 +30,8 @@ TokenLoss = Callable[[Array, Array], Array]
 
 LOGITS_AT_ONCE = 2**26
 """How many logits a device holds, unless the chunk is given: 256 MB in float32."""
+PREFIXES = (1 / 8, 1 / 4, 5 / 16, 3 / 8, 1 / 2, 3 / 4, 1)
+"""Where few targets count, logits are made for one of these shares of the positions. Each is compiled."""
 
 
 def batch_states(params: Params, config: ModelConfig, batch: Batch, **options: Any) -> Stream:
@@ -52,29 +56,37 @@ def losses_from_states(
     consistency: float = 0.0,
     loss: TokenLoss | None = None,
     chunk: int | None = None,
+    weights: Float[Array, "rows time"] | None = None,
 ) -> tuple[Float[Array, "rows time"], Float[Array, "rows time"]]:
     """For each target, return the loss to descend and the plain loss in nats.
 
     Of two `passes` with different dropout, `consistency` times their disagreement is added to their mean
-    loss (R-Drop, Liang et al. 2021).
+    loss (R-Drop, Liang et al. 2021). Where `weights` are 0, the results may be 0 too.
     """
 
     def losses(passes: list[Stream], targets: Array) -> tuple[Array, Array]:
         logits = [to_logits(params, config, constrain(hidden, "batch")) for hidden in passes]
+        if label_smoothing or len(passes) > 1:  # These cannot take the -∞ that pads half-precision logits.
+            logits = [one[..., : config.vocab_size] for one in logits]
         each = [position_losses(one, targets, label_smoothing, loss) for one in logits]
         if len(each) == 1:
             return each[0]
         return (each[0][0] + each[1][0]) / 2 + consistency * disagreement(*logits), each[0][1]
 
     chunk = chunk or default_chunk(config, rows_per_device(len(targets)) * len(passes))
-    return in_chunks(losses, chunk, passes, targets)
+    return in_chunks(losses, chunk, passes, targets, weights=weights)
 
 
-def in_chunks(function: Callable[..., Any], chunk: int, *arrays: Any) -> Any:
+def in_chunks(
+    function: Callable[..., Any], chunk: int, *arrays: Any, weights: Float[Array, "rows time"] | None = None
+) -> Any:
     """Apply a function to each position, `chunk` positions of each row at a time.
 
-    Its logits are made again in the backward pass, so that they are never all held.
+    Its logits are made again in the backward pass, so that they are never all held. Positions whose
+    `weights` are 0 may be skipped, and then give 0.
     """
+    if weights is not None:
+        return _where_counted(function, chunk, arrays, weights)
     rows, time = jax.tree.leaves(arrays)[0].shape[:2]
     if chunk >= time:
         return function(*arrays)
@@ -85,6 +97,31 @@ def in_chunks(function: Callable[..., Any], chunk: int, *arrays: Any) -> Any:
 
     pieces = jax.lax.map(jax.checkpoint(lambda piece: function(*piece)), jax.tree.map(cut, arrays))
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, -1)[:, :time], pieces)
+
+
+def _where_counted(
+    function: Callable[..., Any], chunk: int, arrays: Any, weights: Float[Array, "rows time"]
+) -> Any:
+    """Sort each device's counted positions to the front, and take the shortest prefix that holds them."""
+    together = math.gcd(len(weights), rows_per_device(len(weights)))
+    is_counted = (weights != 0).reshape(len(weights) // together, -1)
+    order, length = jnp.argsort(~is_counted, axis=1), is_counted.shape[1]
+
+    def permuted(x: Array, order: Array) -> Array:
+        take = jax.vmap(lambda values, places: values.at[places].get(unique_indices=True))
+        return take(x.reshape(*order.shape, *x.shape[2:]), order)
+
+    def on_prefix(size: int, arrays: Any) -> Any:
+        equal = math.ceil(size / math.ceil(size / (together * chunk)))
+        results = in_chunks(function, equal, *jax.tree.map(lambda x: x[:, :size], arrays))
+        return jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, length - size))), results)
+
+    sizes = sorted({math.ceil(share * length) for share in PREFIXES})
+    # Without a checkpoint, each branch would fill the saved logits of all the others with zeros.
+    branches = [jax.checkpoint(functools.partial(on_prefix, size)) for size in sizes]
+    shortest = (jnp.array(sizes) < is_counted.sum(axis=1).max()).sum()
+    results = jax.lax.switch(shortest, branches, jax.tree.map(lambda x: permuted(x, order), arrays))
+    return jax.tree.map(lambda x: permuted(x, jnp.argsort(order, axis=1)).reshape(weights.shape), results)
 
 
 def position_losses(

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.attention import Keys, Queries, grouped, masked_softmax, scaled_scores
-from flaxformer_lite.layers.kernels.products import times_table, with_aligned_rows
+from flaxformer_lite.layers.kernels.products import times_table
 from flaxformer_lite.layers.kernels.quantized import Quantized
 
 MOST_NATS = 70.0
@@ -49,17 +49,21 @@ def as_stream(x: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*sha
 
 def softmax_logits(
     x: Float[Array, "tokens width"], table: Float[Array, "vocab width"] | Quantized
-) -> Float[Array, "tokens vocab"]:
+) -> Float[Array, "tokens aligned_vocab"]:
     """Compute x Eᵀ. Under `half_storage` it is rounded, and shifted by a number that no softmax notices.
 
     The shift centres the table: GPT-2's logits lie near -100, where bfloat16 has steps of half a nat. It
-    copies the table, which pays only where the logits are larger.
+    copies the table, which pays only where the logits are larger. On a GPU, columns of -∞ then align the
+    vocabulary: slicing them off would cost a copy of the logits.
     """
     if not (_is_allowed.get() and is_half(x.dtype)) or isinstance(table, Quantized) or len(x) < x.shape[1]:
         return times_table(x, table)
     wide = table.astype(jnp.float32)
     centred = wide - jax.lax.stop_gradient(wide.mean(axis=0, keepdims=True))
-    return with_aligned_rows(jnp.inner, x, centred.astype(x.dtype))
+    if current_target().platform != "gpu" or len(table) % 8 == 0:
+        return jnp.inner(x, centred.astype(x.dtype))
+    padded = jnp.pad(centred.astype(x.dtype), ((0, -len(table) % 128), (0, 0)))
+    return jnp.where(jnp.arange(len(padded))[None] < len(table), jnp.inner(x, padded), -jnp.inf)
 
 
 @jax.custom_jvp
