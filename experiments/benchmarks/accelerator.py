@@ -66,20 +66,24 @@ def pretraining(inputs: Inputs, device: Device) -> None:
         f"ours, {name}": functools.partial(_our_steps, settings | {"optimizer.kind": name.lower()})
         for name in ("AdamW", "Muon")
     }
+    if device.platform == "gpu":
+        contenders["ours, AdamW, scanned"] = functools.partial(
+            _our_steps, settings | {"optimizer.kind": "adamw", "model": settings["model"] | {"scan": True}}
+        )
     if device.platform != "tpu":
         padded, compiled = dataclasses.replace(config, vocab_size=50_304), device.platform == "gpu"
         name = f"PyTorch {'compiled' if compiled else 'eager'}, AdamW"
         contenders[name] = functools.partial(torch_stepper, padded, batch, compiled, device.dtype)
-    (results,) = contest(contenders, inputs.rounds, [steps])
+    (results,) = contest(contenders, inputs.rounds, [steps], compile_together=True)
     flops = flops_per_token(config, model_specs(config), config.context)
-    speeds = {name: steps * batch * config.context / result.seconds for name, result in results.items()}
-    peak = device.peak_flops and device.peak_flops * device.count
+    tokens, peak = batch * config.context, device.peak_flops and device.peak_flops * device.count
+    speeds = {name: steps * tokens / result.seconds for name, result in results.items()}
     rows = [
-        (name, f"{speed:,.0f}", f"{speed * flops / peak:.0%}" if peak else "unknown")
-        for name, speed in speeds.items()
+        (name, f"{tokens / x * 1e3:.1f}", f"{x:,.0f}", f"{x * flops / peak:.0%}" if peak else "unknown")
+        for name, x in speeds.items()
     ]
     title = f"GPT-2 124M on {device.kind} in {device.dtype}, batch {batch} × {config.context}"
-    table(title, ("", "tokens/s", "utilization"), rows)
+    table(title, ("", "ms for a step", "tokens/s", "utilization"), rows)
 
 
 def _torch_model(name: str) -> Any:
@@ -122,7 +126,7 @@ def lora(inputs: Inputs) -> None:
         "PEFT": functools.partial(_peft_steps, inputs.model, False),
         "PEFT, compiled": functools.partial(_peft_steps, inputs.model, True),
     }
-    (results,) = contest(contenders, inputs.rounds, [STEPS])
+    (results,) = contest(contenders, inputs.rounds, [STEPS], compile_together=True)
     speeds = [(name, f"{STEPS * rows * length / result.seconds:,.0f}") for name, result in results.items()]
     table(f"LoRA of rank {RANK} on {inputs.model}, batch {rows} × {length}", ("", "tokens/s"), speeds)
 
@@ -154,7 +158,7 @@ def decoding(inputs: Inputs) -> None:
     }
     contenders["transformers, compiled"] = functools.partial(_their_writer, inputs.model)
     cases = [PROMPTS[:1], PROMPTS]
-    results = contest(contenders, inputs.rounds, cases)
+    results = contest(contenders, inputs.rounds, cases, compile_together=True)
     rows = [(name, *(f"{each[name].seconds / TOKENS * 1e3:.2f}" for each in results)) for name in contenders]
     header = ("", *(f"ms for each step, batch {len(case)}" for case in cases))
     table(f"{inputs.model}, greedy, {TOKENS} tokens", header, rows)

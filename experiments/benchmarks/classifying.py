@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import flaxformer_lite as fl
-from experiments.benchmarks.contest import Work, alone, contest, table, tuned_jax
+from experiments.benchmarks.contest import AS_INSTALLED, Contender, Work, alone, contest, table, tuned_jax
 from experiments.benchmarks.inputs import Inputs, downloaded
 from flaxformer_lite.data import kinds
 from flaxformer_lite.data.settings import Data
@@ -102,15 +102,19 @@ def _our_embedder() -> Work:
     return fl.load(MINILM).embed
 
 
-def _their_embedder() -> Work:
+def _their_embedder(batch_size: int) -> Work:
     from sentence_transformers import SentenceTransformer
 
-    return functools.partial(SentenceTransformer(MINILM, device="cpu").encode, show_progress_bar=False)
+    return functools.partial(
+        SentenceTransformer(MINILM, device="cpu").encode, batch_size=batch_size, show_progress_bar=False
+    )
 
 
 def embedding(inputs: Inputs) -> None:
-    contenders = {"ours": _our_embedder, "sentence-transformers": _their_embedder}
-    (results,) = contest(contenders, inputs.rounds, [inputs.sentences(1000)], as_command=["ours"])
+    contenders: dict[str, Contender] = {"ours": _our_embedder}
+    for name, size in ((", batch 32", 32), (", batch 128", 128), (AS_INSTALLED, 32)):
+        contenders["sentence-transformers" + name] = functools.partial(_their_embedder, size)
+    (results,) = contest(contenders, inputs.rounds, [inputs.sentences(1000)])
     rows = [
         (name, f"{1000 / r.seconds:.0f}", f"{r.seconds / results['ours'].seconds:.2f}×")
         for name, r in results.items()

@@ -1,4 +1,7 @@
-"""Timing contenders in turns. Each has a process of its own, so no thread pool or allocator is shared."""
+"""Timing contenders in turns, each in a process of its own.
+
+Every process gets the allocator's settings that our command gives itself, unless it is to run as installed.
+"""
 
 import contextlib
 import dataclasses
@@ -8,17 +11,21 @@ import re
 import signal
 import statistics
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from flaxformer_lite.__main__ import HUGE_PAGES
+from flaxformer_lite.hardware.process import keep_freed_memory
 
 Work = Callable[..., Any]
 Contender = Callable[[], Work]
 """Prepares, in the contender's process, and returns the work to be timed."""
+
+AS_INSTALLED = ", as installed"
+"""A contender whose name ends in this keeps glibc's own settings."""
 
 _work: Work
 
@@ -32,12 +39,17 @@ class Result:
     output: Any
 
 
-def new_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+@contextlib.contextmanager
+def new_process(name: str) -> Iterator[ProcessPoolExecutor]:
+    is_tuned = not name.endswith(AS_INSTALLED)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with mock.patch.dict(os.environ, HUGE_PAGES if is_tuned else {}, HF_HUB_DISABLE_TELEMETRY="1"):
+            process.submit(keep_freed_memory if is_tuned else os.getpid).result()
+        yield process
 
 
-def alone(function: Callable[..., Any], *arguments: Any) -> Any:
-    with new_process() as process:
+def alone(function: Callable[..., Any], *arguments: Any, name: str = "") -> Any:
+    with new_process(name) as process:
         return process.submit(function, *arguments).result()
 
 
@@ -46,22 +58,29 @@ def contest(
     rounds: int,
     cases: Sequence[Any],
     *,
-    as_command: Collection[str] = (),
+    compile_together: bool = False,
 ) -> list[dict[str, Result]]:
     """For each case, which the work takes as its argument, every contender's result.
 
-    Those named in `as_command` start in the environment that our command gives itself.
+    With `compile_together`, they prepare and take their first turns at once, as suits many cores.
     """
     results = []
     with contextlib.ExitStack() as stack:
-        processes = {name: stack.enter_context(new_process()) for name in contenders}
-        for name, process in processes.items():
-            with mock.patch.dict(os.environ, HUGE_PAGES if name in as_command else {}):
-                process.submit(_prepare, contenders[name]).result()
+        processes = {name: stack.enter_context(new_process(name)) for name in contenders}
+
+        def each(
+            function: Callable[[Any], Any], arguments: Mapping[str, Any], at_once: bool
+        ) -> dict[str, Any]:
+            jobs = (process.submit(function, arguments[name]) for name, process in processes.items())
+            return dict(
+                zip(processes, (job.result() for job in (list(jobs) if at_once else jobs)), strict=True)
+            )
+
+        each(_prepare, contenders, compile_together)
         for case in cases:
             turns = [
-                {name: process.submit(_turn, case).result() for name, process in processes.items()}
-                for _ in range(rounds + 1)
+                each(_turn, dict.fromkeys(contenders, case), compile_together and number == 0)
+                for number in range(rounds + 1)
             ]
             medians = {name: statistics.median(turn[name][0] for turn in turns[1:]) for name in contenders}
             results.append({name: Result(medians[name], *turns[0][name]) for name in contenders})
@@ -71,7 +90,7 @@ def contest(
 def in_slices(contenders: Mapping[str, Contender], case: Any) -> dict[str, Result]:
     """For long work that cannot pause itself: each process runs for a second while the others are stopped."""
     with contextlib.ExitStack() as stack:
-        processes = {name: stack.enter_context(new_process()) for name in contenders}
+        processes = {name: stack.enter_context(new_process(name)) for name in contenders}
         for name, process in processes.items():
             process.submit(_prepare, contenders[name]).result()
         ids = {name: process.submit(os.getpid).result() for name, process in processes.items()}

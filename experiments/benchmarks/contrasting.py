@@ -1,10 +1,8 @@
 """MiniLM learns to match Multi30k's English and German captions, beside sentence-transformers."""
 
-import os
 import time
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -12,7 +10,6 @@ import flaxformer_lite as fl
 from experiments.benchmarks.classifying import MINILM
 from experiments.benchmarks.contest import alone, table, tuned_jax
 from experiments.benchmarks.inputs import Inputs, downloaded
-from flaxformer_lite.__main__ import HUGE_PAGES
 from flaxformer_lite.data.files import open_file
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.survey.context import Wanted
@@ -72,10 +69,8 @@ def contrastive(inputs: Inputs) -> None:
         else downloaded(f"{_MULTI30K}/{name}#sha256={checksum}", "--captions")
         for name, checksum in _CHECKSUMS.items()
     ]
-    with mock.patch.dict(os.environ, HUGE_PAGES):
-        results = {"ours": alone(_ours, files, inputs.scratch / "contrastive")}
-    with mock.patch.dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1"):
-        results["sentence-transformers"] = alone(_theirs, files, inputs.scratch / "contrastive")
+    out = inputs.scratch / "contrastive"
+    results = {"ours": alone(_ours, files, out), "sentence-transformers": alone(_theirs, files, out)}
     rows = [
         (name, f"{s:.0f}", f"{before:.1%}", f"{after:.1%}") for name, (s, before, after) in results.items()
     ]

@@ -51,7 +51,7 @@ def _training(inputs: Inputs) -> None:
     contenders = dict(
         ours=functools.partial(_ours, folder), transformers=functools.partial(_transformers, folder)
     )
-    (results,) = contest(contenders, inputs.rounds, [2], as_command=["ours"])
+    (results,) = contest(contenders, inputs.rounds, [2])
     rows = [
         (
             name,

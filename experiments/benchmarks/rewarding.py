@@ -1,19 +1,16 @@
 """Learning from a reward on SmolLM2 with LoRA, beside TRL's GRPO."""
 
-import os
 import statistics
 import time
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
-from experiments.benchmarks.contest import alone, resident_bytes, table, tuned_jax
+from experiments.benchmarks.contest import AS_INSTALLED, alone, resident_bytes, table, tuned_jax
 from experiments.benchmarks.inputs import Inputs
-from flaxformer_lite.__main__ import HUGE_PAGES
 
-SMOL, RANK, GROUP, ROWS, TOKENS, STEPS, RATE = "HuggingFaceTB/SmolLM2-135M", 8, 8, 16, 24, 24, 1e-3
+SMOL, RANK, GROUP, ROWS, TOKENS, STEPS, RATE = "HuggingFaceTB/SmolLM2-135M", 8, 8, 16, 24, 12, 1e-3
 PROMPTS = [
     {"prompt": f"{who} went to the {where}, and"}
     for who in ("She", "He", "We", "They", "The king", "My sister")
@@ -77,10 +74,9 @@ def _trl(out: Path) -> tuple[float, list[float], int]:
 
 
 def reward(inputs: Inputs) -> None:
-    with mock.patch.dict(os.environ, HUGE_PAGES):
-        results = {"ours": alone(_ours, inputs.scratch / "rewarded")}
-    with mock.patch.dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1"):
-        results["TRL"] = alone(_trl, inputs.scratch / "trl")
+    results = {"ours": alone(_ours, inputs.scratch / "rewarded")}
+    for name in ("TRL", "TRL" + AS_INSTALLED):
+        results[name] = alone(_trl, inputs.scratch / "trl", name=name)
     rows = [
         [name, f"{seconds:.2f}", f"{seconds / results['ours'][0]:.2f}×", f"{peak / 1e9:.1f}"]
         + [f"{mean:.2f}" for mean in np.reshape(means, (4, -1)).mean(axis=1)]

@@ -35,7 +35,7 @@ def _both_passes(length: int, shape: dict[str, Any]) -> Work:
 
 def by_length(inputs: Inputs, title: str, **shape: Any) -> None:
     contenders = {f"{n:,}": functools.partial(_both_passes, n, shape) for n in (4096, 16_384)}
-    (results,) = contest(contenders, inputs.rounds, [None], as_command=contenders)
+    (results,) = contest(contenders, inputs.rounds, [None])
     short, long = results.values()
     rows = [(name, f"{r.seconds * 1e3:.0f}", f"{r.output / 1e6:.0f}") for name, r in results.items()]
     rows.append(("ratio", f"{long.seconds / short.seconds:.2f}×", f"{long.output / short.output:.2f}×"))
@@ -61,7 +61,7 @@ def _experts(count: int) -> Work:
 
 def experts(inputs: Inputs) -> None:
     contenders = {str(count): functools.partial(_experts, count) for count in (4, 32)}
-    (results,) = contest(contenders, inputs.rounds, [None], as_command=contenders)
+    (results,) = contest(contenders, inputs.rounds, [None])
     rows = [
         (name, f"{r.seconds * 1e3:.0f}", f"{r.seconds / results['4'].seconds:.2f}×")
         for name, r in results.items()

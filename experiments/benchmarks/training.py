@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import flaxformer_lite as fl
-from experiments.benchmarks.contest import Contender, Work, alone, contest, table, tuned_jax
+from experiments.benchmarks.contest import AS_INSTALLED, Contender, Work, alone, contest, table, tuned_jax
 from experiments.benchmarks.inputs import RECIPES, Inputs
 from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.recipes.request import make_request
@@ -69,7 +69,7 @@ def torch_modes(config: fl.ModelConfig, batch: int) -> dict[str, Contender]:
     }
 
 
-def _peak_flops(dtype: str) -> float:
+def peak_flops(dtype: str) -> float:
     """The best of some large matrix products."""
     tuned_jax()
     matrix = jnp.ones((2048, 2048), dtype)
@@ -83,21 +83,23 @@ def _peak_flops(dtype: str) -> float:
 
 
 def steps(inputs: Inputs) -> None:
-    peaks = {dtype: alone(_peak_flops, dtype) for dtype in DTYPES}
+    peaks = {dtype: alone(peak_flops, dtype) for dtype in DTYPES}
     print(
         "\nXLA's matrix-product peak:",
         *(f"{peak / 1e9:.0f} GFLOP/s in {name}." for name, peak in peaks.items()),
     )
     for config, batch, count in ((NANOGPT, 12, 30), (LARGER, 8, 6)):
         ours = {f"ours, {dtype}": functools.partial(our_stepper, config, batch, dtype) for dtype in DTYPES}
-        (results,) = contest(ours | torch_modes(config, batch), inputs.rounds, [count], as_command=ours)
+        peers = torch_modes(config, batch)
+        peers["PyTorch eager, float32" + AS_INSTALLED] = peers["PyTorch eager, float32"]
+        (results,) = contest(ours | peers, inputs.rounds, [count])
         flops = flops_per_token(config, model_specs(config), config.context) * batch * config.context * count
         rows = [
             (
                 name,
                 f"{result.seconds / count * 1e3:.1f}",
                 f"{result.seconds / results['ours, float32'].seconds:.2f}×",
-                f"{flops / result.seconds / peaks[name.split()[-1]]:.0%}",
+                f"{flops / result.seconds / peaks[name.split(', ')[1]]:.0%}",
                 f"{max(result.first - result.seconds, 0):.1f}",
             )
             for name, result in results.items()
