@@ -79,7 +79,12 @@ _MODERNBERT = _BERT | dict(
     window=3, full_every=2, full_first=True, window_rotary_base=50.0, head="normed",
 )  # fmt: skip
 _LABELS = dict(labels=("a", "b", "c"), pooling="first")
+_TOWER = dict(vision_layers=1, vision_width=8, vision_heads=2, vision_ff_width=8, vision_patch=2)
 FAMILY_SHAPES |= {name: fl.ModelConfig(**fields) for name, fields in {
+    "smolvlm": _SIZE | _LLAMA | _TOWER,
+    "qwen3.5 with vision": _QWEN3 | _TOWER | dict(
+        attention_gate=True, vision_kind="native", vision_frames=2, rotary_sections=(2, 1, 1)
+    ),
     "qwen2": _SIZE | _LLAMA | dict(
         qkv_bias=True, rotary_scaling=(3.0, 1.0, 2.0, 1), rotary_scaling_kind="linear"
     ),

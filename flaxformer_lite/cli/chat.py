@@ -10,6 +10,8 @@ from typer import Option
 from flaxformer_lite.cli.options import (
     Checkpoint,
     Dtype,
+    Edits,
+    Images,
     ModelName,
     PartNames,
     Tensor,
@@ -26,6 +28,7 @@ _FROM_THE_MODEL = "By default the model's own."
 def chat(
     model: ModelName,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None,
+    images: Images = None,
     max_tokens: Annotated[int | None, Option(help="The longest reply.")] = None,
     temperature: Annotated[float | None, Option(help=f"0 is greedy. {_FROM_THE_MODEL}")] = None,
     top_k: Annotated[int | None, Option(help=_FROM_THE_MODEL)] = None,
@@ -40,14 +43,19 @@ def chat(
     dtype: Dtype = None,
     tensor: Tensor = None,
     parts: PartNames = None,
+    sets: Edits = None,
 ) -> None:
-    """Talk to a model, a line for each turn. Ctrl-C stops a reply, and Ctrl-D ends the conversation."""
+    """Talk to a model, a line for each turn. Ctrl-C stops a reply, and Ctrl-D ends the conversation.
+
+    Pictures go with the first turn.
+    """
+    from flaxformer_lite.data.pictures import with_pictures
     from flaxformer_lite.inference.model import chat_of
     from flaxformer_lite.tokenizing.chat import check_variables
     from flaxformer_lite.tokenizing.variables import parse_variables
 
     variables = parse_variables(map(typed_text, variable or ()))
-    session = chat_of(load(model, checkpoint, dtype, parts, tensor))
+    session = chat_of(load(model, checkpoint, dtype, parts, tensor, sets))
     options: dict[str, Any] = dict(
         max_tokens=max_tokens,
         temperature=temperature,
@@ -59,8 +67,11 @@ def chat(
     session.options(**options)  # A wrong one is refused before anything is typed.
     check_variables(session.tokenizer, variables)
     messages = [] if system is None else [{"role": "system", "content": typed_text(system)}]
+    (shown,) = with_pictures([{"role": "user", "content": ""}], images)
+    if images:
+        session.prompt([shown], 0)  # A picture that the model cannot take is refused now, too.
     for line in _turns():
-        turn, pieces = [*messages, {"role": "user", "content": line}], []
+        turn, pieces = [*messages, shown | {"content": line}], []
         cut: list[str] = []  # Said once the reply's line has ended.
         try:
             with (
@@ -80,7 +91,7 @@ def chat(
         show("")
         for notice in cut:
             say(f"Warning: {notice}")
-        messages = [*turn, {"role": "assistant", "content": "".join(pieces)}]
+        messages, shown = [*turn, {"role": "assistant", "content": "".join(pieces)}], {"role": "user"}
 
 
 def _turns() -> Iterator[str]:

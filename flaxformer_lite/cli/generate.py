@@ -11,7 +11,9 @@ import flaxformer_lite as fl
 from flaxformer_lite.cli.options import (
     Checkpoint,
     Dtype,
+    Edits,
     Encoding,
+    Images,
     ModelName,
     PartNames,
     Tensor,
@@ -30,6 +32,7 @@ def generate(
     context: Context,
     model: ModelName,
     prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")] = "",
+    images: Images = None,
     input_file: Annotated[
         str | None,
         Option("--input", metavar="FILE", help="One prompt to a line, JSON or a table; - is standard input."),
@@ -51,8 +54,12 @@ def generate(
     dtype: Dtype = None,
     tensor: Tensor = None,
     parts: PartNames = None,
+    sets: Edits = None,
 ) -> None:
-    """Continue a prompt, printing the text as it is written, or each prompt in a file or a pipe."""
+    """Continue a prompt, printing the text as it is written, or each prompt in a file or a pipe.
+
+    With --image, each prompt is a user's message about those pictures.
+    """
     from flaxformer_lite.cli.prompts import Asked, read_prompts
 
     has_prompt = getattr(context.get_parameter_source("prompt"), "name", "") != "DEFAULT"
@@ -61,18 +68,19 @@ def generate(
     if check_whole("samples", samples, 1, 2**20) > 1 and not as_json:
         raise UserError("--samples goes with --json, which says whose sample each line is.")
     prompt, asked = typed_text(prompt), [] if has_prompt else read_prompts(input_file, encoding)
-    loaded = load(model, checkpoint, dtype, parts, tensor)
+    loaded = load(model, checkpoint, dtype, parts, tensor, sets)
     options: dict[str, Any] = dict(
         max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p,
         repetition_penalty=repetition_penalty, seed=seed, stop=list(map(typed_text, stop or ())),
     )  # fmt: skip
     if asked or as_json:
-        asked = asked or [Asked("--prompt", "prompt", prompt)]
+        asked = [each.showing(images) for each in asked or [Asked("--prompt", "prompt", prompt)]]
         written = _written(loaded, asked, chat, options, samples if as_json else None)
         (_show_samples if as_json else _show_texts)(asked, written)
         return
-    pieces = loaded.stream(prompt, chat=chat, **options)
-    if sys.stdout.isatty() and not chat and not loaded.config.encoder_layers:
+    messages = Asked("--prompt", "prompt", prompt).showing(images).messages
+    pieces = loaded.stream(messages or prompt, chat=chat, **options)
+    if sys.stdout.isatty() and not (chat or messages) and not loaded.config.encoder_layers:
         show(prompt, end="")
     for piece in pieces:
         show(piece, end="")

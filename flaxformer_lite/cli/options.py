@@ -22,12 +22,19 @@ Target = Annotated[str | None, Option(metavar="FILE", help="Their translations, 
 Sets = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe key. Repeatable.")
 ]
+Edits = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Edit the model, as model.picture_side=512. Repeatable."),
+]
 Columns = Annotated[
     str | None, Option(metavar="A[,B]", help="The text field, or the source and target columns.")
 ]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="The files' encoding, if it is not detected.")]
 Reward = Annotated[
     list[str] | None, Option(metavar="MODULE:FUNCTION", help="A reward, or the built-in answer. Repeatable.")
+]
+Images = Annotated[
+    list[str] | None, Option("--image", metavar="FILE", help="A picture to show the model. Repeatable.")
 ]
 Checkpoint = Annotated[str, Option(metavar="WHICH", help="best, latest or a step.")]
 Dtype = Annotated[
@@ -63,11 +70,21 @@ def typed_text(argument: str) -> str:
 
 
 def load(
-    model: str, checkpoint: str, dtype: str | None, parts: list[str] | None, tensor: int | None = None
+    model: str,
+    checkpoint: str,
+    dtype: str | None,
+    parts: list[str] | None,
+    tensor: int | None = None,
+    sets: list[str] | None = None,
 ) -> "fl.Model":
     fl.setup()
     return fl.load(
-        model, checkpoint=checkpoint, dtype=dtype or "auto", parts=imported_parts(parts), tensor=tensor
+        model,
+        checkpoint=checkpoint,
+        dtype=dtype or "auto",
+        parts=imported_parts(parts),
+        tensor=tensor,
+        overrides=sets,
     )
 
 

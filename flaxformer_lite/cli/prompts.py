@@ -16,6 +16,7 @@ from flaxformer_lite.data.conversations import (
     with_system,
 )
 from flaxformer_lite.data.files import TextFile, open_file, warn_of_encoding
+from flaxformer_lite.data.pictures import with_pictures
 from flaxformer_lite.data.plan import DataFile
 from flaxformer_lite.data.readers import FORMATS, format_named_by
 from flaxformer_lite.data.readers.record import Record
@@ -40,6 +41,15 @@ class Asked(NamedTuple):
     messages: list[dict[str, Any]] | None = None
     tools: Any = None
     variables: dict[str, Any] | None = None
+
+    def showing(self, images: list[str] | None) -> "Asked":
+        """Put pictures before the user's first message."""
+        if not images:
+            return self
+        if any("pictures" in message for message in self.messages or ()):
+            raise UserError(f"{self.place} has pictures of its own, so leave out --image.")
+        messages = self.messages or [{"role": "user", "content": self.value}]
+        return self._replace(messages=with_pictures(messages, images))
 
 
 def read_prompts(name: str | None, encoding: str | None) -> list[Asked]:

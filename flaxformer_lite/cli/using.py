@@ -13,6 +13,7 @@ from flaxformer_lite.cli.options import (
     Columns,
     Data,
     Dtype,
+    Edits,
     Encoding,
     Exact,
     LengthPenalty,
@@ -168,7 +169,8 @@ def export(
     bits: Annotated[int, Option(help="For gguf: 16, 8 or 4.")] = 16,
     checkpoint: Checkpoint = "best",
     dtype: Dtype = None,
+    sets: Edits = None,
 ) -> None:
     """Write a model for transformers or llama.cpp, or its adapter for PEFT, with a model card."""
-    fl.export(load(model, checkpoint, dtype or "float32", None), out=out, format=format, bits=bits)
+    fl.export(load(model, checkpoint, dtype or "float32", None, sets=sets), out=out, format=format, bits=bits)
     show(out)

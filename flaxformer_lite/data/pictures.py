@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import UInt8
 
 from flaxformer_lite.addresses import redacted
 from flaxformer_lite.data.files import TextFile, open_file
 from flaxformer_lite.errors import UserError, import_extra
+from flaxformer_lite.tokenizing.pictures import normalized as normalized
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".webp", ".tif", ".tiff")
 MAX_PIXELS = 80_000_000
@@ -102,19 +103,6 @@ def read_picture(
     """Read a picture upright, in RGB and resized to a square. `settings` is preprocessor_config.json."""
     picture = Picture(source if isinstance(source, TextFile) else open_file(source))
     return np.asarray(picture.upright().resize((size, size), settings.get("resample", 2)))
-
-
-def normalized(
-    pixels: UInt8[np.ndarray, "*shape"], settings: Mapping[str, Any]
-) -> Float[np.ndarray, "*shape"]:
-    values = pixels.astype(np.float32) * (
-        settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
-    )
-    if settings.get("do_normalize", True):
-        values = (values - np.float32(settings.get("image_mean", 0.5))) / np.float32(
-            settings.get("image_std", 0.5)
-        )
-    return values.astype(np.float32)
 
 
 def with_pictures(messages: Any, images: Any = None, *, locate: Locate = open_file) -> Any:

@@ -22,6 +22,7 @@ from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.model.precision import compute_dtype
 from flaxformer_lite.model.specs import check_params, model_specs
 from flaxformer_lite.model.taps import Taps
+from flaxformer_lite.model.vision import Pictures
 
 Padded = tuple[Int[np.ndarray, "rows length"], Bool[np.ndarray, "rows length"]]
 """Token ids, and True where they are real."""
@@ -87,12 +88,13 @@ class Decoder(struct.PyTreeNode):
         *,
         first: bool = False,
         visible: Mask | None = None,
+        pictures: Pictures | None = None,
     ) -> tuple[Float[Array, "batch vocab"], Cache]:
         """Return the logits after each row's last real token. Only that one position is projected."""
         with tracing_on(self.mesh):
             hidden, cache = cached_states(
                 self.params, self.config, tokens, cache, mask=real, parts=dict(self.parts), first=first,
-                visible=visible, taps=Taps(replace=self.steering),
+                visible=visible, taps=Taps(replace=self.steering), pictures=pictures,
             )  # fmt: skip
             if real is not None and tokens.shape[1] > 1:
                 hidden = jnp.take_along_axis(

@@ -17,10 +17,12 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from flaxformer_lite.decoding.decoder import Decoder, Padded, bucket, common_length, pad_rows
+from flaxformer_lite.decoding.pictures import Seen, forget_others, pictures_in
 from flaxformer_lite.decoding.sampling import Sampler, filtered_logits, sample
 from flaxformer_lite.hardware.layout import constrain, tracing_on
 from flaxformer_lite.model.cached import Cache, rewound
 from flaxformer_lite.model.visibility import prefix_mask
+from flaxformer_lite.model.vision import Pictures, PictureToken, position_steps
 
 BURST = 64
 """The most tokens written before control returns to Python, which is when Ctrl-C is noticed."""
@@ -69,6 +71,8 @@ class PrefixCache:
     tokens: list[int] = dataclasses.field(default_factory=list)
     """Exactly what the cache holds: a windowed or recurrent layer cannot take back even one token."""
     cache: Cache | None = None
+    seen: Seen = dataclasses.field(default_factory=dict)
+    """The last prompt's pictures, for when the cache cannot be used."""
 
 
 def write_draws(
@@ -139,6 +143,7 @@ class _Pool:
         self._prefix, self._capacity = prefix, shapes.cache
         self._sees_prompt = decoder.config.visibility == "prefix"
         self._source_length = max((len(draw.source) for draw in draws), default=0)
+        self._seen: Seen = prefix.seen if prefix else {}
         self._prefilled: Any = None
         self._places: dict[tuple, int] = {}
         """The row of `_prefilled` that holds each prompt."""
@@ -187,6 +192,7 @@ class _Pool:
         spare = [((0,), (), 0)] * (shapes.prompts - len(self._places))
         windows, sources, prompt_lengths = zip(*self._places, *spare, strict=True)
         rows = [window if self._sees_prompt else window[:-1] for window in windows]
+        forget_others(self._seen, rows)
         if self._prefix and not self._sees_prompt and (resumed := self._from_prefix(self._prefix, rows[0])):
             self._prefilled = resumed
             return
@@ -194,21 +200,32 @@ class _Pool:
         length = shapes.prompt_length or (longest and bucket(longest, self._capacity))
         source_length = self._source_length and bucket(self._source_length, self.decoder.config.context)
         source = pad_rows(sources, source_length) if source_length else None
+        length = max(length, longest) if self._sees_prompt else length
+        padded, pictures = pad_rows(rows, length), pictures_in(self.decoder, rows, length, self._seen)
         if self._sees_prompt:
-            padded = pad_rows(rows, max(length, longest))
             self._prefilled = _prefill_both_ways(
-                self.decoder, padded, np.array(prompt_lengths), self._capacity
+                self.decoder, padded, np.array(prompt_lengths), self._capacity, pictures
             )
         else:
-            self._prefilled = prefill(self.decoder, pad_rows(rows, length), source, self._capacity)
+            self._prefilled = prefill(self.decoder, padded, source, self._capacity, pictures)
 
     def _from_prefix(self, prefix: PrefixCache, row: Sequence[int]) -> Cache | None:
         cache, kept, prefix.cache = prefix.cache, common_length(prefix.tokens, row), None
         if cache is None or not kept or not cache.can_rewind(kept):
             return None
-        more = pad_rows([row[kept:]], bucket(len(row) - kept, self._capacity, least=32))
+        length = bucket(len(row) - kept, self._capacity, least=32)
+        more, pictures = (
+            pad_rows([row[kept:]], length),
+            pictures_in(self.decoder, [row[kept:]], length, self._seen),
+        )
+        if cache.saved is not None:
+            cells = np.array([t.cell for t in row[:kept] if isinstance(t, PictureToken)], int).reshape(-1, 4)
+            saved = np.array([(1 - position_steps(cells)).sum()], np.int32)
+            cache = cache.replace(saved=jax.device_put(saved, cache.saved.sharding))
         self._capacity = max(self._capacity, cache.capacity)
-        return _prefill_more(self.decoder, self.decoder.with_room(cache, self._capacity), kept, more)
+        return _prefill_more(
+            self.decoder, self.decoder.with_room(cache, self._capacity), kept, more, pictures
+        )
 
 
 def _given(draw: Draw) -> tuple:
@@ -244,28 +261,32 @@ def _rows(running: Sequence[Draw | None], max_tokens: int, context: int, vocab_s
 
 
 @functools.partial(jax.jit, static_argnames="size")
-def prefill(decoder: Decoder, prompts: Padded, source: Padded | None, size: int) -> Cache:
+def prefill(
+    decoder: Decoder, prompts: Padded, source: Padded | None, size: int, pictures: Pictures | None = None
+) -> Cache:
     tokens, real = map(jnp.asarray, prompts)
     cache = decoder.start(len(tokens), size, source)
-    return decoder.advance(cache, tokens, real, first=True)[1] if tokens.size else cache
+    return decoder.advance(cache, tokens, real, first=True, pictures=pictures)[1] if tokens.size else cache
 
 
 @functools.partial(jax.jit, static_argnames="size")
 def _prefill_both_ways(
-    decoder: Decoder, texts: Padded, prompt_lengths: Int[Array, " rows"], size: int
+    decoder: Decoder, texts: Padded, prompt_lengths: Int[Array, " rows"], size: int, pictures: Pictures | None
 ) -> Cache:
     """Prefill a prefix language model. The others see the last token, which the loop then reads again."""
     tokens, real = map(jnp.asarray, texts)
     visible = prefix_mask(jnp.arange(tokens.shape[1])[None] < prompt_lengths[:, None])
     _, cache = decoder.advance(
-        decoder.start(len(tokens), size, None), tokens, real, first=True, visible=visible
+        decoder.start(len(tokens), size, None), tokens, real, first=True, visible=visible, pictures=pictures
     )
     return rewound(cache, cache.lengths - 1)
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
-def _prefill_more(decoder: Decoder, cache: Cache, kept: Any, more: Padded) -> Cache:
-    return decoder.advance(rewound(cache, kept), *map(jnp.asarray, more))[1]
+def _prefill_more(
+    decoder: Decoder, cache: Cache, kept: Any, more: Padded, pictures: Pictures | None
+) -> Cache:
+    return decoder.advance(rewound(cache, kept), *map(jnp.asarray, more), pictures=pictures)[1]
 
 
 @functools.partial(jax.jit, donate_argnames="cache")

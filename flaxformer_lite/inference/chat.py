@@ -10,12 +10,14 @@ from typing import Any
 import jax
 
 from flaxformer_lite.data.conversations import read_messages
+from flaxformer_lite.data.pictures import with_pictures
 from flaxformer_lite.data.readers.record import Record
 from flaxformer_lite.decoding.decoder import Decoder
 from flaxformer_lite.decoding.generate import PrefixCache
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference.abilities import require
 from flaxformer_lite.inference.generation import Options, make_options, stream_one, truncation
+from flaxformer_lite.model.vision import shown_in
 from flaxformer_lite.tokenizing.chat import Message, Template, check_variables, render, turn_ends
 from flaxformer_lite.tokenizing.dropped import dropped_from_prompt
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, warn_of_loss
@@ -49,6 +51,7 @@ class Chat:
         self,
         messages: Sequence[Message],
         *,
+        images: Any = None,
         tools: Any = None,
         variables: Mapping[str, Any] | None = None,
         replace: Mapping[str, Any] | None = None,
@@ -58,7 +61,9 @@ class Chat:
         options, context = self.options(**asked), self.decoder.config.context
         if isinstance(messages, str):
             raise UserError('messages must be a list like [{"role": "user", "content": "Hi"}].')
-        checked = read_messages(Record("Argument", 1, "chat", {}), messages, "messages")
+        checked = checked_messages(
+            Record("Argument", 1, "chat", {}), {"messages": messages, "images": images}
+        )
         ids = self.prompt(checked, options.max_tokens, tools=tools, variables=variables)
         if (room := context - len(ids) + 1) < options.max_tokens:
             options = dataclasses.replace(options, max_tokens=room)
@@ -104,9 +109,10 @@ class Chat:
         room = context - min(max_tokens, context // 4)
         turns = _most(len(starts), lambda turns: len(ids(turns)) <= room)
         if len(ids(turns)) > context:
+            mend = " Pictures take fewer with a smaller model.picture_side." if shown_in(ids(turns)) else ""
             raise UserError(
                 f"The last turn, with any system prompt, has {len(ids(turns)):,} tokens; the context "
-                f"holds {context:,}."
+                f"holds {context:,}.{mend}"
             )
         if dropped := len(starts) - turns:
             logger.warning(f"The context is full, so the model no longer sees the first {dropped} turn(s).")
@@ -117,6 +123,14 @@ class Chat:
             self._said.add(phrase)
             logger.warning(f"In this conversation, {phrase}.")
         return ids(turns)
+
+
+def checked_messages(record: Record, conversation: Any) -> list[dict[str, Any]]:
+    """Read a list of messages, or a dict of `messages` and TRL's `images`. A path may lead anywhere."""
+    given = conversation if isinstance(conversation, Mapping) else {"messages": conversation}
+    if others := given.keys() - {"messages", "images"}:
+        raise UserError(f"{record.place} has {min(map(repr, others))}; only messages and images are read.")
+    return read_messages(record, with_pictures(given["messages"], given.get("images")), "messages")
 
 
 def ending_at_turns(decoder: Decoder, tokenizer: Tokenizer) -> Decoder:

@@ -21,11 +21,12 @@ from flaxformer_lite.model.parts import Parts
 from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.model.storing import put, quantized_as
 from flaxformer_lite.tokenizing.adding import with_tokens
+from flaxformer_lite.tokenizing.pictures import with_picture_side
 
 EDITABLE_FIELDS = (
     *("mixers", "convolution_size", "delta_heads", "delta_key_heads", "delta_key_dim", "delta_value_dim"),
     *("rotary_base", "window_rotary_base", "rotary_scaling", "rotary_scaling_kind"),
-    "visibility",
+    *("visibility", "vision_layers", "picture_side"),
 )
 """These change what a trained model computes. Its context may change too."""
 
@@ -35,7 +36,7 @@ def edited(
 ) -> StoredModel:
     """Give a stored model this config and these parts, and add `tokens` to it."""
     old_tokenizer = functools.cache(stored.read_tokenizer)
-    tokenizer = functools.cache(lambda: with_tokens(old_tokenizer(), tokens))
+    tokenizer = functools.cache(lambda: with_picture_side(with_tokens(old_tokenizer(), tokens), config))
     if tokens:
         config = dataclasses.replace(config, vocab_size=max(config.vocab_size, tokenizer().size))
     before, after = flatten(model_specs(stored.config, stored.parts)), flatten(model_specs(config, parts))
@@ -64,7 +65,7 @@ def edited(
     edits = [
         f"model.{name} goes from {getattr(stored.config, name)} to {getattr(config, name)}"
         for name in (*EDITABLE_FIELDS, *["context"] * (config.context > stored.config.context))
-        if getattr(stored.config, name) != getattr(config, name)
+        if getattr(stored.config, name) != getattr(config, name) and name != "picture_side"
     ]
     edits += [f"{len(tokens):,} token(s) are added, from id {old_tokenizer().size:,}"] if tokens else []
     edits += [f"{_listed(new, after)} are new, and start untrained"] if new else []

@@ -16,13 +16,14 @@ from jaxtyping import Array, Float
 from flaxformer_lite.data.batches import Arrays
 from flaxformer_lite.data.files import TextFile
 from flaxformer_lite.data.packing import pack
-from flaxformer_lite.data.pictures import SUFFIXES, normalized, read_picture
+from flaxformer_lite.data.pictures import SUFFIXES, read_picture
 from flaxformer_lite.decoding.decoder import Decoder, bucket, equal_batches, group_by_length, pad_rows
 from flaxformer_lite.errors import UserError, argument, check_whole
 from flaxformer_lite.hardware.layout import tracing_on
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.heads import label_logits, pool, to_logits
 from flaxformer_lite.model.transformer import encoder_states
+from flaxformer_lite.tokenizing.pictures import normalized
 from flaxformer_lite.tokenizing.tokenizer import MASK, Tokenizer, warn_of_loss
 
 logger = logging.getLogger(__name__)

@@ -92,6 +92,8 @@ def _check_tokens(ours: Tokenizer, theirs: Tokenizer, config: ModelConfig, forma
         questions["start token"] = lambda t: t.start_id
     else:
         questions["tokens for a pair of texts"] = lambda t: [[*mark, *t.encode("a")] for mark in t.pair_marks]
+    if config.vision_layers and ours.preprocessing:
+        questions["settings for pictures"] = lambda t: (t.preprocessing, t.origin.get("vision"))
     if ours.chat_template():
         questions["chat template"] = lambda t: t.chat_template()
         if format != "gguf":

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from flaxformer_lite.data.conversations import read_messages
 from flaxformer_lite.data.readers.record import Record
 from flaxformer_lite.decoding.decoder import Decoder, make_decoder
 from flaxformer_lite.errors import UserError, check_whole
 from flaxformer_lite.inference import encoding, tagging, transcription
 from flaxformer_lite.inference.abilities import require
-from flaxformer_lite.inference.chat import Chat, ending_at_turns
+from flaxformer_lite.inference.chat import Chat, checked_messages, ending_at_turns
 from flaxformer_lite.inference.generation import (
     Options,
     Sample,
@@ -38,11 +37,13 @@ from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.parts import Parts, checked_parts
 from flaxformer_lite.model.specs import count_parameters, model_specs
 from flaxformer_lite.tokenizing.chat import Message, render
+from flaxformer_lite.tokenizing.pictures import with_picture_side
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer, checked_ids, warn_of_loss
 
 Prompt = str | Sequence[int]
 """Text, or token ids that are used as they stand."""
-Conversation = Sequence[Message]
+Conversation = Sequence[Message] | Mapping[str, Any]
+"""Messages, or a dict of `messages` and their `images`, as TRL has them."""
 
 
 class _ParamsField:
@@ -74,6 +75,7 @@ class Model:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "parts", checked_parts(self.parts))
+        object.__setattr__(self, "tokenizer", with_picture_side(self.tokenizer, self.config))
 
     def __repr__(self) -> str:
         count = count_parameters(model_specs(self.config, self.parts))
@@ -184,6 +186,7 @@ class Model:
         top_p: float | None = None,
         repetition_penalty: float | None = None,
         seed: int | None = None,
+        images: Sequence[Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
         replace: Mapping[str, Any] | None = None,
@@ -192,11 +195,13 @@ class Model:
 
         What is left as None comes from the model's `generation_config.json`. A conversation that continues
         the last one costs only its new tokens. When the context is full, the oldest turns are left out.
-        `variables` are the chat template's own, such as `enable_thinking`.
+        `variables` are the chat template's own, such as `enable_thinking`. A content may be a list of parts,
+        such as `{"type": "image", "path": "a.png"}`. `images` are for the parts that name no picture.
         """
         pieces = self._chat.reply(
             messages, tools=tools, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p,
             repetition_penalty=repetition_penalty, seed=seed, variables=variables, replace=replace,
+            images=images,
         )  # fmt: skip
         return "".join(pieces)
 
@@ -401,6 +406,8 @@ def _writer(model: Model, is_reply: bool) -> Decoder:
 
 
 def _is_conversation(prompt: Any) -> bool:
+    if isinstance(prompt, Mapping):
+        return "messages" in prompt
     return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
 
 
@@ -414,10 +421,10 @@ def prompt_ids(
     tokenizer = model.tokenizer
 
     def ids(number: int, prompt: Any) -> Iterable[int]:
-        if isinstance(prompt, Mapping):
+        if isinstance(prompt, Mapping) and not _is_conversation(prompt):
             raise UserError("A conversation is one prompt, a list of messages: model.generate([messages]).")
         if _is_conversation(prompt):
-            messages = read_messages(Record("Prompt", number, "generate", {}), prompt, "messages")
+            messages = checked_messages(Record("Prompt", number, "generate", {}), prompt)
             if messages[-1]["role"] == "assistant":
                 raise UserError(
                     f"Prompt {number} ends with the assistant's turn. Leave that out for a reply."

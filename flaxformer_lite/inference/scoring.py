@@ -8,12 +8,13 @@ import numpy as np
 from jaxtyping import Float
 
 from flaxformer_lite.data.batches import Rows, Windows
-from flaxformer_lite.data.conversations import read_messages
 from flaxformer_lite.data.readers.record import Record
 from flaxformer_lite.data.tokens import Store
 from flaxformer_lite.decoding.decoder import Decoder, bucket, pad_rows
+from flaxformer_lite.decoding.pictures import Seen, pictures_in
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import tracing_on
+from flaxformer_lite.inference.chat import checked_messages
 from flaxformer_lite.tokenizing.chat import Template
 from flaxformer_lite.tokenizing.dropped import dropped_in_training
 from flaxformer_lite.tokenizing.replies import reply_sequences
@@ -64,7 +65,7 @@ def conversation_log_probs(
 ) -> Float[np.ndarray, " tokens"]:
     """Score each reply and its end token, after the prompt that `chat` would give it."""
     record = Record("Conversation", number, "score", {})
-    messages = read_messages(record, conversation, "messages")
+    messages = checked_messages(record, conversation)
     if not any(message["role"] == "assistant" for message in messages[1:]):
         raise UserError(
             f"{record.place} has no reply from the assistant, so there is nothing in it to score."
@@ -76,18 +77,20 @@ def conversation_log_probs(
         raise UserError(f"{record.place} has several replies, and a prefix language model is scored on one.")
     if (dropped := dropped_in_training(template := Template(tokenizer), messages)).essential:
         raise UserError(f"{record.place} cannot be scored whole. {dropped.refusal}")
-    sequences = reply_sequences(template, messages)
-    return np.concatenate([counted_log_probs(decoder, *each, record.place) for each in sequences])
+    sequences, seen = reply_sequences(template, messages), Seen()
+    return np.concatenate([counted_log_probs(decoder, *each, record.place, seen) for each in sequences])
 
 
 def counted_log_probs(
-    decoder: Decoder, ids: Sequence[int], counted: Sequence[int], place: str
+    decoder: Decoder, ids: Sequence[int], counted: Sequence[int], place: str, seen: Seen | None = None
 ) -> Float[np.ndarray, " tokens"]:
     """Score the tokens of one row that are `counted`."""
     if len(ids) - 1 > (context := decoder.config.context):
         raise UserError(f"{place} has {len(ids):,} tokens, more than the context of {context:,}.")
     rows, _ = pad_rows([ids[:-1], ids[1:], counted[1:]], bucket(len(ids) - 1, context))
     batch = dict(tokens=rows[:1], targets=rows[1:2], weights=rows[2:] > 0)
+    pictures = pictures_in(decoder, [ids[:-1]], rows.shape[1], {} if seen is None else seen) or {}
+    batch |= {f"picture_{name}": x for name, x in pictures.items()}
     return batch_log_probs(decoder, batch)[batch["weights"]]
 
 

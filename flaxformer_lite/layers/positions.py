@@ -12,7 +12,9 @@ from flaxformer_lite.layers.kernels.indexing import look_up_ascending, look_up_f
 
 
 def token_positions(
-    real: Bool[Array, "batch time"], *, segments: Int[Array, "batch time"] | None = None
+    real: Bool[Array, "batch time"] | Int[Array, "batch time"],
+    *,
+    segments: Int[Array, "batch time"] | None = None,
 ) -> Int[Array, "batch time"]:
     """Count how many real tokens of its own segment precede each token. Padding takes up no position."""
     counts = real.astype(jnp.int32)
@@ -60,18 +62,32 @@ def rotary_frequencies(
     return frequencies.astype(np.float32)
 
 
+def axial_frequencies(frequencies: Float[np.ndarray, " pairs"]) -> Float[np.ndarray, "2 pairs"]:
+    """RoPE on a grid: half of the pairs turn with the row, and half with the column, at every other ωᵢ."""
+    return np.kron(np.eye(2, dtype=np.float32), frequencies[::2])
+
+
+def interleaved_frequencies(
+    frequencies: Float[np.ndarray, " pairs"], sections: tuple[int, ...]
+) -> Float[np.ndarray, "3 pairs"]:
+    """Multimodal RoPE: time, height and width take the pairs in turn, up to `sections`. Time has the rest."""
+    turn, axis = np.divmod(np.arange(len(frequencies)), 3)
+    return np.eye(3, dtype=np.float32)[:, np.where(turn < np.take(sections, axis), axis, 0)] * frequencies
+
+
 def rotary_positions(
     x: Float[Array, "batch heads time head_dim"],
-    positions: Real[Array, "#batch time"],
+    positions: Real[Array, "#batch time *axes"],
     *,
-    frequencies: Float[np.ndarray, " pairs"] | None = None,
+    frequencies: Float[np.ndarray, "*axes pairs"] | None = None,
 ) -> Float[Array, "batch heads time head_dim"]:
     """Rotate each pair (x[i], x[i + half]) of a query or key by the angle p ωᵢ.
 
     The product of a rotated query and a rotated key then depends only on the distance between them.
-    With fewer `frequencies` than pairs, the remaining channels are left as they are.
+    With fewer `frequencies` than pairs, the remaining channels are left as they are. Where a position has
+    several coordinates, each has a row of `frequencies`.
     """
-    if frequencies is not None and (size := 2 * len(frequencies)) < x.shape[-1]:
+    if frequencies is not None and (size := 2 * frequencies.shape[-1]) < x.shape[-1]:
         return jnp.concatenate(
             [rotary_positions(x[..., :size], positions, frequencies=frequencies), x[..., size:]], -1
         )
@@ -115,6 +131,8 @@ def relative_position_bias(
 
 
 def _angles(
-    positions: Real[Array, "*batch"], frequencies: Float[np.ndarray, " pairs"]
-) -> Float[Array, "*batch pairs"]:
-    return jnp.tensordot(positions.astype(jnp.float32), frequencies, axes=0, precision="highest")
+    positions: Real[Array, "..."], frequencies: Float[np.ndarray, "*axes pairs"]
+) -> Float[Array, "... pairs"]:
+    return jnp.tensordot(
+        positions.astype(jnp.float32), frequencies, axes=frequencies.ndim - 1, precision="highest"
+    )

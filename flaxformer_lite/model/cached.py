@@ -49,6 +49,7 @@ from flaxformer_lite.model.visibility import (
     key_count,
     sight_over_cache,
 )
+from flaxformer_lite.model.vision import Pictures, position_steps, with_coordinates, with_pictures_placed
 
 
 class Cache(struct.PyTreeNode):
@@ -61,6 +62,7 @@ class Cache(struct.PyTreeNode):
     source_mask: Mask | None
     capacity: int = struct.field(pytree_node=False)
     numbers: tuple[int, ...] = struct.field(pytree_node=False)  # The layer of each call.
+    saved: Int[Array, " batch"] | None = None  # Under multimodal RoPE: tokens, less the positions they took.
 
     def can_rewind(self, length: int) -> bool:
         """Say whether the cache can go back to its first `length` tokens.
@@ -74,7 +76,10 @@ class Cache(struct.PyTreeNode):
 
 
 def rewound(cache: Cache, length: Int[Array, "*#batch"]) -> Cache:
-    """Return the cache as it was after its first `length` tokens, if it `can_rewind` to there."""
+    """Return the cache as it was after its first `length` tokens, if it `can_rewind` to there.
+
+    Whoever takes back a picture's tokens must also correct `saved`.
+    """
     layers = tuple(
         c.replace(positions=jnp.where(c.positions < length.reshape(-1, 1), c.positions, -1))
         if isinstance(c, LayerCache)
@@ -139,7 +144,9 @@ def start_cache(
     mixers = decoder_mixers(config, parts := checked_parts(parts))
     numbers = schedule_of(config, parts).layers("mix")
     layers = tuple(mixers[number].start(config, number, batch, length) for number in numbers)
-    return Cache(layers, jnp.zeros(batch, jnp.int32), jnp.zeros(batch, bool), memories, seen, length, numbers)
+    lengths, has_padding = jnp.zeros(batch, jnp.int32), jnp.zeros(batch, bool)
+    saved = jnp.zeros(batch, jnp.int32) if config.rotary_sections else None
+    return Cache(layers, lengths, has_padding, memories, seen, length, numbers, saved)
 
 
 @with_explicit_sharding
@@ -154,6 +161,7 @@ def decode(
     positions: Positions | None = None,
     visible: Visible | None = None,
     replace: Mapping[str, Any] | None = None,
+    pictures: Pictures | None = None,
 ) -> tuple[Logits, Cache]:
     """Return `forward`'s logits for `tokens` when they follow those in the cache, and the new cache.
 
@@ -169,8 +177,9 @@ def decode(
         )
     taps = Taps(replace=replace or {})
     hidden, cache = cached_states(
-        params, config, tokens, cache, mask=mask, parts=parts, positions=positions, visible=visible, taps=taps
-    )
+        params, config, tokens, cache, mask=mask, parts=parts, positions=positions, visible=visible,
+        taps=taps, pictures=pictures,
+    )  # fmt: skip
     taps.check_used(config)
     logits = to_logits(params, config, hidden)
     calls = zip(cache.numbers, cache.layers, strict=True)
@@ -192,6 +201,7 @@ def cached_states(
     positions: Positions | None = None,
     visible: Visible | None = None,
     taps: Taps | None = None,
+    pictures: Pictures | None = None,
 ) -> tuple[Stream, Cache]:
     """`first` promises an empty cache and padding only at the end, so the cache need not be read."""
     ids, parts, (batch, time) = ids_in(tokens), checked_parts(parts), jnp.shape(tokens)[:2]
@@ -213,7 +223,11 @@ def cached_states(
         own_positions=checked_positions(positions, config, batch, time), sight=sight,
         source_mask=cache.source_mask, prefill=first,
     )  # fmt: skip
-    x = embed(params["embedding"], config, tokens)
+    x = with_pictures_placed(params, config, embed(params["embedding"], config, tokens), pictures)
+    context = with_coordinates(context, pictures, cache.saved)
+    if pictures is not None and cache.saved is not None:
+        saved = (1 - position_steps(jnp.asarray(pictures["cells"]))).sum(axis=1, dtype=jnp.int32)
+        cache = cache.replace(saved=cache.saved + saved)
     hidden, layers = stack(params["decoder"], x, context, cache.memories, cache.layers)
     lengths, has_padding = (
         cache.lengths + real.sum(axis=1, dtype=jnp.int32),

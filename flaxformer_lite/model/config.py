@@ -34,6 +34,7 @@ HeadDim = Annotated[int, Field(ge=1, le=2**16)]
 Hidden = Annotated[int, Field(ge=1, le=2**22)]
 Length = Annotated[int, Field(ge=1, le=2**26)]
 Count = Annotated[int, Field(ge=0, le=2**16)]
+Side = Annotated[int, Field(ge=1, le=1024)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -112,6 +113,7 @@ class ModelConfig:
     rotary_scaling: Scaling | None = None  # Factor, low, high, original context.
     rotary_scaling_kind: Literal["llama3", "linear", "yarn"] = "llama3"  # The RoPE scaling method.
     rotary_fraction: Fraction = 1.0  # The share of each head that is rotated.
+    rotary_sections: tuple[Count, Count, Count] | None = None  # Multimodal RoPE's pairs: time, height, width.
     rotary_proportion: Fraction = 1.0  # The share of RoPE's frequencies that is kept; the lowest become 0.
     window_rotary_base: Positive | None = None  # RoPE's θ in windowed layers, which are not scaled.
     unrotated_every: Period | None = None  # Every nth layer has no rotary positions.
@@ -134,7 +136,7 @@ class ModelConfig:
     attention_dropout: Rate = 0.0  # On the attention weights.
 
     # The encoder reads pictures, in squares of this side.
-    patch_size: Annotated[int, Field(ge=1, le=1024)] | None = None
+    patch_size: Side | None = None
     # The encoder reads sound, in frames of this many bands.
     mel_bins: Annotated[int, Field(ge=1, le=1024)] | None = None
     source_context: Length | None = None  # The encoder's positions; by default `context`.
@@ -147,6 +149,19 @@ class ModelConfig:
     # How an encoder's vectors become one. With "none", each token gets a label, and an embedding is the mean.
     pooling: Literal["mean", "first", "max", "none"] = "mean"
     unit_embeddings: bool = False  # That vector is scaled to length 1.
+
+    vision_layers: Layers = 0  # The blocks of a vision tower, which puts pictures among the decoder's tokens.
+    # It reads square tiles, or a whole picture at its native size, with RoPE and a connector of two layers.
+    vision_kind: Literal["tiles", "native"] = "tiles"
+    vision_width: Annotated[int, Field(ge=1, le=2**20)] = 768  # The size of each patch's vector.
+    vision_heads: Heads = 12  # Attention heads in each of its layers.
+    vision_ff_width: Hidden = 3072  # Its feed-forward networks' hidden units.
+    vision_patch: Side = 16  # A patch's side, in pixels.
+    vision_grid: Side = 32  # The side of the square of learned positions, and so of a tile, in patches.
+    vision_merge: Side = 4  # A square of so many patches to a side becomes one token.
+    vision_frames: Side = 1  # The frames of video in a patch.
+    # Limits pictures: their longer side for "tiles", and otherwise the root of their area.
+    picture_side: Annotated[int, Field(ge=1, le=2**14)] | None = None
 
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # Of the matrix products.
     kernel: Literal["auto", "plain", "blockwise", "splash", "cudnn"] = "auto"  # What computes attention.
@@ -217,6 +232,7 @@ class ModelConfig:
         if self.logit_cap and not (self.layers or self.masked_head):
             raise UserError("model.logit_cap is for the logits of tokens, and this model has none.")
         self._check_sharing()
+        self._check_vision()
         if not self.first_norm and (self.norm_position == "post" or not self.embedding_norm):
             raise UserError(
                 "model.first_norm=false lets the embeddings' norm stand in for the first block's, so it "
@@ -228,6 +244,19 @@ class ModelConfig:
             )
         if self.relative_max_distance <= self.relative_buckets // 2:
             raise UserError("model.relative_max_distance must be more than half of model.relative_buckets.")
+
+    def _check_vision(self) -> None:
+        if not self.vision_layers:
+            return
+        if self.encoder_layers:
+            raise UserError("model.vision_layers is for a decoder alone, and this model has an encoder.")
+        if self.vision_width % (self.vision_heads * (4 if self.vision_kind == "native" else 1)):
+            raise UserError(
+                f"model.vision_heads ({self.vision_heads}) does not divide model.vision_width "
+                f"({self.vision_width}) into heads of a size that suits it."
+            )
+        if self.vision_kind == "tiles" and self.vision_grid % self.vision_merge:
+            raise UserError("model.vision_merge does not divide model.vision_grid.")
 
     def _check_sharing(self) -> None:
         for name in ("shared_kv_layers", "layer_embedding_width"):
@@ -276,6 +305,21 @@ class ModelConfig:
     def picture_size(self) -> int:
         """Return the side of a picture, in pixels."""
         return math.isqrt(self.context - 1) * (self.patch_size or 0)
+
+    @property
+    def tower(self) -> "ModelConfig":
+        """Return the config of the vision tower's blocks."""
+        return ModelConfig(
+            vocab_size=0, layers=0, encoder_layers=self.vision_layers, width=self.vision_width,
+            heads=self.vision_heads, ff_width=self.vision_ff_width, activation="gelu_tanh", norm="layer",
+            norm_epsilon=1e-6, bias=True, qk_norm=False, dtype=self.dtype, remat=self.remat, scan=self.scan,
+            positions="rotary" if self.vision_kind == "native" else "none",
+        )  # fmt: skip
+
+    @property
+    def tile_tokens(self) -> int:
+        """Return the number of tokens of which every picture has a multiple."""
+        return (self.vision_grid // self.vision_merge) ** 2 if self.vision_kind == "tiles" else 1
 
     def resolved(self) -> "ModelConfig":
         """Return this config with every default size written out."""

@@ -36,6 +36,7 @@ class Context:
     tokens: Int[Array, "batch time"] | None = None  # None where the input is pictures, sound or vectors.
     is_decoder: bool = True
     own_positions: Real[Array, "#batch time"] | None = None  # Given by the caller, to encode in their place.
+    coordinates: Int[Array, "batch time _axes"] | None = None  # In and among pictures, RoPE takes these.
     sight: Callable[..., Mask] | None = None  # While decoding: the caller's mask, given the keys' places.
     token_types: Int[Array, "batch time"] | None = None  # 1 in the second text of a pair.
     source_mask: Mask | None = None

@@ -18,6 +18,7 @@ from flaxformer_lite.model.mixers import decoder_mixers, mixer_at
 from flaxformer_lite.model.mixers.attention import part_specs, projection_specs
 from flaxformer_lite.model.mixers.recurrent import Recurrent
 from flaxformer_lite.model.parts import AttentionLayer, Parts, by_layer, checked_parts, part_at
+from flaxformer_lite.model.vision import vision_specs
 
 _BRANCHES = (
     "embedding",
@@ -28,6 +29,7 @@ _BRANCHES = (
     "output",
     "output_bias",
     "head",
+    "vision",
 )
 
 
@@ -54,6 +56,8 @@ def model_specs(config: ModelConfig, parts: Parts | None = None) -> Specs:
         specs["output"] = dataclasses.replace(table, std=config.width**-0.5)
     if config.output_bias:
         specs["output_bias"] = Param((config.vocab_size,), ("vocab",))
+    if config.vision_layers:
+        specs["vision"] = vision_specs(config) | {"encoder": model_specs(config.tower)["encoder"]}
     specs |= {"front_end": front_end_specs(config), "head": head_specs(config)}
     return unflatten({path: _with_init(config, path, spec) for path, spec in flatten(specs).items()})
 

@@ -25,6 +25,7 @@ from flaxformer_lite.model.specs import check_params
 from flaxformer_lite.model.stack import stack
 from flaxformer_lite.model.taps import Earlier, Taps
 from flaxformer_lite.model.visibility import check_can_follow, checked_positions, checked_visible
+from flaxformer_lite.model.vision import Pictures, with_coordinates, with_pictures_placed
 
 Tokens = Int[AnyArray, "batch time"]
 Vectors = Float[AnyArray, "batch time _width"]
@@ -56,6 +57,7 @@ def forward(
     token_types: Tokens | None = None,
     positions: Positions | None = None,
     visible: Visible | None = None,
+    pictures: Pictures | None = None,
 ) -> Float[Array, "batch *answers"]:
     """Compute float32 logits for the token after each of `tokens`, which are ids or vectors.
 
@@ -66,6 +68,7 @@ def forward(
 
     `positions` are encoded in place of 0, 1, 2, ... `visible`, a `Mask` or truth values of [batch, queries,
     keys], takes the place of the causal rule. Padding, segments and windows still apply.
+    `pictures` are for a model with a vision tower: the tokens' `cells`, and their `vectors` or `pixels`.
 
     >>> import flaxformer_lite as fl
     >>> config = fl.ModelConfig(vocab_size=50, width=16, heads=2, layers=1)
@@ -77,7 +80,7 @@ def forward(
     return _outputs(
         params, config, tokens, source=source, mask=mask, source_mask=source_mask, segments=segments,
         source_segments=source_segments, dropout_key=dropout_key, parts=parts, token_types=token_types,
-        positions=positions, visible=visible,
+        positions=positions, visible=visible, pictures=pictures,
     )  # fmt: skip
 
 
@@ -90,7 +93,9 @@ def _outputs(
     if config.layers:
         return to_logits(params, config, final_states(params, config, inputs, **options))
     given = {name: value for name, value in options.items() if value is not None}
-    if "source" in given or (config.labels and not config.tags_tokens and "segments" in given):
+    if given.keys() & {"source", "pictures"} or (
+        config.labels and not config.tags_tokens and "segments" in given
+    ):
         raise UserError(
             "An encoder alone takes its input in place of tokens, and a classifier one input to a row."
         )
@@ -177,6 +182,7 @@ def final_states(
     taps: Taps | None = None,
     positions: Positions | None = None,
     visible: Visible | None = None,
+    pictures: Pictures | None = None,
 ) -> Stream:
     """Return the decoder's output before the projection, which the loss makes a piece at a time."""
     ids = ids_in(tokens)
@@ -191,9 +197,9 @@ def final_states(
         if source is not None and len(source) != len(tokens):
             raise UserError(f"tokens has {len(tokens)} rows and source has {len(source)}; they must match.")
         cross_mask = cross_mask.replace(query_segments=None if segments is None else jnp.asarray(segments))
-    x = embed(params["embedding"], config, tokens)
+    x = with_pictures_placed(params, config, embed(params["embedding"], config, tokens), pictures)
     context = make_context("decoder", config, x, ids, mask, segments, dropout_key, parts, taps)
-    context = _with_own(context, x, positions, visible)
+    context = with_coordinates(_with_own(context, x, positions, visible), pictures)
     return stack(params["decoder"], x, dataclasses.replace(context, source_mask=cross_mask), memories)[0]
 
 

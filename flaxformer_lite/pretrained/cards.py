@@ -20,6 +20,15 @@ from flaxformer_lite.storage.lineage import Lineage
 from flaxformer_lite.storage.scores import HeldOutScore
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
+_ABOUT_A_PICTURE = (
+    'content = [{"type": "image", "path": "picture.png"}, {"type": "text", "text": "Your text"}]',
+    "inputs = processor.apply_chat_template(",
+    '    [{"role": "user", "content": content}],',
+    '    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",',
+    ")",
+    "ids = model.generate(**inputs, max_new_tokens=100)",
+    'print(processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+)
 README, _HUB = "README.md", "https://huggingface.co"
 
 
@@ -97,6 +106,8 @@ class Card:
             return "automatic-speech-recognition", "AutoModelForSpeechSeq2Seq"
         if config.layers and config.encoder_layers:
             return "translation", "AutoModelForSeq2SeqLM"
+        if config.vision_layers:
+            return "image-text-to-text", "AutoModelForImageTextToText"
         if config.layers:
             return "text-generation", "AutoModelForCausalLM"
         if config.patch_size and config.labels:
@@ -210,6 +221,8 @@ class Card:
         reader, variable = "AutoTokenizer" if self.has_tokenizer or is_adapter else "", "tokenizer"
         if config.patch_size or config.mel_bins:
             reader, variable = "AutoProcessor" if config.mel_bins else "AutoImageProcessor", "processor"
+        if sees := config.vision_layers and self.tokenizer.preprocessing and self.tokenizer.chat_template():
+            reader, variable = "AutoProcessor", "processor"
         imports = [f"from transformers import {', '.join(filter(None, (kind, reader)))}"]
         options = ""
         if is_adapter and config.tags_tokens:  # The adapter brings a head, but not its labels' names.
@@ -226,6 +239,7 @@ class Card:
             "",
             *lines,
             *(self._generation() if config.layers and reader == "AutoTokenizer" else []),
+            *(_ABOUT_A_PICTURE if sees else []),
         ]
 
     def _generation(self) -> list[str]:

@@ -52,6 +52,18 @@ class Link:
 
 
 @dataclasses.dataclass(frozen=True)
+class Vision:
+    """What a family with a vision tower adds. Its links name the text model as if it stood alone."""
+
+    text_model: str
+    """The text model's name inside the whole."""
+    tokens: Json
+    """The keys of config.json that give the ids of its picture tokens, with their defaults."""
+    read_processor: Callable[[Json, ModelConfig], Json]
+    """Checks preprocessor_config.json, and fills in its defaults."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Family:
     name: str
     model_types: tuple[str, ...]
@@ -69,6 +81,7 @@ class Family:
     """Whether its generation_config.json says how to search, and not only how to sample."""
     keeps_wrapper: bool = False
     """Whether AutoModelForCausalLM builds the towers too, which changes the names that PEFT looks for."""
+    vision: Vision | None = None
 
     def all_links(self, config: ModelConfig) -> list[Link]:
         untied = not config.tie_output and (config.layers or config.masked_head)

@@ -19,6 +19,7 @@ from flaxformer_lite.model.specs import model_specs
 from flaxformer_lite.pretrained.adapter_base import FrozenBase, difference, find_base, naming
 from flaxformer_lite.pretrained.cards import lineage_of
 from flaxformer_lite.pretrained.hub import Repository
+from flaxformer_lite.pretrained.processor import processor_files, read_processor
 from flaxformer_lite.pretrained.reading import Pretrained, read_tensor, tensor_metadata, tensor_names
 from flaxformer_lite.pretrained.tokenizer_export import tokenizer_files
 from flaxformer_lite.pretrained.tokenizer_import import adapted_tokenizer
@@ -59,13 +60,12 @@ class Adapter:
     frozen: FrozenBase | None = None
 
 
-def open_pretrained(name: str) -> Pretrained:
+def open_pretrained(name: str, *, with_tower: bool = True) -> Pretrained:
     """Open a model, or an adapter on the model that it names."""
     repository = Repository(name)
     is_adapter = (repository.folder or not repository.file("config.json")) and repository.file(CONFIG)
-    return (
-        _Adapted(repository) if is_adapter and not repository.file("config.json") else Pretrained(repository)
-    )
+    kind = _Adapted if is_adapter and not repository.file("config.json") else Pretrained
+    return kind(repository, with_tower=with_tower)
 
 
 class _Adapted(Pretrained):
@@ -74,7 +74,7 @@ class _Adapted(Pretrained):
     Besides LoRA's factors, an adapter may hold whole tensors, and rows of the tables of tokens.
     """
 
-    def __init__(self, own: Repository, on: Repository | None = None) -> None:
+    def __init__(self, own: Repository, on: Repository | None = None, *, with_tower: bool = True) -> None:
         self.own, self.options = own, (options := own.json(CONFIG))
         self.names: dict[str, str] = {}
         self._is_untied = False
@@ -98,7 +98,7 @@ class _Adapted(Pretrained):
         if options.get("revision") and not Path(base).expanduser().is_dir():  # A folder has no revisions.
             base = f"{base}@{options['revision']}"
         try:
-            super().__init__(on or find_base(base, own, tensor_metadata(path)))
+            super().__init__(on or find_base(base, own, tensor_metadata(path)), with_tower=with_tower)
         except UserError as error:
             raise UserError(f"The adapter {own.name} is for {base}, as its {CONFIG} says. {error}") from error
         kept = [name for name in stored if not self._is_left_out(name.removeprefix(_PREFIX))]
@@ -191,7 +191,7 @@ class _Adapted(Pretrained):
         return []
 
     def factors(self, name: str) -> Factors:
-        a, b = map(self._own, self._halves(name))
+        a, b = (x.reshape(len(x), -1) for x in map(self._own, self._halves(name)))  # A convolution's too.
         return a, b
 
     def tensor(self, name: str) -> np.ndarray:
@@ -208,9 +208,14 @@ class _Adapted(Pretrained):
         a, b = self.factors(name)
         # An embedding is [inputs, outputs], and so are GPT-2's other weights.
         flipped = name != self.family.head and (self.family.name == "GPT-2" or name == self._table)
-        if len(a) != b.shape[1] or (len(b), a.shape[1])[:: -1 if flipped else 1] != weight.shape:
+        if len(a) != b.shape[1] or (len(b), a.shape[1])[:: -1 if flipped else 1] != (
+            len(weight),
+            weight[0].size,
+        ):
             raise UserError(f"The adapter {self.own.name} does not fit {name} in {self.name}.")
-        return weight.astype(np.float32) + self.scale * ((b @ a).T if flipped else b @ a)
+        return weight.astype(np.float32) + self.scale * ((b @ a).T if flipped else b @ a).reshape(
+            weight.shape
+        )
 
     def _with_rows(self, table: np.ndarray, name: str) -> np.ndarray:
         """Put in the rows of `trainable_token_indices`, which may lie past the end of the table."""
@@ -237,14 +242,17 @@ class _Adapted(Pretrained):
 
     def read_tokenizer(self) -> Tokenizer:
         tokenizer = adapted_tokenizer(super().read_tokenizer(), self.own)
+        if self.family.vision:
+            tokenizer = tokenizer.with_files(read_processor(self.own, self.family.vision, self.config))
         settings = tensor_metadata(self.path).get(GENERATION_FILE)
         return tokenizer.with_files({GENERATION_FILE: settings.encode()}) if settings else tokenizer
 
 
 def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, out: Path) -> Reopened:
     """Write the adapter's files into an empty folder, and open it again on its base."""
-    # A longer context alone changes no weight and no formula.
-    held = r"model\.context .*" + (f"|{_HEAD_EDIT}" if config.tags_tokens else "")
+    # A longer context alone changes no weight and no formula, and nor does a tower that was left out.
+    held = r"model\.context .*|model\.vision_layers .* to 0|\S+ parameters \(vision\..* left out"
+    held += f"|{_HEAD_EDIT}" if config.tags_tokens else ""
     if edits := [edit for edit in adapter.edits if not re.fullmatch(held, edit)]:
         raise UserError(f"An adapter cannot hold all of this model: {edits[0]}. Export the whole model.")
     trained_config = config
@@ -263,12 +271,16 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
     # Adapters that meet in one of their matrices become one of a higher rank. That happens where several
     # of our matrices are one of theirs, and where the run began from an adapter.
     factors: dict[str, list[Factors]] = {}
+    windows: dict[str, tuple[int, ...]] = {}
     for link in links:
         a = np.concatenate([arrays[f"{path}.a"] for path in link.ours if f"{path}.a" in arrays], axis=1)
         b = scipy.linalg.block_diag(
             *(arrays.get(f"{path}.b", np.zeros((0, specs[path].shape[1]))) for path in link.ours)
         )
-        factors[str(link.theirs)] = [(a.T, b.T if family.name == "GPT-2" else link.to_theirs(b))]
+        if link.ours == ("vision.patches.kernel",):  # Theirs is a convolution, and so are its factors.
+            windows[str(link.theirs)] = link.to_theirs(a).shape[1:]
+        is_plain = family.name == "GPT-2" or link.theirs in windows
+        factors[str(link.theirs)] = [(a.T, b.T if is_plain else link.to_theirs(b))]
     if isinstance(base := _open_base(adapter, trained_config, tokenizer), _Adapted):
         if base.holds_more:
             raise UserError(
@@ -278,7 +290,9 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
         for name in base.targets:
             a, b = base.factors(name)
             factors.setdefault(name, []).append((a, b * (base.scale / scale)))
-    if base.is_wrapped and family.keeps_wrapper:
+    if base.family.vision:
+        factors = {wrapped(name, base.family.vision.text_model): pairs for name, pairs in factors.items()}
+    elif base.is_wrapped and family.keeps_wrapper:
         factors = {wrapped(name): pairs for name, pairs in factors.items()}
     task = "SEQ_2_SEQ_LM" if config.encoder_layers else "CAUSAL_LM"
     if not (
@@ -290,8 +304,10 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
     for name, pairs in factors.items():
         a, b = np.vstack([a for a, _ in pairs]), np.hstack([b for _, b in pairs])
         stem, spare = _PREFIX + name.removesuffix("weight"), (0, rank - len(a))
-        tensors[f"{stem}lora_A.weight"] = np.pad(a, (spare, (0, 0))).astype(np.float32)
-        tensors[f"{stem}lora_B.weight"] = np.pad(b, ((0, 0), spare)).astype(np.float32)
+        a, b = np.pad(a, (spare, (0, 0))).astype(np.float32), np.pad(b, ((0, 0), spare)).astype(np.float32)
+        window = windows.get(name, a.shape[1:])
+        tensors[f"{stem}lora_A.weight"] = a.reshape(rank, *window)
+        tensors[f"{stem}lora_B.weight"] = b.reshape(*b.shape, *[1] * (len(window) - 1))
 
     alpha, (names, metadata) = scale * rank, naming(base.repository)
     options = dict(
@@ -311,11 +327,14 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
         saved = sorted({str(link.theirs).rpartition(".")[0] for link in heads})
         options |= dict(task_type="TOKEN_CLS", modules_to_save=saved)
         metadata |= {"labels": json.dumps(config.labels), GENERATION_FILE: json.dumps(tokenizer.generation)}
-    differs = TEMPLATE_FILE in tokenizer.files or isinstance(base, _Adapted)
+    differs = TEMPLATE_FILE in tokenizer.files or isinstance(base, _Adapted) or config.vision_layers
     files = tokenizer_files(tokenizer, for_encoder=config.tags_tokens) if differs else {}
+    files |= processor_files(tokenizer, config)
     write_folder(out, WEIGHTS, tensors, files | {CONFIG: json.dumps(options, indent=2).encode()}, **metadata)
     with reopening():
-        return Reopened.of(_Adapted(Repository(str(out)), base.repository))
+        return Reopened.of(
+            _Adapted(Repository(str(out)), base.repository, with_tower=config.vision_layers > 0)
+        )
 
 
 def _open_base(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer) -> Pretrained:
@@ -329,7 +348,7 @@ def _open_base(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer) -> P
     if adapter.frozen and str(adapter.frozen.dtype) == "int4":
         raise UserError(f"This adapter was learnt on a base in int4, and PEFT would use another. {instead}")
     try:
-        base = open_pretrained(name)
+        base = open_pretrained(name, with_tower=config.vision_layers > 0)
         changed = adapter.frozen and difference(base, adapter.frozen, config, tokenizer)
     except UserError as error:
         raise UserError(

@@ -19,10 +19,10 @@ from flaxformer_lite.model.storing import put
 from flaxformer_lite.pretrained.cards import lineage_of
 from flaxformer_lite.pretrained.families import FAMILIES
 from flaxformer_lite.pretrained.family import Link, require
-from flaxformer_lite.pretrained.hub import Repository
+from flaxformer_lite.pretrained.hub import INDEX, Repository
 from flaxformer_lite.pretrained.pooling import read_pooling
 from flaxformer_lite.pretrained.tokenizer_import import read_tokenizer
-from flaxformer_lite.pretrained.wrapping import is_in_tower, text_settings, unwrapped
+from flaxformer_lite.pretrained.wrapping import is_in_tower, text_settings, unwrapped, warn_of_towers
 from flaxformer_lite.storage.lineage import Lineage
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
@@ -33,7 +33,8 @@ Track = Callable[[Sequence[Any]], Iterable[Any]]
 
 
 class Pretrained:
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, *, with_tower: bool = True) -> None:
+        """Without `with_tower`, only the text model is read, of a family that can do without its tower."""
         self.name, self.repository = (name := repository.name), repository
         self.settings = self.repository.json("config.json")
         if not self.settings:
@@ -43,12 +44,18 @@ class Pretrained:
         if not families:
             known = ", ".join(known for family in FAMILIES for known in family.model_types)
             raise UserError(f"{name} is of type {kind!r}. The types implemented are {known}.")
-        self.family, self.is_wrapped = families[0], kind not in families[0].model_types
-        if self.is_wrapped:
-            self.settings = text_settings(self.settings, name)
-        if self.settings.get("quantization_config"):
-            raise UserError(f"{name} is quantized (quantization_config), which is not implemented.")
+        with_tower = with_tower and self.settings.get("vision_config") is not None and not self._lacks_tower()
+        self.family = next((family for family in families if bool(family.vision) == with_tower), families[0])
+        self.is_wrapped = kind not in self.family.model_types
         try:
+            if self.is_wrapped:
+                warn_of_towers(self.settings, name)
+                self.settings = text_settings(self.settings)
+            elif self.family.vision:
+                given = {key: value for key, value in self.settings.items() if value is not None}
+                self.settings = self.settings["text_config"] | given
+            if self.settings.get("quantization_config"):
+                raise ValueError("it is quantized (quantization_config), which is not implemented.")
             self.config = config = self.family.read_config(self.settings)
             require(self.settings, is_causal=config.layers > 0)
             if not (config.layers or config.labels or config.patch_size):
@@ -108,6 +115,14 @@ class Pretrained:
 
     def tensor(self, name: str) -> np.ndarray:
         return read_tensor(*self._tensors[self._place(name) or name])
+
+    def _lacks_tower(self) -> bool:
+        """Some copies keep only the text model's weights, under the config of the whole."""
+        folder = self.repository.folder
+        names = self.repository.json(INDEX).get("weight_map") or [
+            name for path in (folder.glob("*.safetensors") if folder else ()) for name in tensor_names(path)
+        ]
+        return bool(names) and not any(map(is_in_tower, names))
 
     def _drop_absent_head(self) -> None:
         """sentence-transformers saves the encoder alone, under a config that may still name its head."""

@@ -7,6 +7,7 @@ from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.pretrained.family import Family, Json, require
 from flaxformer_lite.pretrained.hub import Repository
 from flaxformer_lite.pretrained.pooling import read_embedding
+from flaxformer_lite.pretrained.processor import read_processor
 from flaxformer_lite.tokenizing import marian
 from flaxformer_lite.tokenizing.huggingface import HuggingFaceTokenizer
 from flaxformer_lite.tokenizing.sentencepiece import SentencePieceTokenizer
@@ -45,6 +46,11 @@ def read_tokenizer(repository: Repository, family: Family, settings: Json, confi
         special["model_type"] = settings["model_type"]
     if not (config.layers or config.patch_size):
         special |= read_embedding(repository, config)
+    if family.vision:
+        ids = {name: settings.get(name, default) for name, default in family.vision.tokens.items()}
+        special["vision"] = dict(
+            kind=config.vision_kind, side=config.vision_patch * config.vision_merge, ids=ids
+        )
 
     files = {"special_ids.json": json.dumps(special).encode()}
     kept = (*_SAMPLING, *(_SEARCH if family.steers_search else ()))
@@ -61,6 +67,9 @@ def read_tokenizer(repository: Repository, family: Family, settings: Json, confi
     if config.patch_size:
         return HuggingFaceTokenizer(files)
     options = repository.json("tokenizer_config.json")
+    if family.vision:  # The processor's template is the one that knows pictures.
+        files |= read_processor(repository, family.vision, config)
+        options |= repository.json("chat_template.json")
     if family.name == "Marian" and all(paths := [repository.file(name) for name in marian.FILES]):
         require(options, separate_vocabs=False)
         return marian.MarianTokenizer(files | {path.name: path.read_bytes() for path in paths if path})

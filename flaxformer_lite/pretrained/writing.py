@@ -19,8 +19,10 @@ from flaxformer_lite.pretrained.families.hybrids.layer_types import with_mixers_
 from flaxformer_lite.pretrained.family import Family, Link
 from flaxformer_lite.pretrained.hub import Repository
 from flaxformer_lite.pretrained.pooling import pooling_files
+from flaxformer_lite.pretrained.processor import processor_files
 from flaxformer_lite.pretrained.reading import Pretrained
 from flaxformer_lite.pretrained.tokenizer_export import has_qwens_rules, tokenizer_files, without_paths
+from flaxformer_lite.pretrained.wrapping import wrapped
 from flaxformer_lite.tokenizing.tokenizer import PREPROCESSING_FILE, Tokenizer
 
 
@@ -116,6 +118,9 @@ def meaning_of(config: ModelConfig) -> dict[str, Any]:
         "pooling": config.labels or config.patch_size,
         "head": config.labels or config.masked_head,
         "unit_embeddings": config.labels,
+        **{name: config.vision_layers for name in fields if name.startswith(("vision_", "rotary_sections"))},
+        "vision_layers": True,
+        "picture_side": False,  # The processor's files hold it.
         "window_rotary_base": config.window and config.positions == "rotary",
         **{
             name: False
@@ -179,6 +184,7 @@ def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, 
     for link in family.all_links(config):
         names, whole = link.names(config), joined(link, arrays, config)
         for name, part in zip(names, whole if "{}" in str(link.theirs) else [whole], strict=False):
+            name = wrapped(name, family.vision.text_model) if family.vision else name
             tensors[name if has_head else name.removeprefix(family.optional_prefix)] = link.to_theirs(part)
 
     ends, settings = list(tokenizer.end_ids), family.write_config(config)
@@ -196,6 +202,10 @@ def write_pretrained(params: Params, config: ModelConfig, tokenizer: Tokenizer, 
         files["generation_config.json"] = json.dumps(dict(tokenizer.generation) | special, indent=2).encode()
     elif not (config.labels or config.patch_size) and (not has_head or "embedding" in tokenizer.origin):
         files |= pooling_files(config, tokenizer)
+    if family.vision:
+        files |= processor_files(tokenizer, config)
+        settings |= tokenizer.origin.get("vision", {}).get("ids", {})
+        settings["text_config"] |= special
     settings |= tokenizer.generation if config.tags_tokens else {}
     if config.patch_size or config.mel_bins:
         files[PREPROCESSING_FILE] = json.dumps(

@@ -4,14 +4,17 @@ import contextlib
 import copy
 import datetime
 import functools
+import itertools
 import json
 import re
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from flaxformer_lite.errors import UserError, suggestion
 from flaxformer_lite.tokenizing import thoughts
 from flaxformer_lite.tokenizing.kinds import make_tokenizer
+from flaxformer_lite.tokenizing.pictures import MARKERS, Shown, picture_token, takes_pictures
 from flaxformer_lite.tokenizing.tokenizer import TEMPLATE_FILE, Tokenizer
 
 Message = Mapping[str, Any]
@@ -33,6 +36,9 @@ PLAIN_TEMPLATE = (
 
 _BREAK = "\ufdd0"
 """A code point that Unicode reserves for a program's own use. It is put inside markers that users wrote."""
+_PICTURE = "\ufdd2"
+"""Another such code point. Between two of them, a number stands for a picture until the text is encoded."""
+_PICTURES = re.compile(f"{_PICTURE}([0-9]+){_PICTURE}")
 _FILLED_IN = ("messages", "tools", "add_generation_prompt", "strftime_now")
 _QUESTION = {"role": "user", "content": "Q"}
 
@@ -55,6 +61,7 @@ class Template:
             **self.escaped(variables or {}),
         }
         self._variants: dict[str, Template] = {}
+        self._pictures: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
     def given(self, variables: Mapping[str, Any] | None) -> "Template":
         """Return this template with one conversation's own variables laid over the others."""
@@ -71,6 +78,8 @@ class Template:
 
         def prepare(message: Message) -> Message:
             kept = {name: value for name, value in message.items() if name != "weight"}
+            if isinstance(kept.get("pictures"), tuple):
+                return self._with_pictures(kept)
             if isinstance(calls := _parsed(kept.get("tool_calls")), list | tuple):
                 kept["tool_calls"] = [self._with_arguments(call) for call in calls]
             if message["role"] != "assistant":
@@ -83,13 +92,35 @@ class Template:
     def escaped(self, value: Any) -> Any:
         """Escape the special tokens in every string of `value`, so that users' text cannot spell one."""
         if isinstance(value, str):
-            return self.markers.sub(lambda found: _BREAK.join(found[0]), value)
+            return self.markers.sub(lambda found: _BREAK.join(found[0]), _without_pictures(value))
         if isinstance(value, Mapping):
             return {self.escaped(name): self.escaped(item) for name, item in value.items()}
         return list(map(self.escaped, value)) if isinstance(value, list | tuple) else value
 
     def write(self, messages: Sequence[Message], tools: Any = None, *, reply: bool = False) -> str:
         """Render a conversation. With `reply`, the text ends where the assistant's next words begin."""
+        keys = [
+            key
+            for m in messages
+            if isinstance(text := m.get("content"), str)
+            for key in _PICTURES.findall(text)
+        ]
+        if keys or self._needs_parts:
+            messages = [self._in_parts(message) for message in messages]
+        text = self._rendered(messages, tools, reply)
+        if not keys:
+            return text
+        first, *pieces = text.split(self._picture_marker)
+        if len(pieces) != len(keys):
+            raise UserError(
+                f"The model's chat template writes {self._picture_marker} {len(pieces)} time(s) for "
+                f"{len(keys)} picture(s). Put the pictures into the user's messages."
+            )
+        return first + "".join(
+            f"{_PICTURE}{key}{_PICTURE}{piece}" for key, piece in zip(keys, pieces, strict=True)
+        )
+
+    def _rendered(self, messages: Sequence[Message], tools: Any, reply: bool) -> str:
         source = _source(self.tokenizer, tools)
         try:
             conversation = dict(messages=messages, tools=tools, add_generation_prompt=reply)
@@ -98,7 +129,60 @@ class Template:
             raise UserError(f"The model's chat template failed: {error}") from error
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode_marked([piece.replace(_BREAK, "") for piece in self.markers.split(text)])
+        """Tokenize what `write` gave. Each place that a picture fills is a `PictureToken`."""
+        pieces = _PICTURES.split(text)
+        shown = [Shown(self._pictures[key], self.tokenizer) for key in pieces[1::2]]
+        pieces[1::2] = [picture.text(self._picture_marker) for picture in shown]
+        marked = self.markers.split("".join(pieces))
+        ids = self.tokenizer.encode_marked([piece.replace(_BREAK, "") for piece in marked])
+        if not shown:
+            return ids
+        places, place = (
+            [token for picture in shown for token in picture.tokens()],
+            picture_token(self.tokenizer),
+        )
+        if ids.count(place) != len(places):
+            raise UserError(f"Beside pictures, the text cannot hold {self._picture_marker}. Take it out.")
+        filling = iter(places)
+        return [next(filling) if token == place else token for token in ids]
+
+    def _with_pictures(self, message: dict[str, Any]) -> Message:
+        """Escape a message, and name its pictures in its text. They last as long as the original."""
+        pictures, text = message.pop("pictures"), message["content"]
+        picture_token(self.tokenizer)  # A model without a tower refuses here.
+        if message["role"] == "assistant":
+            raise UserError("A reply of the assistant holds a picture, and a model can write only text.")
+        cuts = [0, *(offset for offset, _ in pictures), len(text)]
+        content, *pieces = (self.escaped(text[start:end]) for start, end in itertools.pairwise(cuts))
+        for (_, picture), piece in zip(pictures, pieces, strict=True):
+            self._pictures[str(id(picture))] = picture
+            content += f"{_PICTURE}{id(picture)}{_PICTURE}{piece}"
+        return self.escaped(message) | {"content": content}
+
+    def _in_parts(self, message: Message) -> Message:
+        """Give a message's content the form that transformers' processors hand to a template."""
+        if not isinstance(text := message.get("content"), str) or not (_PICTURE in text or self._needs_parts):
+            return message
+        parts = [
+            {"type": "image"} if index % 2 else {"type": "text", "text": piece}
+            for index, piece in enumerate(_PICTURES.split(text))
+            if piece or not text
+        ]
+        return {**message, "content": parts}
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """Say whether the template loses a content that is plain text, as some for pictures do."""
+        if not takes_pictures(self.tokenizer):
+            return False
+        with contextlib.suppress(UserError):
+            return "(Q)" not in self._rendered([{"role": "user", "content": "(Q)"}], None, True)
+        return True
+
+    @functools.cached_property
+    def _picture_marker(self) -> str:
+        token = picture_token(self.tokenizer)
+        return next(name for name, each in self.tokenizer.markers.items() if each == token)
 
     @functools.cached_property
     def ends(self) -> set[int]:
@@ -142,7 +226,9 @@ class Template:
         """
         if not isinstance(text, str):
             return self.escaped(text)
-        return self.markers.sub(lambda m: _BREAK.join(m[0]) if m[0] in self._turn_markers else m[0], text)
+        return self.markers.sub(
+            lambda m: _BREAK.join(m[0]) if m[0] in self._turn_markers else m[0], _without_pictures(text)
+        )
 
     @functools.cached_property
     def _turn_markers(self) -> set[str]:
@@ -150,6 +236,8 @@ class Template:
         text = self._probe(talk, reply=True) + self._probe([{"role": "system", "content": "S"}, *talk])
         silent = {*self.ends, self.tokenizer.start_id, *self.tokenizer.unused_ids}
         found = {*self.markers.findall(text), *(n for n, i in self.tokenizer.markers.items() if i in silent)}
+        if takes_pictures(self.tokenizer):
+            found.update(name for name in self.tokenizer.markers if re.fullmatch(MARKERS, name))
         return found - {*thoughts.TAGS, *thoughts.TAGS.values()}
 
     @functools.cached_property
@@ -304,6 +392,11 @@ def _source(tokenizer: Tokenizer, tools: Any) -> str:
             "conversations."
         )
     return source
+
+
+def _without_pictures(text: str) -> str:
+    """Break up what would pass for the name of a picture."""
+    return text.replace(_PICTURE, _PICTURE + _BREAK)
 
 
 def _parsed(value: Any) -> Any:

@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from flaxformer_lite.errors import UserError
+from flaxformer_lite.model.vision import PictureToken
 
 logger = logging.getLogger(__name__)
 
@@ -220,7 +221,7 @@ def checked_ids(ids: Iterable[Any], size: int) -> list[int]:
             raise UserError(
                 f"Token id {token!r} is out of range: ids are whole numbers from 0 to {size - 1}."
             )
-    return [int(token) for token in listed]
+    return [token if isinstance(token, PictureToken) else int(token) for token in listed]
 
 
 def stream_text(

@@ -133,7 +133,9 @@ def test_tiny_models_load(variant, tmp_path):
     assert_same_numbers(fl.load(tmp_path), theirs, ids(2, 40, below=50), 1e-4)
 
 
-@pytest.mark.parametrize("shape", [name for name, c in FAMILY_SHAPES.items() if c.layers and not c.mel_bins])
+@pytest.mark.parametrize(
+    "shape", [name for name, c in FAMILY_SHAPES.items() if c.layers and not (c.mel_bins or c.vision_layers)]
+)
 def test_tiny_exports_load_in_transformers(shape, tmp_path):
     tokenizer = ByteTokenizer() if shape in ("gpt2", "t5") else train_sentencepiece([story()], 9999, 320)
     ours = fl.Model(random_params(FAMILY_SHAPES[shape]), FAMILY_SHAPES[shape], tokenizer)

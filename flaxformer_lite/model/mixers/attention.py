@@ -22,7 +22,13 @@ from flaxformer_lite.layers.kernels.choice import kernel_attention, sharing_keys
 from flaxformer_lite.layers.masks import Mask
 from flaxformer_lite.layers.norms import rms_norm
 from flaxformer_lite.layers.parameters import Param, Params, Specs, as_own
-from flaxformer_lite.layers.positions import relative_position_bias, rotary_frequencies, rotary_positions
+from flaxformer_lite.layers.positions import (
+    axial_frequencies,
+    interleaved_frequencies,
+    relative_position_bias,
+    rotary_frequencies,
+    rotary_positions,
+)
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.context import Context
 from flaxformer_lite.model.mixers.mixer import State, TokenMixer
@@ -103,7 +109,11 @@ class Attention(TokenMixer):
         waves[int(config.rotary_proportion * len(waves)) :] = 0
         if config.window_rotary_base and config.window_of(context.layer):
             waves = rotary_frequencies(config.rotary_size, base=config.window_rotary_base)
-        return functools.partial(rotary_positions, positions=context.positions, frequencies=waves)
+        if context.coordinates is None:
+            return functools.partial(rotary_positions, positions=context.positions, frequencies=waves)
+        sections = config.rotary_sections
+        waves = interleaved_frequencies(waves, sections) if sections else axial_frequencies(waves)
+        return functools.partial(rotary_positions, positions=context.coordinates, frequencies=waves)
 
 
 def cached(entries: Entries, context: Context, state: State) -> tuple[LayerCache | None, State]:

@@ -12,6 +12,7 @@ from flaxformer_lite.pretrained.families.mixtral import MIXTRAL
 from flaxformer_lite.pretrained.families.modernbert import MODERNBERT
 from flaxformer_lite.pretrained.families.qwen import QWEN2, QWEN3
 from flaxformer_lite.pretrained.families.smollm3 import SMOLLM3
+from flaxformer_lite.pretrained.families.smolvlm import SMOLVLM
 from flaxformer_lite.pretrained.families.t5 import T5
 from flaxformer_lite.pretrained.families.vit import VIT
 from flaxformer_lite.pretrained.families.whisper import WHISPER
@@ -36,5 +37,6 @@ FAMILIES = (
     MODERNBERT,
     GEMMA4,
     *HYBRIDS,
+    SMOLVLM,
 )
 """A model that fits several is exported as the first."""
