@@ -15,7 +15,8 @@ from flaxformer_lite.hardware.layout import tracing_on
 from flaxformer_lite.layers.attention import scaled_scores
 from flaxformer_lite.layers.positions import relative_position_bias
 from flaxformer_lite.model.front_ends import embed, embed_source
-from flaxformer_lite.model.heads import to_logits
+from flaxformer_lite.model.heads import pool, to_logits
+from flaxformer_lite.model.layer_inputs import layer_inputs
 from flaxformer_lite.model.stack import final_norm, with_positions
 from flaxformer_lite.model.taps import Taps
 from flaxformer_lite.model.transformer import make_context, probe
@@ -61,6 +62,14 @@ def _look(decoder: Decoder, inputs: Array, options: dict[str, Any]) -> dict[str,
                 stack, config, nothing, None, jnp.ones(nothing.shape[:2], bool), None, None, None, Taps()
             )
             seen[f"{stack}.positions.input"] = with_positions(params[stack], nothing, context)
+        if config.layer_embedding_width:
+            context = dataclasses.replace(context, tokens=inputs)
+            own = layer_inputs(params["decoder"]["layer_inputs"], seen["decoder.embeddings"], context)
+            seen |= {f"decoder.{layer}.layer_input.input": e for layer, e in enumerate(own)}
+        if config.labels and not config.tags_tokens:
+            states = seen["encoder.output"]
+            real = options.get("mask", jnp.ones(states.shape[:2])).astype(jnp.int32)
+            seen["encoder.pooled.input"] = pool(config, states, real, 1)
     for name, value in seen.items():
         stem, _, last = name.rpartition(".")
         if last == "queries" and f"{stem}.weights" in seen:

@@ -117,12 +117,18 @@ def _layer(model: Model, stack: str, layer: int) -> dict[str, Any]:
     config, attention = model.config, model.config.attention_of(layer)
     own = [name for name in model.parts if part_at(model.parts, name, layer) is not None]
     mixer = "attention" if stack == "encoder" else "own" if "mixer" in own else config.mixer_of(layer)
-    heads, key_heads = delta_sizes(config)[:2] if mixer == "delta" else (config.heads, config.key_heads)
+    heads, key_heads, scale = config.heads, config.key_heads, attention.attention_scale
+    scale = scale or attention.head_size**-0.5
+    if mixer == "delta":
+        heads, key_heads, size, _ = delta_sizes(config)
+        scale = size**-0.5
+    block = model.params[stack]["blocks"][str(layer)]
     return dict(
         mixer=mixer, parts=own, heads=heads, key_heads=key_heads, window=config.window_of(layer),
-        scale=attention.attention_scale or attention.head_size**-0.5, rotates=attention.positions == "rotary",
+        scale=scale, rotates=attention.positions == "rotary",
         lender=config.lender_of(layer), hidden=config.hidden_width_of(layer),
         has_norm=config.has_norm(layer, "attention_norm"),
+        stream_scale=float(block["stream_scale"][0]) if config.layer_embedding_width else None,
     )  # fmt: skip
 
 

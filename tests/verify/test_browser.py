@@ -19,6 +19,10 @@ from tests.verify.peers import picture
 
 HOSTILE = "</script><b>$x$ שלום"
 SMALL = fl.ModelConfig(vocab_size=258, width=32, heads=4, kv_heads=2, layers=2, context=32)
+IN_SIGHT = """node => {
+    const box = node.getBoundingClientRect();
+    return node.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -138,8 +142,16 @@ def test_a_translators_rows_are_the_words_being_written_inside_colabs_dark_frame
     walked = numbers(frame.locator("[data-step^='The mean'] td:last-child")) / 100
     assert_close(walked, np.mean(seen[name][0], axis=0)[1], 0.0051)  # The walk agrees with the map.
     assert frame.locator("[data-step^=Scores]").count() == 0
+    chosen, pinned = frame.locator("#queries [aria-pressed=true]"), tokenizer.piece(written[1])
+    frame.get_by_role("button", name="Decoder").click()
+    assert chosen.text_content() == pinned
+    frame.get_by_role("button", name="layer 0, head 1").click()
     frame.get_by_role("button", name="Encoder").click()
     assert "".join(frame.locator("#queries button").all_text_contents()) == "trois un cinq⟨end⟩"
+    frame.get_by_role("button", name="Decoder").click()
+    assert chosen.text_content() == pinned and frame.locator("#title").text_content().startswith(
+        "Layer 0, head 1"
+    )
 
 
 def test_the_experts_that_each_token_chose(show):
@@ -147,6 +159,8 @@ def test_the_experts_that_each_token_chose(show):
     page, (_, seen) = show(fl.inspect(model, "abc").html), probed(model, "abc")
     chosen = np.argsort(-seen["decoder.0.feed_forward.router"][0])[:, :2]
     assert numbers(page.locator("#experts td")).tolist() == chosen.ravel().tolist()
+    used = seen["decoder.0.feed_forward.router"][0, -1, chosen[-1]]
+    assert_close(numbers(page.locator("[data-step^=Feed] td:last-child")) / 100, used / used.sum(), 0.0051)
 
 
 def test_a_part_that_taps_nothing(show):
@@ -170,14 +184,14 @@ def test_a_layer_that_is_not_attention_is_shown_for_what_it_is(show):
     assert page.text_content("#title").startswith("Layer 2") and page.locator("#grid canvas").count() == 4
     page.get_by_role("button", name="layer 1, convolution").click()
     assert page.text_content("#title") == "A short convolution" and page.locator("#map td").count() == 0
+    assert "rotate" not in page.text_content("#walk") and page.text_content("#readout") == ""
     assert_shows(page, "Gated", "hidden", seen["decoder.1.attention.hidden"][0, -1])
     page.keyboard.press("ArrowUp")
     page.select_option("#head", "5")
     delta = {name.removeprefix("decoder.0.attention."): array[0] for name, array in seen.items()}
     gates = np.stack([np.exp(delta["log_decay"][5]), delta["strength"][5]], axis=1)
-    assert_close(
-        numbers(page.locator("[data-step^=Forget] td:not(:first-child)")) / 100, gates.ravel(), 0.0051
-    )
+    assert_close(numbers(page.locator("[data-step^=How] td:not(:first-child)")) / 100, gates.ravel(), 0.0051)
+    assert "rotate" not in page.text_content("#walk")
     assert_shows(page, "Query", "k", delta["keys"][1, -1])
     assert_shows(page, "Forget", "head", delta["heads"][5, -1])
     assert_shows(page, "The heads", "update", delta["output"][-1])
@@ -196,7 +210,7 @@ def test_the_walk_follows_what_differs_between_layers(show, family, layer, scale
     assert column("td:nth-child(4)").all_text_contents() == ["0"] * 7  # It has no window.
     shares = jax.nn.softmax(scale * numbers(column("td:nth-child(2)")))
     assert_close(numbers(column("td:nth-child(5)")) / 100, np.asarray(shares), 0.01)
-    assert ("k = layer 1's keys" if family == "gemma4" else "q = x W_query") in walk
+    assert ("k = layer 1's keys" if family == "gemma4" else "q = rotate(x W_query)") in walk
     page.select_option("#layer", "2" if family == "gemma4" else "1")
     assert column("td:nth-child(4)").all_text_contents() == ["−∞"] * 4 + ["0"] * 3
 
@@ -216,24 +230,119 @@ def test_an_encoder_of_text_and_one_of_pictures(show, tmp_path):
     assert "Follow “1,2”" in page.text_content("#walk-title")
 
 
-def test_a_dark_patch_shows_its_weight_as_a_light_one_does(show, tmp_path):
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_every_patch_has_the_legends_colour_and_can_be_read_by_mouse_keys_or_finger(show, tmp_path, theme):
     pixels = np.full((16, 16, 3), 255, np.uint8)
     pixels[4:12, 4:12] = 0
     Image.fromarray(pixels).save(tmp_path / "a.png")
     model = random_model(
         layers=0, encoder_layers=1, vocab_size=0, patch_size=4, context=17, positions="learned"
     )
-    page = show(fl.inspect(model, tmp_path / "a.png").html)
-    page.get_by_role("button", name="layer 0, head 2").click()
+    page = show(fl.inspect(model, tmp_path / "a.png").html, color_scheme=theme, has_touch=True)
     inputs = picture_array(model.config, model.tokenizer, [tmp_path / "a.png"])
     (weights,) = jax.device_get(fl.probe(model.params, model.config, inputs, capture="*.weights")[1]).values()
-    weights = weights[0, 2, 0, 1:]
-    shot = np.array(Image.open(io.BytesIO(page.locator("#picture").screenshot())), float)[56::112, 56::112]
-    blueness = (shot[..., 2] - shot[..., 0]).ravel()
-    assert_close(blueness / blueness.max(), weights / weights.max(), 0.02)
+    head, query = max(np.ndindex(4, 17), key=lambda place: weights[0][place][0])
+    weights = weights[0, head, query]
+    assert weights.argmax() == 0
+    page.get_by_role("button", name=f"layer 0, head {head}").click()
+    page.locator("#queries button").nth(query).click()
+
+    def colours(selector):
+        return np.array(Image.open(io.BytesIO(page.locator(selector).screenshot())), float)[..., :3]
+
+    scale = colours("#scale")[6, 2:-2]
+    for first in (1, 0):
+        page.get_by_label("Hide the first token").set_checked(bool(first))
+        shares, patches = weights[1:] / weights[first:].max(), colours("#picture")[56::112, 56::112]
+        wanted = (scale[0] + shares[:, None] * (scale[-1] - scale[0])).reshape(4, 4, 3)
+        assert np.ptp(patches - wanted, axis=-1).max() < 8  # They differ only by the picture's grey.
+        assert abs(patches - wanted)[(pixels[::4, ::4] > 0) == (theme == "light")].max() < 8
+        assert_close(
+            numbers(page.locator("#most, #first")), 100 * weights[[first + weights[first:].argmax(), 0]], 0.51
+        )
+        assert ("left out" in page.text_content("#first")) == bool(first)
+
+    def assert_reads(row, column):
+        shown = numbers(page.locator("#readout"))[-3:]
+        np.testing.assert_allclose(shown, [row, column, 100 * weights[1 + 4 * row + column]], atol=0.5)
+
     page.hover("#picture", position={"x": 170, "y": 170})
-    assert_close(numbers(page.locator("#readout"))[-3:], np.array([1, 1, 100 * weights[5]]), 0.51)
-    assert_close(numbers(page.locator("#most")), np.array([100 * weights.max()]), 0.51)
+    assert_reads(1, 1)
+    page.mouse.move(0, 0)
+    page.tap("#picture", position={"x": 400, "y": 280})
+    assert_reads(2, 3)
+    for key in ("ArrowRight", "ArrowUp", "ArrowLeft"):
+        page.press("#picture", key)
+    assert_reads(1, 2)
+    page.press("#picture", "Enter")
+    assert page.text_content("#pinned") == "Following “1,2”"
+
+
+def test_labels_read_the_right_way_in_any_script(show):
+    class Named(ByteTokenizer):
+        def piece(self, token):
+            return {97: "上", 98: "سب\\xd8", 99: "\\x80שם"}.get(ord(super().piece(token)[0]), "-")
+
+    model = random_model(layers=1)
+    page = show(fl.inspect(fl.Model(model.params, model.config, Named()), "abc").html)
+    page.locator("#queries button").nth(2).click()
+    places = """nodes => nodes.filter(node => node.textContent.includes("\\\\x")).map(node => {
+        const range = new Range(), start = node.textContent.indexOf("\\\\x");
+        return [0, 1, 2, 3].map(i => {
+            range.setStart(node.firstChild, start + i);
+            range.setEnd(node.firstChild, start + i + 1);
+            return range.getBoundingClientRect().x + range.getBoundingClientRect().y;
+        });
+    })"""
+    for labels in ("#queries button", "#map .token", "#readout", "#walk-title", "#walk td", ".vector span"):
+        found = page.eval_on_selector_all(labels, places)
+        assert found and (np.diff(found) > 0).all(), labels
+
+    def ink(selector):
+        """The picture of a label, without its margins."""
+        dark = np.array(Image.open(io.BytesIO(page.locator(selector).nth(1).screenshot())).convert("L")) < 170
+        rows, columns = np.nonzero(dark[1:-1, 1:-1])
+        return np.array([rows.mean() - rows.min(), columns.mean() - columns.min()])
+
+    assert abs(ink("#map thead .token") - ink("#map tbody .token")).max() < 1
+
+
+def test_labels_the_pinned_token_and_the_readout_stay_in_sight_and_true(browser, tmp_path):
+    model, text = random_model(context=256, layers=1, experts=3), "abcdefghijklmnopqrstuvwxyz" * 9
+    fl.inspect(model, text, out=tmp_path / "a.html")
+    page = browser.new_page(viewport={"width": 400, "height": 700})
+    page.goto((tmp_path / "a.html").as_uri())
+    page.locator("#queries button").nth(120).click()
+    page.reload()
+
+    def settled():
+        page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+    def in_sight(*parts):
+        settled()
+        return [part for part in parts if page.eval_on_selector(part, IN_SIGHT)] == list(parts)
+
+    bar = ("#queries [aria-pressed=true]", "#pinned", "#readout")
+    assert page.text_content("#pinned") == "Following “p”" and in_sight(*bar)
+    page.evaluate("scrollBy(0, $('window').getBoundingClientRect().top - $('top').offsetHeight + 100)")
+    key = int(page.get_attribute("#map .cursor", "data-key"))
+    assert in_sight(*bar, f"#map thead th:nth-child({key + 2})", "#map .chosen th")
+
+    page.mouse.move(200, 400)
+    for scroll in ("$('window').scrollBy(-60, -140)", "scrollBy(0, 45)"):
+        page.evaluate(scroll)
+        settled()
+        under = "(n => [n.parentNode.sectionRowIndex, +n.dataset.key])(document.elementFromPoint(200, 400))"
+        query, key = page.evaluate(under)
+        assert page.text_content("#readout").startswith(f"“{text[query - 1]}” gives “{text[key - 1]}”")
+    before = page.evaluate("$('window').scrollTop")
+    page.set_viewport_size({"width": 400, "height": 740})  # A phone's address bar slides away.
+    assert in_sight(*bar) and page.evaluate("$('window').scrollTop") == before
+
+    page.evaluate("$('experts').scrollIntoView({block: 'center'}); $('experts').parentNode.scrollBy(900, 0)")
+    assert in_sight(*bar, "#experts tr:last-child th") and page.text_content("#readout").startswith(
+        "“p” gives"
+    )
 
 
 def test_tokens_show_their_bytes_and_pointing_leaves_the_choice(show):
@@ -254,10 +363,10 @@ def test_every_symbol_is_defined_and_every_number_is_readable(show, family):
     page = show(fl.inspect(fl.Model(random_params(config), config, ByteTokenizer()), "abc").html)
     for layer in range(config.layers or config.encoder_layers):
         page.select_option("#layer", str(layer))
-        known = {"token", "position", "layer", "s", "keys", "values"}
+        known = {"token", "position", "layer", "s", "keys", "values", "exp"}
         for item in page.locator("#walk > li").all():
             known |= set(item.locator("dt").all_text_contents())
-            formula = re.sub(r"\b([Wb])_\w+", r"\1", item.locator("code").text_content())
+            formula = re.sub(r"\b([Wb])_\w+", r"\1", " ".join(item.locator("code").all_text_contents()))
             assert set(re.findall(r"[A-Za-z_]+|[⊙Σαβε]", formula)) <= known
     assert (page.locator("[data-step='The final norm']").count() == 1) == (family != "bert")
     styles = "cells => cells.map(getComputedStyle).map(s => [s.fontSize, s.color, s.backgroundColor])"
@@ -284,12 +393,8 @@ def test_a_long_prompt_in_a_narrow_window(show):
     for key in ["ArrowDown"] * 30 + ["ArrowLeft"] * 20:
         page.keyboard.press(key)
     assert page.text_content("#readout") == "“j” gives “i” 0%" and page.locator("#map td").count() < 4000
-    on_top = """node => {
-        const box = node.getBoundingClientRect();
-        return node.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
-    }"""
     for part in (".cursor", ".chosen th", "thead th:nth-child(101)"):
-        assert page.eval_on_selector(f"#map {part}", on_top), part
+        assert page.eval_on_selector(f"#map {part}", IN_SIGHT), part
 
     model = random_model(context=64, layers=1)
     page = show(fl.inspect(model, "abcdefghij" * 5).html)

@@ -3,15 +3,18 @@ const $ = id => document.getElementById(id);
 const data = JSON.parse($("data").textContent), config = data.config, labels = data.labels;
 const range = count => [...Array(count).keys()];
 const percent = share => `${share >= 0.0995 || share === 0 ? Math.round(100 * share) : (100 * share).toFixed(1)}%`;
-// Controls get a picture, and so does a token that is only spaces.
-const visible = text => text
+// Controls get a picture, and so does a token that is only spaces. An accent without its letter gets a ring.
+const spelt = text => text
   .replace(/[\x00-\x1f]/g, c => c === "\n" ? "↵" : String.fromCharCode(0x2400 + c.charCodeAt(0)))
   .replace(/\p{Cf}|\p{Cc}/gu, c => `⟨U+${c.codePointAt(0).toString(16).toUpperCase()}⟩`)
+  .replace(/^\p{M}/u, "◌$&")
   .replace(/^\s+$/, spaces => "␣".repeat(spaces.length)) || "∅";
-const spoken = text => /^ +$/.test(text) ? (text.length > 1 ? `${text.length} spaces` : "space") : text === "\n" ? "line break" : visible(text).trim();
-// Isolated, so that text that runs from right to left cannot reorder the sentence around it.
-const isolated = text => /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u.test(text) ? `\u2068${text}\u2069` : text;
-const quoted = text => `“${isolated(visible(text).trim())}”`;
+const spoken = text => /^ +$/.test(text) ? (text.length > 1 ? `${text.length} spaces` : "space") : text === "\n" ? "line break" : spelt(text).trim();
+// Text that runs from right to left is isolated, so that it reorders neither the sentence around it nor a byte's name within it.
+const isolated = text => /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u.test(text)
+  ? `\u2068${text.replace(/(\\x[0-9a-f]{2})+|⟨U\+\w+⟩/g, "\u2066$&\u2069")}\u2069` : text;
+const visible = text => isolated(spelt(text));
+const quoted = text => `“${isolated(spelt(text).trim())}”`;
 
 // All text enters the page through textContent, so none of it is ever markup.
 function add(parent, tag, text = "", className = "") {
@@ -57,7 +60,7 @@ for (const each of views) {
   each.heads = range(each.layers).filter(each.weighs).flatMap(layer => range(config.heads).map(head => [layer, head]));
   each.tapped = each.heads.length > 0;
 }
-const state = {view: views[0], layer: 0, head: 0, mean: false, query: 0, key: 0};
+const state = {view: views[0], layer: 0, head: 0, mean: false, query: 0, key: 0, pointer: null};
 
 const thisLayer = () => data.layers[state.view.stack][state.layer];
 const hasMap = () => state.mean || state.view.weighs(state.layer);

@@ -1,16 +1,18 @@
 // One head large: a map of its weights, or a picture. Pointing reads a weight, and only a click or a key chooses.
 const WHOLE_MAP = 2500;
+// A column's label is turned on its side, unless its script is one that is written downwards.
+const UPRIGHT = /^(##| )?[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{scx=Hangul}\p{Emoji_Presentation}\uff00-\uffef]+$/u;
 
 function showMap() {
   const view = state.view, first = firstKey(), map = $("map");
   map.replaceChildren();
   if (data.picture) return;
   $("most").textContent = percent(state.most = peak(view.queries.map((_, query) => weights(query))));
-  state.cell = Math.max(20, Math.min(46, Math.floor(($("window").clientWidth - 110) / view.keys.length)));
+  state.cell = Math.max(23, Math.min(46, Math.floor(($("window").clientWidth - 110) / view.keys.length)));
   map.style.setProperty("--cell", `${state.cell}px`);
   const heading = add(add(map, "thead"), "tr"), body = add(map, "tbody");
   add(heading, "th");
-  for (const text of view.keys.slice(first)) add(add(heading, "th"), "span", visible(text), "token").title = spoken(text);
+  for (const text of view.keys.slice(first)) add(add(heading, "th"), "span", visible(text), UPRIGHT.test(text) ? "token upright" : "token").title = spoken(text);
   for (const text of view.queries) add(add(add(body, "tr"), "th"), "span", visible(text), "token").title = spoken(text);
   state.filled = null;
   fillMap();
@@ -47,35 +49,54 @@ function markChoice() {
   line?.querySelector(`[data-key="${state.key}"]`)?.classList.add("cursor");
 }
 
+const coveredOf = node => Math.max(0, $("top").getBoundingClientRect().bottom - node.getBoundingClientRect().top);
+function keepLabelsInSight() {
+  const frames = [...document.querySelectorAll(".scrolls")];
+  frames.map(coveredOf).forEach((covered, i) => frames[i].style.setProperty("--covered", `${covered}px`));
+}
+
 // Scroll the map so that the chosen weight is in view, and not under the labels.
 function revealChoice() {
   const frame = $("window"), map = $("map"), line = map.tBodies[0]?.rows[state.query];
   if (!line) return;
   const corner = map.rows[0].cells[0], column = map.rows[0].cells[1 + state.key - firstKey()];
-  const within = (scrolled, start, size, label, room) => Math.max(start + size + 2 - room, Math.min(scrolled, start - label));
+  const nearest = (scrolled, start, size, label, room) => Math.max(start + size + 2 - room, Math.min(scrolled, start - label));
   const left = corner.offsetWidth + (state.key - firstKey()) * column.offsetWidth;
-  frame.scrollLeft = within(frame.scrollLeft, left, column.offsetWidth, corner.offsetWidth, frame.clientWidth);
-  frame.scrollTop = within(frame.scrollTop, line.offsetTop, line.offsetHeight, corner.offsetHeight, frame.clientHeight);
+  frame.scrollLeft = nearest(frame.scrollLeft, left, column.offsetWidth, corner.offsetWidth, frame.clientWidth);
+  const covered = Math.min(coveredOf(frame), frame.clientHeight - corner.offsetHeight - line.offsetHeight - 2);
+  frame.scrollTop = nearest(frame.scrollTop, line.offsetTop, line.offsetHeight, corner.offsetHeight + covered, frame.clientHeight);
   fillMap();
 }
 
-// The picture is faded to grey, so that colour stands for the weight alone, on dark patches as on light ones.
+const patchesAcross = () => data.picture.shape[0] / config.patch_size;
+
+// Patches have the legend's colours. The picture lies over them in faint grey, so that blue stands for the weight alone.
 function showPicture() {
-  const size = data.picture.shape[0], patch = config.patch_size, side = size / patch, pixels = unpacked(data.picture);
-  const values = weights(state.query), most = Math.max(1e-9, ...values.subarray(1)), blue = colourOf("blue");
-  const image = new ImageData(size, size), zoom = Math.ceil(448 / size);
+  const size = data.picture.shape[0], patch = config.patch_size, side = patchesAcross(), pixels = unpacked(data.picture);
+  const values = weights(state.query), blue = colourOf("blue"), ground = colourOf("ground"), image = new ImageData(size, size), zoom = Math.ceil(448 / size);
+  $("most").textContent = percent(state.most = peak([values]));
   for (let i = 0; i < size * size; i++) {
-    const share = 0.85 * values[1 + Math.floor(i / size / patch) * side + Math.floor(i % size / patch)] / most;
-    const grey = 140 + 115 * (pixels[3 * i] + pixels[3 * i + 1] + pixels[3 * i + 2]) / 3;
-    image.data.set([...blue.map(value => grey + (value - grey) * share), 255], 4 * i);
+    const share = values[1 + Math.floor(i / size / patch) * side + Math.floor(i % size / patch)] / state.most;
+    const light = (pixels[3 * i] + pixels[3 * i + 1] + pixels[3 * i + 2]) / 3, grey = (ground[0] > 127 ? 110 * (light - 1) : 60 * light) * (1 - 0.75 * share);
+    image.data.set([...blue.map((value, c) => ground[c] + (value - ground[c]) * share + grey), 255], 4 * i);
   }
   const small = Object.assign(document.createElement("canvas"), {width: size, height: size});
   small.getContext("2d").putImageData(image, 0, 0);
-  const pen = Object.assign($("picture"), {width: zoom * size, height: zoom * size}).getContext("2d"), place = state.query - 1, step = zoom * patch;
-  Object.assign(pen, {imageSmoothingEnabled: false, strokeStyle: `rgb(${colourOf("orange")})`, lineWidth: 3});
+  const pen = Object.assign($("picture"), {width: zoom * size, height: zoom * size}).getContext("2d"), step = zoom * patch;
+  Object.assign(pen, {imageSmoothingEnabled: false, lineWidth: 3});
   pen.drawImage(small, 0, 0, zoom * size, zoom * size);
-  if (place >= 0) pen.strokeRect(place % side * step + 1.5, Math.floor(place / side) * step + 1.5, step - 3, step - 3);
-  $("most").textContent = percent(most);
+  for (const [token, colour, inset] of [[state.query, `rgb(${colourOf("orange")})`, 1.5], [state.key, getComputedStyle(document.body).color, 4.5]]) {
+    pen.strokeStyle = colour;
+    if (token) pen.strokeRect((token - 1) % side * step + inset, Math.floor((token - 1) / side) * step + inset, step - 2 * inset, step - 2 * inset);
+  }
+}
+
+// The first token has no column while it is hidden, and never a patch, so its weight stands beside the scale.
+function showFirst() {
+  const node = $("first"), weight = weights(state.query)[0], isHidden = firstKey() > 0;
+  node.hidden = !(isHidden || data.picture);
+  node.textContent = `${quoted(state.view.keys[0])}${isHidden ? " is left out of the scale, and" : ""} gets ${percent(weight)}`;
+  shade(node, isHidden ? 0 : weight / state.most);
 }
 
 function showHead() {
@@ -94,34 +115,45 @@ function showHead() {
   }
   const role = !state.mean && roleOf(view, pair);
   $("title").textContent = state.mean ? "The mean of all heads" : `Layer ${state.layer}, head ${state.head}${role ? `: ${ROLES[role[0]][1]}` : ""}`;
-  $("about").textContent = data.picture ? "The bluer a patch, the more weight the chosen token gives it. Point at a patch to read its weight, and click it to choose it."
+  $("about").textContent = data.picture ? "The bluer a patch, the more weight the chosen token gives it. Point at a patch, tap it or use the arrow keys to read its weight. "
+      + "Click it, tap it again or press Enter to follow it."
     : `Each row is the token ${view.writes ? "being written" : "that looks"}, and shares 100% among the tokens it looks at, which are the columns.`
       + (role ? aboutRole(role, view, pair) : "");
   showMap();
 }
 
-function read(query, key) {
-  const view = state.view;
-  $("readout").textContent = `${view.writes ? "Writing " : ""}${quoted(view.queries[query])} gives ${quoted(view.keys[key])} ${percent(weights(query)[key])}`;
+const within = (value, least, count) => Math.max(least, Math.min(value, count - 1));
+// The weight at a point of the window. A row's label has a query and no key.
+function placeAt(x, y) {
+  const node = document.elementFromPoint(x, y), line = node?.closest("#map tbody tr");
+  if (line) return {query: line.sectionRowIndex, ...node.dataset.key && {key: Number(node.dataset.key)}};
+  if (node !== $("picture")) return null;
+  const box = node.getBoundingClientRect(), side = patchesAcross(), along = offset => within(Math.floor(side * offset / box.width), 0, side);
+  return {query: state.query, key: 1 + along(y - box.top) * side + along(x - box.left)};
+}
+
+// The readout has the weight under the mouse, and otherwise the chosen one.
+function read() {
+  const view = state.view, pointed = state.pointer && placeAt(...state.pointer), {query, key} = pointed?.key === undefined ? state : pointed;
+  const text = hasMap() ? `${view.writes ? "Writing " : ""}${quoted(view.queries[query])} gives ${quoted(view.keys[key])} ${percent(weights(query)[key])}` : "";
+  if ($("readout").textContent !== text) $("readout").textContent = text;
 }
 
 function showToken() {
-  press([...$("queries").children], state.query);
+  const strip = $("queries"), button = strip.children[state.query];
+  press([...strip.children], state.query);
+  strip.scrollTop = Math.max(button.offsetTop + button.offsetHeight + 3 - strip.clientHeight, Math.min(strip.scrollTop, button.offsetTop - 3));
+  $("pinned").textContent = `Following ${state.view.writes ? "the writing of " : ""}${quoted(state.view.queries[state.query])}`;
+  state.pointer = null;
+  read();
   if (!hasMap()) return;
   if (data.picture) showPicture();
+  showFirst();
   revealChoice();
   markChoice();
-  read(state.query, state.key);
 }
 
 function listenToMap() {
-  const placeOf = event => {
-    const line = event.target.closest("tbody tr"), key = event.target.dataset.key;
-    return line && {query: line.sectionRowIndex, ...key && {key: Number(key)}};
-  };
-  const side = () => data.picture.shape[0] / config.patch_size, within = (value, least, count) => Math.max(least, Math.min(value, count - 1));
-  const patchAt = ({offsetX, offsetY}) => [offsetY, offsetX].reduce((sum, offset) =>
-    sum * side() + within(Math.floor(side() * offset / $("picture").clientWidth), 0, side()), 0) + 1;
   const onArrow = move => event => {
     const [down, right] = {ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1]}[event.key] ?? [];
     if (down === undefined) return;
@@ -129,13 +161,22 @@ function listenToMap() {
     choose(move(down, right));
     $("map").querySelector(".cursor")?.scrollIntoView({block: "nearest", inline: "nearest"});
   };
-  $("window").onscroll = fillMap;
-  $("map").onclick = event => placeOf(event) && choose(placeOf(event));
-  $("map").onpointermove = event => event.target.dataset.key && read(placeOf(event).query, placeOf(event).key);
-  $("map").onpointerleave = $("picture").onpointerleave = () => hasMap() && read(state.query, state.key);
+  addEventListener("scroll", () => { keepLabelsInSight(); fillMap(); read(); }, true);
+  for (const node of [$("map"), $("picture")]) {
+    node.onpointermove = event => { state.pointer = event.pointerType === "touch" ? null : [event.clientX, event.clientY]; read(); };
+    node.onpointerleave = () => { state.pointer = null; read(); };
+  }
+  $("map").onclick = event => { const place = placeAt(event.clientX, event.clientY); if (place) choose(place); };
   $("map").onkeydown = onArrow((down, right) =>
     ({query: within(state.query + down, 0, state.view.queries.length), key: within(state.key + right, firstKey(), state.view.keys.length)}));
-  $("picture").onclick = event => choose({query: patchAt(event)});
-  $("picture").onpointermove = event => read(state.query, patchAt(event));
-  $("picture").onkeydown = onArrow((down, right) => ({query: within(state.query + down * side() + right, 0, state.view.queries.length)}));
+  // A finger cannot point without pressing, so its first tap only reads.
+  $("picture").onpointerup = event => {
+    const key = placeAt(event.clientX, event.clientY)?.key;
+    if (key && !event.button) choose(event.pointerType === "touch" && key !== state.key ? {key} : {query: key});
+  };
+  const moveOverPatches = onArrow((down, right) => {
+    const side = patchesAcross(), place = state.key - 1;
+    return {key: state.key ? 1 + within(Math.floor(place / side) + down, 0, side) * side + within(place % side + right, 0, side) : 1};
+  });
+  $("picture").onkeydown = event => event.key === "Enter" ? choose({query: state.key}) : moveOverPatches(event);
 }

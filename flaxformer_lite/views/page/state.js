@@ -1,5 +1,7 @@
 // What is chosen. It is kept in the page's address, so that a link or a reload shows the same.
 const headsOf = layer => state.view.sublayer === "attention" ? data.layers[state.view.stack][layer].heads : config.heads;
+// Each view keeps its head, and the views of one stack share their token.
+const followed = {};
 function choose(changes) {
   const newHead = ["layer", "head", "mean"].some(name => name in changes);
   Object.assign(state, changes);
@@ -10,9 +12,12 @@ function choose(changes) {
   }
   state.key = Math.max(firstKey(), state.key);
   state.mean = Boolean(state.mean);
+  state.view.chosen = {layer: state.layer, head: state.head, mean: state.mean};
+  followed[state.view.stack] = state.query;
   if (newHead) showHead();
   showToken();
   showWalk();
+  keepLabelsInSight();
   remember();
 }
 
@@ -20,7 +25,7 @@ function showView(view, asked = {}) {
   state.view = view;
   press([...$("views").children], views.indexOf(view));
   $("queries").replaceChildren();
-  $("strip-label").textContent = $("queries").ariaLabel = view.writes ? "Follow the writing of" : "Follow";
+  $("queries").ariaLabel = view.writes ? "Follow the writing of" : "Follow";
   view.queries.forEach((text, query) => Object.assign(add($("queries"), "button", visible(text), "token"), {ariaLabel: spoken(text), onclick: () => choose({query})}));
   $("layer").replaceChildren(...range(view.layers).map(number => new Option(number)));
   for (const id of ["layer", "head"]) $(id).onchange = () => choose({[id]: Number($(id).value), mean: false});
@@ -30,10 +35,12 @@ function showView(view, asked = {}) {
   showGrid();
   showExperts();
   const [layer, head] = view.tapped ? mostTelling(view) : [0, 0];
-  choose({layer, head, mean: view.tapped && view.sublayer === "cross_attention", query: Math.min(data.followed, view.queries.length - 1), ...asked});
+  choose({layer, head, mean: view.tapped && view.sublayer === "cross_attention", ...view.chosen,
+    query: followed[view.stack] ?? Math.min(data.followed, view.queries.length - 1), ...asked});
 }
 
 function remember() {
+  if (state.isKeyHeld) return;  // Browsers ignore a page that changes its address too often.
   const {layer, head, mean, query, key} = state, kept = {view: views.indexOf(state.view), layer, head, mean: +mean, query, key, hide: +$("hide").checked};
   try {
     history.replaceState(null, "", `#${new URLSearchParams(kept)}`);
@@ -46,7 +53,7 @@ function recall() {
   const fitting = counts => Object.fromEntries(Object.entries(counts)
     .filter(([name, count]) => /^\d+$/.test(asked.get(name)) && asked.get(name) < count).map(([name]) => [name, Number(asked.get(name))]));
   const view = views[fitting({view: views.length}).view ?? 0];
-  $("hide").checked = asked.get("hide") === "1";
+  $("hide").checked = (asked.get("hide") ?? (data.picture ? "1" : "0")) === "1";
   showView(view, fitting({layer: view.layers, head: Infinity, mean: view.tapped ? 2 : 0, query: view.queries.length, key: view.keys.length}));
 }
 
@@ -60,11 +67,14 @@ function start() {
   for (const view of views) add($("views"), "button", view.name).onclick = () => showView(view);
   for (const id of ["views", "queries", "grid"]) moveWithArrows($(id));
   $("mean").onclick = () => choose({mean: !state.mean});
-  const redraw = () => { showGrid(); choose({mean: state.mean}); };
+  const redraw = () => { showGrid(); choose({mean: state.mean, key: state.key}); };
   $("hide").onchange = redraw;
   matchMedia("(prefers-color-scheme: dark)").onchange = () => { for (const name in colours) delete colours[name]; redraw(); };
   listenToMap();
-  addEventListener("resize", () => { showHead(); showToken(); });
+  addEventListener("keydown", event => { state.isKeyHeld = event.repeat; }, true);
+  for (const type of ["keyup", "blur"]) addEventListener(type, () => { state.isKeyHeld = false; remember(); });
+  let width = innerWidth;  // Scrolling on a phone changes the height, which must not move the map.
+  addEventListener("resize", () => { if (width !== (width = innerWidth)) { showHead(); showToken(); } fillMap(); keepLabelsInSight(); });
   addEventListener("hashchange", recall);
   recall();
 }
