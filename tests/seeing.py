@@ -4,8 +4,11 @@ import json
 
 import numpy as np
 from PIL import Image
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import flaxformer_lite as fl
+from flaxformer_lite.pretrained.peft import open_pretrained
+from flaxformer_lite.tokenizing.huggingface import _BYTES
+from tests.helpers import random_params
 from tests.pretrained.test_hybrids import QWEN3_5
 
 _PARTS = "{% for part in message.content %}{{ part.text if part.type == 'text' else 'PICTURE' }}{% endfor %}"
@@ -61,14 +64,18 @@ FAMILIES = {
 
 def write_settings(family, folder):
     """Everything but the weights."""
-    own, letters = FAMILIES[family], sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(letters)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>", *own["markers"]])
-    tokenizer.add_tokens([f"<{number}>" for number in range(tokenizer.get_vocab_size(), 320)])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    own = FAMILIES[family]
+    names = ["<end>", *own["markers"]]
+    names += [f"<{number}>" for number in range(256 + len(names), 320)]
+    flags = dict(single_word=False, lstrip=False, rstrip=False, normalized=False)
+    added = [
+        dict(id=number, content=name, special=not name[1].isdigit(), **flags)
+        for number, name in enumerate(names, 256)
+    ]
+    in_bytes = dict(type="ByteLevel", add_prefix_space=False, trim_offsets=True, use_regex=True)
+    tokenizer = dict(version="1.0", added_tokens=added, pre_tokenizer=in_bytes, decoder=in_bytes)
     files = {
+        "tokenizer": tokenizer | dict(model=dict(type="BPE", vocab=_BYTES, merges=[])),
         "config": own["config"],
         "generation_config": dict(eos_token_id=256),
         "preprocessor_config": own["pictures"],
@@ -78,6 +85,12 @@ def write_settings(family, folder):
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
     return folder
+
+
+def seeing_model(family, folder):
+    """A random model, with its settings written into an empty folder."""
+    source = open_pretrained(str(write_settings(family, folder)))
+    return fl.Model(random_params(source.config), source.config, source.read_tokenizer())
 
 
 def noise(width, height, seed=0):

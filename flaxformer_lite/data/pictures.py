@@ -116,12 +116,14 @@ def with_pictures(messages: Any, images: Any = None, *, locate: Locate = open_fi
     spare = [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
     given, messages = len(spare), [dict(message) for message in messages]
     if spare and not any(_is_picture(part) for message in messages for part in _parts(message)):
-        asking = next((m for m in messages if str(m.get("role") or m.get("from")).lower() in _USERS), {})
+        asking: dict = next(
+            (m for m in messages if str(m.get("role") or m.get("from")).lower() in _USERS), {}
+        )
         asking[_content_key(asking)] = [*[{"type": "image"}] * given, *_parts(asking)]
     for number, message in enumerate(messages, 1):
         if all(map(_is_text, parts := _parts(message))):
             continue
-        text, pictures = "", []
+        text, pictures = "", list[tuple[int, Picture]]()
         for part in parts:
             if _is_text(part):
                 text += part["text"]

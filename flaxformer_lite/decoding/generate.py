@@ -22,7 +22,7 @@ from flaxformer_lite.decoding.sampling import Sampler, filtered_logits, sample
 from flaxformer_lite.hardware.layout import constrain, tracing_on
 from flaxformer_lite.model.cached import Cache, rewound
 from flaxformer_lite.model.visibility import prefix_mask
-from flaxformer_lite.model.vision import Pictures, PictureToken, position_steps
+from flaxformer_lite.model.vision import Pictures, cells_of, position_steps
 
 BURST = 64
 """The most tokens written before control returns to Python, which is when Ctrl-C is noticed."""
@@ -219,8 +219,7 @@ class _Pool:
             pictures_in(self.decoder, [row[kept:]], length, self._seen),
         )
         if cache.saved is not None:
-            cells = np.array([t.cell for t in row[:kept] if isinstance(t, PictureToken)], int).reshape(-1, 4)
-            saved = np.array([(1 - position_steps(cells)).sum()], np.int32)
+            saved = np.array([kept - position_steps(cells_of(row)[:kept]).sum()], np.int32)
             cache = cache.replace(saved=jax.device_put(saved, cache.saved.sharding))
         self._capacity = max(self._capacity, cache.capacity)
         return _prefill_more(

@@ -13,7 +13,7 @@ from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import mesh_of, tracing_on
 from flaxformer_lite.layers.parameters import Params
 from flaxformer_lite.model.config import ModelConfig
-from flaxformer_lite.model.vision import Pictures, PictureToken, encode_pictures
+from flaxformer_lite.model.vision import Pictures, cells_of, encode_pictures, shown_in
 
 Seen = dict[str, Float[np.ndarray, "count width"]]
 """The vectors of pictures that the tower has read, by their keys."""
@@ -48,21 +48,23 @@ def _encoded(params: Params, config: ModelConfig, mesh: Any, pixels: Array, cell
 
 def pictures_in(decoder: Decoder, rows: Sequence[Sequence[int]], length: int, seen: Seen) -> Pictures | None:
     """Make `forward`'s pictures for rows that are padded to `length`, and add the new ones to `seen`."""
-    found = [[(at, token) for at, token in enumerate(row) if isinstance(token, PictureToken)] for row in rows]
-    if not any(found):
+    if not any(shown := list(map(shown_in, rows))):
         return None
     cells = np.zeros((len(rows), length, 4), np.int32)
     vectors = np.zeros((len(rows), length, decoder.config.width), np.float32)
-    for row, tokens in enumerate(found):
-        for index, (at, token) in enumerate(tokens):
-            if (key := token.picture.key) not in seen:
-                seen[key] = decoder.finite(lambda d, x: picture_vectors(d.params, d.config, x), token.picture)
-            cells[row, at], vectors[row, index] = token.cell, seen[key][token.number]
+    for index, (row, pictures) in enumerate(zip(rows, shown, strict=True)):
+        for picture in pictures:
+            if picture.key not in seen:
+                seen[picture.key] = decoder.finite(
+                    lambda d, x: picture_vectors(d.params, d.config, x), picture
+                )
+        cells[index, : len(row)] = cells_of(row)
+        if count := np.count_nonzero(cells[index, :, 2]):
+            vectors[index, :count] = np.concatenate([seen[picture.key] for picture in pictures])[-count:]
     return {"cells": cells, "vectors": vectors}
 
 
 def forget_others(seen: Seen, rows: Sequence[Sequence[int]]) -> None:
     """Keep only the pictures of these rows, so that memory stays bounded."""
-    kept = {token.picture.key for row in rows for token in row if isinstance(token, PictureToken)}
-    for key in seen.keys() - kept:
+    for key in seen.keys() - {picture.key for row in rows for picture in shown_in(row)}:
         del seen[key]

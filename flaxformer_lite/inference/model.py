@@ -278,7 +278,7 @@ class Model:
                 for number, t in enumerate(texts, 1)
             ]
         ids = [
-            checked_ids(tokenizer.encode(t) if isinstance(t, str) else t, self.config.vocab_size)
+            checked_ids(_text_ids(tokenizer, t) if isinstance(t, str) else t, self.config.vocab_size)
             for t in texts
         ]
         has_prefix = self.config.visibility == "prefix"
@@ -436,7 +436,7 @@ def prompt_ids(
             return render(tokenizer, [{"role": "user", "content": prompt}], reply=True)
         if model.config.encoder_layers:
             return _source_ids(tokenizer, prompt)
-        return [*tokenizer.prefix, *tokenizer.encode(prompt)]
+        return [*tokenizer.prefix, *_text_ids(tokenizer, prompt)]
 
     rows = [
         checked_ids(ids(*each), model.config.vocab_size) or [tokenizer.start_id]
@@ -451,6 +451,20 @@ def prompt_ids(
         )
     warn_of_loss(tokenizer, prompts)
     return rows
+
+
+def _text_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Encode plain text. It may spell special tokens, but not the one that stands for a picture."""
+    ids, place = (
+        tokenizer.encode(text),
+        tokenizer.origin.get("vision", {}).get("ids", {}).get("image_token_id"),
+    )
+    if place in ids:
+        raise UserError(
+            f"The text holds {tokenizer.piece(place)}, a picture's place. Give the picture as a part of a "
+            "message, or with --image."
+        )
+    return ids
 
 
 def _source_ids(tokenizer: Tokenizer, text: str) -> list[int]:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from flaxformer_lite.errors import UserError
@@ -143,37 +144,39 @@ def with_coordinates(
     if pictures is None:
         return dataclasses.replace(context, own_positions=times)
     cells, segments = jnp.asarray(pictures["cells"]), context.mask.key_segments
-    times += token_positions(position_steps(cells), segments=segments)
+    times += token_positions(jnp.asarray(position_steps(cells)), segments=segments)
     times -= token_positions(jnp.ones(cells.shape[:2], bool), segments=segments)
     coordinates = times[..., None] + jnp.pad(cells[..., :2], ((0, 0), (0, 0), (1, 0)))
     return dataclasses.replace(context, own_positions=times, coordinates=coordinates)
 
 
 class PictureToken(int):
-    """The id of a token whose place a picture's vector takes.
+    """The id that holds a picture's places among the tokens. One object stands at all of them.
 
-    It equals only the same place in the same picture, so two prompts never share a KV cache by mistake.
+    It equals only the token of the same picture, so two prompts never share a KV cache by mistake.
     """
 
     picture: Any
-    """It has a `key`, and gives its tokens' `cells()` and `pixels()`."""
-    number: int
-    cell: Sequence[int]
+    """It has a `key` and a `count` of tokens, and gives their `cells()` and `pixels()`."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, PictureToken) and self._identity == other._identity
+        return isinstance(other, PictureToken) and self.picture.key == other.picture.key
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return hash(self._identity)
-
-    @property
-    def _identity(self) -> tuple[str, int]:
-        return self.picture.key, self.number
+        return hash(self.picture.key)
 
 
 def shown_in(ids: Iterable[int]) -> list[Any]:
-    """List the pictures that begin among these tokens."""
-    return [token.picture for token in ids if isinstance(token, PictureToken) and token.number == 0]
+    """List the pictures among these tokens, in order."""
+    return list(dict.fromkeys(token.picture for token in ids if isinstance(token, PictureToken)))
+
+
+def cells_of(ids: Sequence[int]) -> Int[np.ndarray, "time 4"]:
+    """Return each token's cell. The tokens may begin inside a picture, but not end in one."""
+    cells = np.zeros((len(ids), 4), np.int32)
+    if places := [place for place, token in enumerate(ids) if isinstance(token, PictureToken)]:
+        cells[places] = np.concatenate([picture.cells() for picture in shown_in(ids)])[-len(places) :]
+    return cells

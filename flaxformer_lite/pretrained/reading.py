@@ -44,7 +44,8 @@ class Pretrained:
         if not families:
             known = ", ".join(known for family in FAMILIES for known in family.model_types)
             raise UserError(f"{name} is of type {kind!r}. The types implemented are {known}.")
-        with_tower = with_tower and self.settings.get("vision_config") is not None and not self._lacks_tower()
+        with_tower = with_tower and self.settings.get("vision_config") is not None
+        with_tower = with_tower and len(families) > 1 and not self._lacks_tower()
         self.family = next((family for family in families if bool(family.vision) == with_tower), families[0])
         self.is_wrapped = kind not in self.family.model_types
         try:

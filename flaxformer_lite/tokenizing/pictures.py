@@ -62,10 +62,8 @@ class Shown:
         return f"{tiles}{around}<global-img>{places}{around}"
 
     def tokens(self) -> list[PictureToken]:
-        tokens = [PictureToken(self._token) for _ in range(self.count)]
-        for number, (token, cell) in enumerate(zip(tokens, self.cells().tolist(), strict=True)):
-            token.picture, token.number, token.cell = self, number, cell
-        return tokens
+        (token := PictureToken(self._token)).picture = self
+        return [token] * self.count
 
     def cells(self) -> Int[np.ndarray, "count 4"]:
         grid = self._rows, self._columns

@@ -36,7 +36,7 @@ _BLOCK = {
 _TOKENS = dict(
     image_token_id=248_056, video_token_id=248_057, vision_start_token_id=248_053, vision_end_token_id=248_054
 )
-_PROCESSOR = dict(
+_PROCESSOR: Json = dict(
     resample=3, image_mean=[0.48145466, 0.4578275, 0.40821073], patch_size=14, merge_size=2,
     image_std=[0.26862954, 0.26130258, 0.27577711], temporal_patch_size=2,
 )  # fmt: skip
