@@ -294,7 +294,8 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
         factors = {wrapped(name, base.family.vision.text_model): pairs for name, pairs in factors.items()}
     elif base.is_wrapped and family.keeps_wrapper:
         factors = {wrapped(name): pairs for name, pairs in factors.items()}
-    task = "SEQ_2_SEQ_LM" if config.encoder_layers else "CAUSAL_LM"
+    # PEFT's wrapper for translators would hand Whisper token ids.
+    task = None if config.mel_bins else "SEQ_2_SEQ_LM" if config.encoder_layers else "CAUSAL_LM"
     if not (
         config.layers or config.tags_tokens
     ):  # An embedder is opened without the wrapper that holds a head.
