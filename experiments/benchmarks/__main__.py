@@ -27,6 +27,7 @@ BENCHMARKS = {
     "race": commands.race_to_loss,
     "loop": training.loop_overhead,
     "lora": adapting.lora,
+    "conversations": adapting.conversations,
     "reward": rewarding.reward,
     "gpt2": decoding.gpt2,
     "t5": decoding.t5,

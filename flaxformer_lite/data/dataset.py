@@ -112,6 +112,15 @@ class Dataset:
             total += part.file.size
         return numbers, total
 
+    @property
+    def has_media(self) -> bool:
+        return any(part.file.media_digest for part in self.parts)
+
+    def media(self) -> Iterator[TextFile]:
+        """Yield the recordings or pictures of every example."""
+        if self.kind.media and self.has_media:
+            yield from itertools.chain.from_iterable(map(self.kind.media, self))
+
     def pieces(self) -> Iterator[str | None]:
         """Yield text for a tokenizer to learn from."""
         return (text for example in self for text in self.kind.texts(example))
@@ -190,6 +199,22 @@ def opened(file: DataFile, locations: Mapping[str, Location]) -> Content:
     if isinstance(content := locations[file.key].content, TextFile) and file.encoding:
         content.encoding = file.encoding
     return content
+
+
+def media_digest(file: DataFile, kind: Kind, locations: Mapping[str, Location]) -> str | None:
+    """Hash the recordings or pictures of a file's records. This refuses any that is missing."""
+    if kind.media is None or not file.digest or not FORMATS[file.format].has_fields:
+        return None
+    part, media, digest = Part(file, [opened(file, locations)]), kind.media, hashlib.sha256()
+
+    def files() -> Iterator[TextFile]:
+        return (each for _, example in part.numbered(kind) for each in media(example))
+
+    if not remembered(f"has media {kind.name} {file!r}", lambda: any(files())):
+        return None
+    for each in files():
+        digest.update(each.digest.encode())
+    return digest.hexdigest()
 
 
 def name_of(names: Sequence[str]) -> str:

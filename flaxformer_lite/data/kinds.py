@@ -6,14 +6,17 @@ import dataclasses
 import json
 import numbers
 import operator
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from flaxformer_lite.data import conversations
+from flaxformer_lite.data.media import MediaFile, held, named_by
 from flaxformer_lite.data.pictures import Picture
 from flaxformer_lite.data.plan import DataFile
 from flaxformer_lite.data.readers.record import Record, normalized
+from flaxformer_lite.data.sound import as_wav
 from flaxformer_lite.data.tags import in_iob2, renamed
 from flaxformer_lite.errors import UserError
 
@@ -42,6 +45,11 @@ class Tagged(NamedTuple):
     tags: tuple[str, ...]
 
 
+class Spoken(NamedTuple):
+    recording: MediaFile
+    text: str
+
+
 class Triplet(NamedTuple):
     """A text, a text that belongs with it, and a hard negative that may be empty."""
 
@@ -65,6 +73,8 @@ class Kind:
     """Says whether there is nothing to learn from an example."""
     input: Callable[[Any], Any] = operator.itemgetter(0)
     """Gives what the model is shown of an example. No input is both trained and validated on."""
+    media: Callable[[Any], Sequence[Any]] | None = None
+    """Gives the files of the recordings or pictures that an example's record names or holds."""
 
 
 def first_side(pair: tuple[Any, str]) -> str:
@@ -152,6 +162,34 @@ def _labelled_texts(example: Labelled) -> list[str]:
     return [*(text for text in inputs if isinstance(text, str)), example.label]
 
 
+def _spoken(record: Record, file: DataFile) -> Spoken:
+    field, text = file.columns["audio"], " ".join(record.answer(file.columns["text"]).split())
+    # The Hugging Face form is an object: the path beside either the file's bytes or its samples.
+    parts = {
+        name: record.fields.get(f"{field}.{name}") for name in ("bytes", "array", "sampling_rate", "path")
+    }
+    record.used.update(f"{field}.{name}" for name in parts)
+    choices = parts["bytes"], parts["array"], parts["path"]
+    value = (
+        record.get(field)
+        if field not in record.objects
+        else next((x for x in choices if x is not None), None)
+    )
+    try:
+        if parts["array"] is not None and value is parts["array"]:
+            value = as_wav(value, parts["sampling_rate"])
+        if isinstance(value, bytes):
+            return Spoken(held(value, f"The sound in {record.place[0].lower()}{record.place[1:]}"), text)
+        if isinstance(value, str | os.PathLike) and str(value).strip():
+            return Spoken(named_by(file, str(value)), text)
+    except UserError as error:
+        raise UserError(f"{record.place}: {error.wording}") from error
+    raise UserError(
+        f"{record.place}: {field!r} holds neither a sound file's path nor its bytes. Of a datasets.Dataset, "
+        "cast that column to Audio(decode=False)."
+    )
+
+
 def _triplet(record: Record, file: DataFile) -> Triplet:
     def text(role: str) -> str:
         field = file.columns.get(role, "")
@@ -213,6 +251,9 @@ LABELS = Kind(
 )
 PICTURES = Kind("pictures", "picture", _picture, _labelled_texts, lambda example: not example.label)
 TAGGED = Kind("tagged words", "sentence", _tagged, lambda x: [" ".join(x.words)], lambda x: not any(x.words))
+SPEECH = Kind(
+    "transcribed speech", "recording", _spoken, lambda x: x[1:], lambda x: not x.text, media=lambda x: x[:1]
+)
 TRIPLETS = Kind("matching texts", "pair", _triplet, is_empty=lambda example: not all(example[:2]))
 CONVERSATIONS = Kind(
     "conversations",

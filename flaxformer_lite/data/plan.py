@@ -50,6 +50,8 @@ class DataFile(Frozen, frozen=True):
     format: str = "text"
     digest: str | None = None
     """The SHA-256 of a file that is read whole."""
+    media_digest: str | None = None
+    """The SHA-256 of the recordings or pictures in its records, if it has any."""
     encoding: str | None = None
     table: Table | None = None
     columns: dict[str, str] = {}

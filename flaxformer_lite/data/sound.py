@@ -5,31 +5,32 @@ import io
 import logging
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
+import scipy.io.wavfile
 import scipy.ndimage
 from jaxtyping import Float
 
-from flaxformer_lite.data.files import open_file
+from flaxformer_lite.data.files import TextFile, open_file
 from flaxformer_lite.errors import UserError, import_extra
 
 logger = logging.getLogger(__name__)
 
+SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".m4a")
 RATE, FRAME, HOP = 16_000, 400, 160
 """Samples in a second, in a frame of 25 ms, and from one frame to the next."""
 
 Samples = Float[np.ndarray, " samples"]
 
 
-def sound_windows(path: str | Path, frames: int) -> Iterator[Samples]:
-    """Mono at 16 kHz, in pieces of at most so many frames.
+def sound_windows(source: Any, frames: int) -> Iterator[Samples]:
+    """Read a path or a `TextFile` as mono at 16 kHz, in pieces of at most so many frames.
 
     Each ends at a quiet moment, so that no word is cut.
     """
     size, held = frames * HOP, np.zeros(0, np.float32)
-    for block in _blocks(path):
+    for block in _blocks(source if isinstance(source, TextFile) else open_file(source)):
         held = np.concatenate([held, block])
         while len(held) > size:
             step = min(RATE // 5, size // 8)
@@ -41,9 +42,37 @@ def sound_windows(path: str | Path, frames: int) -> Iterator[Samples]:
         yield held
 
 
-def _blocks(path: str | Path) -> Iterator[Samples]:
+def whole_recording(file: TextFile) -> Samples:
+    return np.concatenate(list(_blocks(file)))
+
+
+def recorded_samples(file: TextFile) -> int:
+    """Decode a recording that has a transcript, and count its samples. It must hold all that was said."""
+    with file.opened() as raw:
+        head, size = raw.read(4096), raw.seek(0, io.SEEK_END)
+    # A writer that cannot seek leaves a huge length, which means "to the end".
+    if (found := re.match(rb"RIFF....WAVE.*?data(....)", head, re.DOTALL)) and (
+        size - found.end() + 1024 < int.from_bytes(found[1], "little") < 2**30
+    ):
+        raise UserError(f"{file.name} is cut short: it holds less sound than its header says. Copy it again.")
+    if not (count := sum(map(len, _blocks(file)))):
+        raise UserError(f"{file.name} holds no sound. Leave out its row.")
+    return count
+
+
+def as_wav(samples: Any, rate: Any) -> bytes:
+    """Encode samples that were decoded already, as those of a `datasets.Dataset` are."""
+    array, file = np.asarray(samples), io.BytesIO()
+    if array.dtype.kind != "f" or array.ndim != 1 or not isinstance(rate, int | np.integer) or rate < 1:
+        raise UserError("decoded sound must be an array of floats with one axis, beside its sampling_rate.")
+    scipy.io.wavfile.write(file, rate, array.astype(np.float32))
+    return file.getvalue()
+
+
+def _blocks(file: TextFile) -> Iterator[Samples]:
     soundfile, soxr = import_extra("soundfile", "sound"), import_extra("soxr", "sound")
-    with open_file(path).opened() as raw:
+    path = file.name
+    with file.opened() as raw:
         try:
             with soundfile.SoundFile(_with_true_length(raw, path)) as sound:
                 if not sound.frames:
@@ -73,7 +102,7 @@ def _mixed(channels: Float[np.ndarray, "samples channels"]) -> Samples:
     return np.where(opposed != opposed[0], -channels, channels).mean(axis=1)
 
 
-def _with_true_length(raw: IO[bytes], path: str | Path) -> IO[bytes]:
+def _with_true_length(raw: IO[bytes], path: str) -> IO[bytes]:
     """Correct the length in a WAV's header.
 
     A recorder that is cut off, or that writes to a pipe, leaves too short a length in a WAV's header.

@@ -5,14 +5,16 @@ import itertools
 import logging
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from scipy import special
 
+from flaxformer_lite.data.files import TextFile
 from flaxformer_lite.data.sound import HOP, RATE, is_steady, log_mel, sound_windows
 from flaxformer_lite.decoding.beam import beam_search
 from flaxformer_lite.decoding.decoder import Decoder
@@ -47,11 +49,13 @@ class _Reading:
 
 
 def transcribe(
-    decoder: Decoder, tokenizer: Tokenizer, paths: Sequence[Any], language: str | None
+    decoder: Decoder, tokenizer: Tokenizer, paths: Sequence[Any], language: str | None, *, quiet: bool = False
 ) -> list[str]:
-    for path in paths:
+    """Transcribe each path or `TextFile`. If `quiet`, doubtful windows bring no warning."""
+    for path in (path for path in paths if not isinstance(path, TextFile)):
         if not isinstance(path, str | os.PathLike) or not os.path.exists(os.path.expanduser(path)):
             raise UserError(f"This model transcribes sound files, and there is no file {str(path)[:200]!r}.")
+    warn = logger.debug if quiet else logger.warning
     listener, windows = _Listener(decoder, tokenizer, language), _windows(decoder, paths)
     texts: list[list[str]] = [[] for _ in paths]
     spoken: dict[int, int] = {}  # A file's language is that of its first window with speech.
@@ -62,24 +66,33 @@ def transcribe(
             if listener.choices and spoken.get(window.file, reading.first) != reading.first:
                 (reading,) = listener.read([window], spoken[window.file])
             if listener.hears_no_speech(window, reading):
-                logger.warning(f"The model hears no speech in {window.name}, so that is left out.")
+                warn(f"The model hears no speech in {window.name}, so that is left out.")
                 continue
             spoken[window.file] = reading.first
-            texts[window.file].append(listener.without_repeats(window, reading))
+            texts[window.file].append(listener.without_repeats(window, reading, warn))
     return [" ".join(filter(None, parts)) for parts in texts]
+
+
+def language_chances(
+    decoder: Decoder, tokenizer: Tokenizer, paths: Sequence[Any], tokens: Sequence[int]
+) -> Float[np.ndarray, "files languages"]:
+    """Return the probability of each language's token, for the first window with sound of each file."""
+    firsts = (window for path in paths for window in itertools.islice(_windows(decoder, [path]), 1))
+    logits = [np.asarray(decoder.finite(_first_logits, x.mel, tokenizer.start_id), float) for x in firsts]
+    return special.softmax(np.reshape(logits, (-1, decoder.config.vocab_size))[:, tokens], axis=1)
 
 
 def _windows(decoder: Decoder, paths: Sequence[Any]) -> Iterator[_Window]:
     frames = 2 * decoder.config.encoder_context
     for file, path in enumerate(paths):
-        end = 0.0
+        end, name = 0.0, path.name if isinstance(path, TextFile) else path
         for samples in sound_windows(path, frames):
             start, end = end, end + len(samples) / RATE
             mel = log_mel(samples, frames, decoder.config.mel_bins or 0)
             # On silence, hiss or hum the model invents words, and is too sure of them to be caught later.
             # The first and last frames are left out of the test, because a sudden start or stop is a click.
             if samples.any() and not is_steady(mel[: len(samples) // HOP][2:-2]):
-                yield _Window(file, f"{path} from {start:.1f} to {end:.1f} seconds", mel)
+                yield _Window(file, f"{name} from {start:.1f} to {end:.1f} seconds", mel)
 
 
 class _Listener:
@@ -128,16 +141,16 @@ class _Listener:
         no_speech = jax.nn.softmax(logits)[self.settings["no_timestamps_token_id"] - 1]
         return log_prob <= least and bool(no_speech > self.settings["no_speech_threshold"])
 
-    def without_repeats(self, window: _Window, greedy: _Reading) -> str:
+    def without_repeats(self, window: _Window, greedy: _Reading, warn: Callable[[str], None]) -> str:
         sampled = (self.read([window], greedy.first, temperature)[0] for temperature in TEMPERATURES)
         readings = itertools.chain([greedy], sampled)
         reading = next((each for each in readings if not self._repeats(each.text)), greedy)
         if self._repeats(reading.text):
-            logger.warning(f"The text of {window.name} repeats itself, and may be wrong.")
+            warn(f"The text of {window.name} repeats itself, and may be wrong.")
         elif reading is not greedy:
-            logger.warning(f"The text of {window.name} repeated itself, so it was written again by sampling.")
+            warn(f"The text of {window.name} repeated itself, so it was written again by sampling.")
         if reading.words and reading.words[-1] not in self.tokenizer.end_ids:
-            logger.warning(f"The text of {window.name} was cut at {self.decoder.config.context - 1} tokens.")
+            warn(f"The text of {window.name} was cut at {self.decoder.config.context - 1} tokens.")
         return reading.text
 
     def _repeats(self, text: str) -> bool:

@@ -27,7 +27,7 @@ _CODES = {name: code for code, _, name in (entry.partition(" ") for entry in _NA
 
 def opening_choices(settings: Mapping[str, Any], language: str | None) -> list[list[int]]:
     """Return the tokens that may stand in each place. The user's `language` overrules the model's own."""
-    languages = {_code(name): token for name, token in (settings.get("lang_to_id") or {}).items()}
+    languages = {code: token for token, code in language_codes(settings).items()}
     tasks, forced = settings.get("task_to_id") or {}, _forced(settings)
     if language is not None and not languages and len(forced) > 1:
         raise UserError(
@@ -53,6 +53,11 @@ def opening_choices(settings: Mapping[str, Any], language: str | None) -> list[l
         if token is not None:
             places[place : place + 1] = [[token]]
     return places
+
+
+def language_codes(settings: Mapping[str, Any]) -> dict[int, str]:
+    """Return the code of each language's token. A model for English alone has none."""
+    return {token: _code(name) for name, token in (settings.get("lang_to_id") or {}).items()}
 
 
 def _code(language: Any) -> str:

@@ -92,8 +92,8 @@ def _of_training(spec: RunSpec) -> Iterator[_Idle]:
         reading = " ".join(Data.model_fields.keys() - {"function", "valid_function"})
         yield _Idle("data", reading, "data.function", "on a function's batches")
         yield _Idle("train", "batch_tokens", "data.function", "on a function's batches", True)
-    if not (recipe.model.encoder_layers and recipe.model.layers):
-        yield _Idle("data", "prefix", "task", "without an encoder and a decoder")
+    if not (recipe.model.encoder_layers and recipe.model.layers) or recipe.model.mel_bins:
+        yield _Idle("data", "prefix", "task", "without an encoder of text and a decoder")
     if not recipe.tokenizer.is_learnt or recipe.teacher:
         yield _Idle("tokenizer", "vocab_size", "", "where no tokenizer is learnt", True)
     if not recipe.parallel.coordinator:
@@ -131,6 +131,9 @@ def _of_model(config: ModelConfig) -> Iterator[_Idle]:
     mixers = {config.mixer_of(layer) for layer in range(config.layers)}
     rotary, both = "rotary_ window_rotary_base unrotated_every", config.layers and config.encoder_layers
     attention = f"kv_heads qk_ value_norm qkv_bias attention_ window full_ shared_ kernel relative_ {rotary}"
+    tower = " ".join(
+        f"vision_{x}" for x in ("kind", "width", "heads", "ff_", "patch", "grid", "merge", "frames")
+    )
     needs = (
         (attention, "attention" in mixers or config.encoder_layers, "mixers", "attention in model.mixers"),
         ("delta_", "delta" in mixers, "mixers", "delta in model.mixers"),
@@ -144,6 +147,7 @@ def _of_model(config: ModelConfig) -> Iterator[_Idle]:
         ("relative_", config.positions == "relative", "positions", "model.positions=relative"),
         ("share_embeddings", both, "encoder_layers", "an encoder and a decoder"),
         ("source_context patch_size mel_bins", config.encoder_layers, "encoder_layers", "an encoder"),
+        (f"{tower} rotary_sections picture_side", config.vision_layers, "vision_layers", "a vision tower"),
         ("tie_output scale_output output_bias", config.layers or config.masked_head, "layers", "a decoder"),
         ("pooling unit_embeddings", not config.layers, "layers", "an encoder alone"),
         ("head", config.labels or config.masked_head, "labels", "labels"),

@@ -1,13 +1,14 @@
 """From a request to a draft of the run: the data, the task, and a recipe that is validated once."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 
 from flaxformer_lite.data import kinds
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.inference.editing import edited
-from flaxformer_lite.inference.loading import open_model
+from flaxformer_lite.inference.loading import loaded, open_model
 from flaxformer_lite.inference.stored import StoredModel
 from flaxformer_lite.layers.parameters import as_own
 from flaxformer_lite.model.parts import Parts
@@ -30,6 +31,7 @@ from flaxformer_lite.tasks.facts import Architecture, Settings
 from flaxformer_lite.tasks.task import START, Task, overrides
 from flaxformer_lite.tokenizing.plain import ByteTokenizer
 from flaxformer_lite.training.costs import Frozen, Workload
+from flaxformer_lite.training.lora import TOWER
 from flaxformer_lite.training.network import TASK
 from flaxformer_lite.training.tuning import Tuning
 
@@ -53,8 +55,9 @@ def resolve(request: Request, run: RunDirectory | None = None, *, read_data: boo
     teacher = teachers.open_teacher(request, given)
 
     tokenizer = start_from.read_tokenizer if start_from else None
+    load = functools.partial(loaded, start_from, given["init"], "auto") if start_from else None
     choice = dataclasses.replace(
-        choice, model=_architecture(given, start_from, teacher), read_tokenizer=tokenizer
+        choice, model=_architecture(given, start_from, teacher), read_tokenizer=tokenizer, load_model=load
     )
     data, files = RunData(), section(Data, given)
     labels = given["model.labels"] if stored else ()
@@ -77,6 +80,9 @@ def resolve(request: Request, run: RunDirectory | None = None, *, read_data: boo
     if recipe.lora.dtype == "auto":
         held = held_dtype(recipe.model) if recipe.lora.rank else "float32"
         recipe = recipe.model_copy(update={"lora": recipe.lora.model_copy(update={"dtype": held})})
+    if recipe.model.vision_layers and not (stored or recipe.lora.rank or recipe.train.only):
+        only = tuple(name for name in model_specs(recipe.model, request.parts) if f"{name}." != TOWER)
+        recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update={"only": only})})
     task = configured(task, recipe.train.task_settings)
     if run:
         checks.check_training(recipe, task, data.training)

@@ -25,6 +25,7 @@ _FIXED = (
     "train.only",
     "train.group_size",
     "train.variables",
+    "train.language",
     "lora.",
     "preset",
     "train.seed",

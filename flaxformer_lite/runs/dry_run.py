@@ -62,6 +62,8 @@ def _shown(example: Arrays, tokenizer: Tokenizer, config: ModelConfig) -> Json:
     if "pixels" in example:
         del example["pixels"]
         shown["picture"] = f"{config.picture_size} × {config.picture_size} pixels"
+    if config.mel_bins:
+        shown["sound"] = "{:,} frames of {} mel bands".format(*example.pop("source").shape)
     if "scores" in example and config.labels:
         shown["score"] = f"⟦{example.pop('scores')[-1]:g}⟧"
     if config.labels and "labels" in example:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from flaxformer_lite.data.media import MediaError
 from flaxformer_lite.data.streams.rows import StreamError
 from flaxformer_lite.hardware.process import wait_for_all
 from flaxformer_lite.hardware.target import current_target
@@ -333,7 +334,7 @@ class _Loop:
         """Hosts must save together, and the others do not know of the failure."""
         try:
             yield
-        except (RewardError, StreamError) as error:
+        except (RewardError, StreamError, MediaError) as error:
             if jax.process_count() > 1:
                 raise
             if self.running is not None:

@@ -69,7 +69,8 @@ def choose_microbatches(
         each = -(-most // count)
         memory = workload.memory(strategy.layout, rows=each, length=rows.length, packed=rows.packed)
         # Halving must leave the products large, and save more than adding up the gradients costs.
-        wasteful = each * rows.length >= 512 and memory.activations > max(CPU_SCRATCH, 4 * memory.gradients)
+        length = workload.config.encoder_context if workload.config.mel_bins else rows.length
+        wasteful = each * length >= 512 and memory.activations > max(CPU_SCRATCH, 4 * memory.gradients)
         return memory.total > _budget(strategy) or (wasteful and current_target().is_cpu)
 
     count = min(asked or 1, most)

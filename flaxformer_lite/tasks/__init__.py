@@ -14,12 +14,14 @@ from flaxformer_lite.tasks.settings import setting_types, settings_of
 from flaxformer_lite.tasks.spans import Spans
 from flaxformer_lite.tasks.tagging import Tagging
 from flaxformer_lite.tasks.task import Task
+from flaxformer_lite.tasks.transcription import Transcription
 from flaxformer_lite.tasks.translation import Translation
 
 TASKS: dict[str, Task] = {
     task.name: task
     for task in (
         OwnBatches(),
+        Transcription(),
         PolicyGradient(),
         OnPolicyDistillation(),
         Masked(),

@@ -23,6 +23,7 @@ from flaxformer_lite.tasks.policy_gradient import PolicyGradient
 from flaxformer_lite.tasks.rewards import columns_wanted
 from flaxformer_lite.tasks.tagging import Tagging
 from flaxformer_lite.tasks.task import Task
+from flaxformer_lite.tasks.transcription import Transcription
 from flaxformer_lite.tokenizing.chat import undeclared_ends
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
@@ -45,6 +46,8 @@ class Choice:
     """Whether `name` only follows from the model, so that other data may overrule it."""
     read_tokenizer: Callable[[], Tokenizer] | None = None
     """Gives the tokenizer of a model that is trained already."""
+    load_model: Callable[[], Model] | None = None
+    """Reads the model that a run starts from."""
 
     def __post_init__(self) -> None:
         # A reward and a teacher each bring the loss, as a task of the user's does.
@@ -74,7 +77,7 @@ class Choice:
     ) -> "Choice":
         """Presume the task that made a model, wherever it can read the data."""
         config, made = model.config, provenance_of(model)
-        shape = Architecture(config.layers, config.encoder_layers, config.masked_head)
+        shape = Architecture(*(getattr(config, field) for field in Architecture._fields))
         if made.reward and not (rewards or own) and name in (None, PolicyGradient.name):
             if ":" in made.reward:
                 logger.warning(
@@ -103,6 +106,8 @@ class Choice:
             return Wanted(fields=tuple(self.own.fields))
         if named := self._named(0):
             return Wanted(named.reads, extra_fields=columns_wanted(self.rewards))
+        if self.model.mel_bins:
+            return Wanted([kinds.SPEECH])
         if self.model.layers == 0:
             return Wanted([kinds.LABELS])
         preferred = [kinds.PAIRS] if self.model.encoder_layers else []
@@ -112,6 +117,10 @@ class Choice:
         """Choose the task for the training data of each source, or without data for the `likely` kind."""
         source_tasks = [self._source_task(index, dataset) for index, dataset in enumerate(datasets)]
         source_tasks = source_tasks or [self._named(0) or detected(likely, self.model)]
+        source_tasks = [
+            dataclasses.replace(x, load_model=self.load_model) if isinstance(x, Transcription) else x
+            for x in source_tasks
+        ]
         first, sources = source_tasks[0], [dataset.kind.name for dataset in datasets]
         for source_task, dataset in zip(source_tasks[1:], datasets[1:], strict=True):
             if type(source_task) is not type(first) and not (

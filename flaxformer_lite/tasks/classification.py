@@ -17,7 +17,7 @@ from flaxformer_lite.data import kinds
 from flaxformer_lite.data.batches import Arrays, Blank, Indices, Rows
 from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.examples import CUT, Columns
-from flaxformer_lite.data.pictures import normalized, read_picture
+from flaxformer_lite.data.pictures import read_picture
 from flaxformer_lite.data.survey.headings import SCORES
 from flaxformer_lite.data.survey.labels import are_scores, is_number
 from flaxformer_lite.errors import UserError, argument
@@ -43,6 +43,7 @@ from flaxformer_lite.tasks.label_scores import confusion_of, correlations, label
 from flaxformer_lite.tasks.predictions import summary
 from flaxformer_lite.tasks.settings import NO_SETTING
 from flaxformer_lite.tasks.task import Task, laid_out
+from flaxformer_lite.tokenizing.pictures import normalized
 from flaxformer_lite.training.loss import Batch, position_losses
 from flaxformer_lite.training.network import Network
 

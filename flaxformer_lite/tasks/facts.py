@@ -27,6 +27,7 @@ class Architecture(NamedTuple):
     layers: int | None = None
     encoder_layers: int | None = None
     masked_head: bool | None = None
+    mel_bins: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -294,9 +294,7 @@ def check_has_decoder(config: ModelConfig) -> None:
     if not config.layers:
         raise UserError("Training needs a decoder: model.layers must be at least 1.")
     if config.mel_bins:
-        raise UserError(
-            "This model turns speech into text. It can transcribe, but not be trained or scored here."
-        )
+        raise UserError("This model turns speech into text, so its task is transcription.")
 
 
 @functools.cache

@@ -9,10 +9,15 @@ from typing import Any, NamedTuple
 
 import regex
 
+from flaxformer_lite.errors import import_extra
+
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 _WORD = regex.compile(
     rf"(?V1)[\p{{L}}\p{{N}}&&{_UNSPACED}]\p{{M}}*|(?:[\p{{L}}\p{{N}}--{_UNSPACED}]\p{{M}}*)+"
 )
+_CHARACTER = regex.compile(rf"{_UNSPACED}\p{{M}}*")
+# A sign that is spoken, or that changes a word or a number, is no mere punctuation: 5%, it's, 3.5, -5.
+_PUNCTUATION = regex.compile(r"(?!(?<=\w)'\w|(?<=\d)\p{P}\d|(?<!\w)[-.]\d|[%‰&#@§])\p{P}")
 _FENCED = regex.compile(r"(?si)(`{3,}+|~{3,}+)[ \t]*+(?:json)?(.*)\1")
 
 
@@ -36,6 +41,27 @@ def text_scores(output: str, reference: str) -> dict[str, float]:
             is_same, output, reference = found.value == wanted.value, found.canonical, wanted.canonical
     rouge = _scorer().score(reference, output)["rougeL"].fmeasure if words(reference) else 0
     return {"exact_match": float(is_same), "rouge_l": float(is_same or rouge)} | validity
+
+
+def speech_errors(output: str, reference: str) -> dict[str, Any]:
+    """Return the word and character error rates, and under `_wer` and `_cer` the errors with the lengths.
+
+    Case and punctuation do not count. All else does, so "7" for "seven" is an error.
+    """
+    jiwer, (said, heard) = import_extra("jiwer", "sound"), map(_as_spoken, (reference, output))
+    split = [" ".join(_CHARACTER.sub(r" \g<0> ", text).split()) for text in (said, heard)]
+    found = {"wer": jiwer.process_words(*split), "cer": jiwer.process_characters(said, heard)}
+    counts = {
+        name: (x.substitutions + x.deletions + x.insertions, x.hits + x.substitutions + x.deletions)
+        for name, x in found.items()
+    }
+    rates = {name: errors / max(length, 1) for name, (errors, length) in counts.items()}
+    return rates | {f"_{name}": pair for name, pair in counts.items()}
+
+
+def _as_spoken(text: str) -> str:
+    text = _PUNCTUATION.sub(" ", unicodedata.normalize("NFKC", text).lower().replace("’", "'"))
+    return regex.sub(rf" (?={_UNSPACED})|(?<={_UNSPACED}) ", "", " ".join(text.split()))
 
 
 def words(text: str) -> list[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -52,14 +53,22 @@ def flops_per_token(config: ModelConfig, specs: Specs, length: int, parts: Parts
     """Count the FLOPs of both passes as the PaLM paper does.
 
     That is 6 for each use of a weight, and 12 for each key faced and attention channel. A translator is
-    charged one source token for each target token.
+    charged one source token for each target token, and a row of speech for its whole window of sound.
     """
     schedules = _schedules(config, parts := parts or {})
 
-    def uses(path: str) -> int:
+    source = config.encoder_context if config.mel_bins else length
+
+    def uses(path: str) -> float:
+        reads_source = re.match(r"encoder\.|front_end\.|.*cross_attention\.(key|value)", path)
+        return calls(path) * (source / length if reads_source else 1)
+
+    def calls(path: str) -> int:
         match path.split("."):
             case [name, "stack", *_] if name in schedules:
                 return 0  # Its products are counted as they are made.
+            case ["vision", *_]:
+                return 0  # The tower runs for each picture, and not for each token.
             case [_, "blocks", _, "cross_attention", "key" | "value", *_]:
                 return 1
             case [name, "blocks", layer, sublayer, *_] if name in schedules:
@@ -73,9 +82,11 @@ def flops_per_token(config: ModelConfig, specs: Specs, length: int, parts: Parts
     matrices = {path: spec for path, spec in flatten(specs).items() if role_of(spec) == "matrix"}
     weights = sum(uses(path) * active_size(config, spec) for path, spec in matrices.items())
     weights += sum(schedule.multiply_adds for schedule in schedules.values())
-    mixing = sum(mixer.flops_per_token(config, layer, length) for layer, mixer in _mixers(config, parts))
-    mixing += 12 * config.heads * config.head_size * length * _cross_attentions(config, parts)
-    return 6 * (weights + config.vocab_size * config.width * (config.layers > 0)) + mixing
+    mixers, own = _mixers(config, parts), len(schedules["decoder"].layers("mix"))
+    mixing = sum(mixer.flops_per_token(config, layer, length) for layer, mixer in mixers[:own])
+    mixing += sum(x.flops_per_token(config, layer, source) for layer, x in mixers[own:]) * source // length
+    mixing += 12 * config.heads * config.head_size * source * _cross_attentions(config, parts)
+    return round(6 * (weights + config.vocab_size * config.width * (config.layers > 0))) + mixing
 
 
 def cache_bytes(config: ModelConfig, parts: Parts) -> int:
@@ -221,6 +232,13 @@ class Workload:
         """Return what the backward pass keeps from the forward pass, and the scratch space of one layer."""
         config = self.config
         size, width = self._dtype.itemsize, config.width
+        if config.mel_bins and config.layers and config.encoder_layers:  # The two have other lengths.
+            encoder = dataclasses.replace(self, config=dataclasses.replace(config, layers=0))
+            decoder = dataclasses.replace(self, config=dataclasses.replace(config, encoder_layers=0))
+            frames, channels = config.encoder_context, config.key_heads * config.head_size
+            crossing = 2 * size * channels * frames + 4 * length * (3 * width + config.heads * frames)
+            own = encoder._activation_bytes(rows, frames, False, tensor) + rows * config.layers * crossing
+            return own + decoder._activation_bytes(rows, length, packed, tensor)
         kernel = "plain" if self.own_attention else training_kernel(config, length, packed=packed)
         channels = (config.heads + config.key_heads) * config.head_size
         heads = (3 if config.qk_norm else 2) * size * channels

@@ -22,6 +22,11 @@ from flaxformer_lite.layers.parameters import (
     unflatten,
 )
 
+TOWER = "vision."
+"""The vision tower's paths begin so. It is frozen unless a setting names it."""
+_NOT_ADAPTED = ("head.", "front_end.first.", "front_end.second.")
+"""A head trains whole, and Whisper's two convolutions are no linear layers to PEFT."""
+
 
 class Lora(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """The `lora` section of a recipe. With a rank of 0 there are no adapters, and every weight trains."""
@@ -86,19 +91,17 @@ class Lora(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
         matrices = {
             path: spec
             for path, spec in flatten(specs).items()
-            if role_of(spec) == "matrix" and not path.startswith("head.")
+            if role_of(spec) == "matrix" and not path.startswith(_NOT_ADAPTED)
         }
-        chosen: set[str] = set()
-        for name in self.targets:
-            if not (
-                found := [
-                    path for path in matrices if fnmatch.fnmatchcase(f".{path}.", f"*.{name.strip()}.*")
-                ]
-            ):
+        usual = [path for path in matrices if not path.startswith(TOWER)]
+        chosen = set() if self.targets else set(usual)
+        for name in map(str.strip, self.targets):
+            among = matrices if f"{name}.".startswith(TOWER) else usual
+            if not (found := [path for path in among if fnmatch.fnmatchcase(f".{path}.", f"*.{name}.*")]):
                 known = dict.fromkeys(path.removesuffix(".kernel").rpartition(".")[2] for path in matrices)
                 raise UserError(f"lora.targets names no matrix {name!r}. {suggestion(name, known)}")
             chosen.update(found)
-        return {path: spec for path, spec in matrices.items() if path in chosen or not self.targets}
+        return {path: spec for path, spec in matrices.items() if path in chosen}
 
 
 def merge_adapters(base: Params, adapters: Params, alpha: float) -> Params:

@@ -65,8 +65,8 @@ class Network:
     def states(self, batch: Batch, *, draw: int | None = None) -> Float[Array, "rows time width"]:
         """Return the last layer's vectors for `tokens`, with any `segments`, `source` and `source_segments`.
 
-        A batch may also carry `forward`'s `positions` and `visible`. Each call has dropout of its own, unless
-        two are given the same `draw`.
+        A batch may also carry `forward`'s `positions` and `visible`, and its `pictures` as `picture_cells`
+        and so on. Each call has dropout of its own, unless two are given the same `draw`.
         """
         keys, taps = self.dropout_keys, Taps(replace=self.steering)
         draw = len(self.reports) if draw is None else draw
@@ -77,7 +77,10 @@ class Network:
             self.reports.append(Reports())
             taps = Taps(reports=self.reports[-1])
         check_params(self.params, self.config, self.parts)
-        return batch_states(self.params, self.config, batch, parts=self.parts, dropout_key=keys, taps=taps)
+        options: dict[str, Any] = dict(parts=self.parts, dropout_key=keys, taps=taps)
+        if pictures := {n.removeprefix("picture_"): x for n, x in batch.items() if n.startswith("picture_")}:
+            options["pictures"] = pictures
+        return batch_states(self.params, self.config, batch, **options)
 
     def logits(self, states: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
         return to_logits(self.params, self.config, states)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
+import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flaxformer_lite.data import conversations, kinds
+from flaxformer_lite.data import conversations, kinds, sound
 from flaxformer_lite.data.files import TextFile, encoding_notice
 from flaxformer_lite.data.kinds import Kind
 from flaxformer_lite.data.locations import Content
@@ -91,7 +92,8 @@ def describe(file: DataFile, content: Content, context: Context, wanted: Sequenc
         return Described(file.replace(columns={"text": "text"}), kinds.TEXT)
     if not (sample := sample_of(file, content, data)).records:
         return sample.read_as(kinds.TEXT, context)
-    return _tagged(sample, content, context, wanted) or _by_fields(sample, context, wanted)
+    found = _speech(sample, context, wanted) or _tagged(sample, content, context, wanted)
+    return found or _by_fields(sample, context, wanted)
 
 
 def describe_all(files: Sequence[DataFile], context: Context) -> tuple[Kind, list[DataFile]]:
@@ -169,6 +171,42 @@ def _aligned(file: DataFile, context: Context, wanted: Sequence[Kind]) -> Descri
     kind = kinds.LABELS if kinds.LABELS in wanted[:1] else kinds.PAIRS
     roles = ("text", "label") if kind is kinds.LABELS else ("source", "target")
     return Described(file.replace(columns=dict(zip(roles, ("source", "target"), strict=True))), kind)
+
+
+def _speech(sample: Sample, context: Context, wanted: Sequence[Kind]) -> Described | None:
+    """Read the file as recordings with their transcripts, or return None if it is something else."""
+    top, is_needed = sample.records[0], kinds.SPEECH in wanted
+    if named := _named_columns(top, context.data):
+        if is_needed and len(named) != 2:
+            raise UserError(
+                "For speech, data.columns names two fields: the recording's, and then the text's."
+            )
+        return sample.read_as(kinds.SPEECH, context, audio=named[0], text=named[1]) if is_needed else None
+
+    def is_sound(name: str, value: object) -> bool:
+        is_known = is_needed and name.partition(".")[0] in headings.RECORDINGS
+        is_named = isinstance(value, str | os.PathLike) and str(value).strip().lower().endswith(
+            sound.SUFFIXES
+        )
+        return is_known or (is_named and (is_needed or name.partition(".")[0] in headings.RECORDINGS))
+
+    found = [
+        re.sub(r"\.(bytes|array|path|sampling_rate)$", "", x) for x, y in top.fields.items() if is_sound(x, y)
+    ]
+    if not found:
+        return None
+    # Beside the sound itself, a path often says where it once lay.
+    audio = min(found, key=lambda name: (name not in top.objects, not is_sound("", top.fields.get(name))))
+    others = [name for name in top.fields if name not in found and not name.startswith(f"{audio}.")]
+    texts = [name for name in headings.TRANSCRIPTS if name in others] or (others if is_needed else [])
+    if texts and (texts[0] in headings.TRANSCRIPTS or len(texts) == 1):
+        return sample.read_as(kinds.SPEECH, context, audio=audio, text=texts[0])
+    if is_needed:
+        raise UserError(
+            f"{top.place} has {', '.join(top.fields)[:200]}. Name the recording's field and then the text's. "
+            f"{COLUMNS_HINT}"
+        )
+    return None
 
 
 def _tagged(sample: Sample, content: Content, context: Context, wanted: Sequence[Kind]) -> Described | None:

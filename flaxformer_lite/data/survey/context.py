@@ -28,6 +28,8 @@ class Wanted:
     """What the model's run read these labels as."""
     labels: Collection[str] = ()
     """The model's own labels, which are never taken for anything else."""
+    media: bool = False
+    """Whether records may name pictures, so that a folder full of them is not one of classes."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,6 +38,17 @@ TEXTS = (
     ("text1", "text2"), ("text_a", "text_b"), ("sentence_a", "sentence_b"), ("question", "sentence"),
     ("query", "passage"), ("query", "document"), ("text",), ("sentence",),
 )  # fmt: skip
+RECORDINGS = (
+    "audio",
+    "file_name",
+    "path",
+    "audio_filepath",
+    "audio_path",
+    "wav_filename",
+    "filename",
+    "file",
+)
+TRANSCRIPTS = ("transcription", "transcript", "sentence", "text", "normalized_text", "raw_transcription")
 SCORES = ("score", "similarity", "similarity_score", "relatedness_score")
 WORDS = ("tokens", "words", "token", "word", "form", "text", "sentence")
 TAGS = (
@@ -76,8 +87,10 @@ def says_what_it_holds(names: Collection[str]) -> bool:
     )
     talks = any(name in names for name in CONVERSATIONS)
     tagged = any(x in names for x in WORDS[:2]) and any(x in names for x in TAGS)
+    spoken = any(x in names for x in RECORDINGS) and any(x in names for x in TRANSCRIPTS)
     return (
         labelled
+        or spoken
         or tagged
         or talks
         or any(set(pair) <= set(names) for pair in (*ROLES, *REQUESTS, PREFERENCES))

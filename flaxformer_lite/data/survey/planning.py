@@ -1,11 +1,12 @@
 """The survey's steps, in order."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from flaxformer_lite.data import kinds
-from flaxformer_lite.data.dataset import Dataset, dataset_of
+from flaxformer_lite.data.dataset import Dataset, dataset_of, media_digest
 from flaxformer_lite.data.locations import DEMO, Listed, Listing, Location, by_key
 from flaxformer_lite.data.opening import read_shards
 from flaxformer_lite.data.plan import DataFile, DataPlan, Source
@@ -48,6 +49,8 @@ def unused_files(source: Source, locations: Mapping[str, Location]) -> list[str]
     """Name the files that a source leaves alone, unless it reads them by another path."""
     left = [file for file in source.of("test", "unused") if file.key in locations and not file.held_out]
     used = {locations[file.key].identity for file in source.of("train", "valid")} if left else set()
+    for split in ("train", "valid") if left and not source.streaming else ():
+        used.update(os.path.realpath(each.name) for each in dataset_of(source, split, locations).media())
     return list(dict.fromkeys(file.name for file in left if locations[file.key].identity not in used))
 
 
@@ -241,5 +244,6 @@ def _read_whole(source: Source, files: Sequence[DataFile], context: Context) -> 
     check_room([location.file for location in locations if location.is_remote])
     kind, found = describe_all(files, context)
     found = [file.replace(digest=each.content.digest) for file, each in zip(found, locations, strict=True)]
+    found = [file.replace(media_digest=media_digest(file, kind, context.locations)) for file in found]
     stocked = take_stock(Source(kind=kind.name, files=tuple(found)), context)
     return source.replace(kind=kind.name).with_files(stocked.files)

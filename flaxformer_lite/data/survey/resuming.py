@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from flaxformer_lite.data import kinds
-from flaxformer_lite.data.dataset import dataset_of
+from flaxformer_lite.data.dataset import dataset_of, media_digest
 from flaxformer_lite.data.locations import Listing, Location, by_key
 from flaxformer_lite.data.opening import STREAMED
 from flaxformer_lite.data.plan import DataFile, DataPlan, Source
@@ -33,6 +33,10 @@ def stored_plan(plan: DataPlan, data: Data, listing: Listing, wanted: Wanted) ->
         source.with_files(f.replace(name=locations[f.key].name) for f in source.files if f.key in locations)
         for source in plan.sources
     ]
+    for source in sources:
+        kind, read = kinds.KINDS[source.kind], source.of("train", "valid")
+        if any(x.media_digest and x.media_digest != media_digest(x, kind, locations) for x in read):
+            return None
     return plan.replace(sources=tuple(sources))
 
 

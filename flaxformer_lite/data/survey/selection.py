@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 
-from flaxformer_lite.data import pictures
+from flaxformer_lite.data import pictures, sound
 from flaxformer_lite.data.files import TextFile
 from flaxformer_lite.data.locations import Listed, Location
 from flaxformer_lite.data.plan import DataFile, Split
@@ -13,7 +13,7 @@ from flaxformer_lite.data.streams.shard import Shard
 from flaxformer_lite.data.survey.context import Context
 from flaxformer_lite.errors import UserError, argument
 
-_SPLITS: dict[str, Split] = {
+SPLITS: dict[str, Split] = {
     "train": "train", "training": "train", "validation": "valid", "valid": "valid", "val": "valid",
     "dev": "valid", "eval": "valid", "test": "test", "testing": "test", "unsupervised": "unused",
     "testa": "valid", "testb": "test", "devel": "valid",
@@ -35,7 +35,7 @@ def select(listed: Listed, context: Context, held: Collection[str] = ()) -> list
     every = listed.locations
     if listed.folder is None:
         return [_planned(every[0], "train")]
-    if not context.wanted.fields and (found := _pictures(listed, context, held)):
+    if not (context.wanted.fields or context.wanted.media) and (found := _pictures(listed, context, held)):
         return found
     chosen = _data_files(listed, context)
     splits = dict(zip(chosen, _splits(listed.folder, chosen, context), strict=True))
@@ -70,6 +70,8 @@ def _data_files(listed: Listed, context: Context) -> list[Location]:
     if not listed.is_mixed:
         return files
     skip("backups", lambda file: _BACKUP.fullmatch(file.parts[-1]))
+    if any(map(_has_fields, files)):  # Its records may name these. Those that none does are reported later.
+        files[:] = [file for file in files if file.suffix not in (*sound.SUFFIXES, *pictures.SUFFIXES)]
     if weighs(0.25, lambda file: _IDS.search(file.name)):
         skip("not token ids", lambda file: file.suffix != ".bin")
     elif weighs(0.1, lambda file: file.suffix == ".parquet"):  # It is compressed.
@@ -127,7 +129,7 @@ def _splits(folder: str, files: Sequence[Location], context: Context) -> list[Sp
 
 def _only_says_split(name: str, stems: Collection[str]) -> bool:
     """Say whether a name is like `test.txt`, `wiki.test.raw`, or `corpus_test.txt` beside `corpus.txt`."""
-    split = f"({'|'.join(_SPLITS)}){_JOINED}?"
+    split = f"({'|'.join(SPLITS)}){_JOINED}?"
     rest = re.sub(rf"[\W_]*{split}(?![^\W\d_])[\W_]*", "", name.partition(".")[0].lower())
     return not re.search(r"[^\W\d_]", rest.replace("-of-", "")) or rest in stems
 
@@ -180,7 +182,7 @@ def _label(parts: Parts, depth: int) -> str:
 
 def _place(parts: Parts) -> int | None:
     """Find the part of a path that names its split: a folder so named, or else the last to hold it."""
-    exact = [i for i, part in enumerate(parts[:-1]) if part.lower() in _SPLITS]
+    exact = [i for i, part in enumerate(parts[:-1]) if part.lower() in SPLITS]
     return next(iter(exact or [i for i, part in enumerate(parts) if split_in(part)][::-1]), None)
 
 
@@ -188,7 +190,7 @@ def split_in(name: str) -> Split | None:
     """Find the split that a name such as `a_dev.csv`, `devset.csv` or `myTestData.csv` says."""
     words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
     words = [re.sub(f"{_JOINED}$", "", word) for word in words]
-    return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), None)
+    return next((SPLITS[word] for word in reversed(words) if word in SPLITS), None)
 
 
 def _refuse_configurations(folder: str, found: set[Parts]) -> None:

@@ -3,7 +3,9 @@
 import collections
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from flaxformer_lite.data import kinds
@@ -14,7 +16,7 @@ from flaxformer_lite.data.settings import OVERLAP_HINT
 from flaxformer_lite.data.streams.repeats import PASSAGE
 from flaxformer_lite.data.survey.context import Context
 from flaxformer_lite.data.survey.labels import are_scores
-from flaxformer_lite.data.survey.selection import split_in
+from flaxformer_lite.data.survey.selection import SPLITS, split_in
 from flaxformer_lite.errors import UserError, argument
 
 MAX_EXAMPLES, MAX_BYTES = 1000, 500_000
@@ -105,7 +107,20 @@ def count_repeats(train: Dataset, valid: Dataset) -> int:
 
 
 def refuse_named_splits(source: Source, context: Context) -> None:
-    """Refuse a file whose field `split` marks several splits, since its records are all read alike."""
+    """Refuse a file whose field `split`, or whose media's folders, mark several splits.
+
+    Its records would all be read alike.
+    """
+    for file in () if context.data.overlap else (x for x in source.of("train") if x.media_digest):
+        media = dataset_of(source.replace(files=(file,)), "train", context.locations).media()
+        folders = {os.path.dirname(x.name) for x in media if x.name == str(x.content)}
+        shared = os.path.commonpath(list(map(os.path.abspath, folders))) if folders else ""
+        names = {name for each in folders for name in Path(os.path.relpath(each or ".", shared)).parts}
+        if len(splits := {name for name in names if name.lower() in SPLITS}) > 1:
+            raise UserError(
+                f"{file.name} names files in the folders {' and '.join(sorted(splits))}. Give each split a "
+                "data file of its own. To read all its records alike, set data.overlap=true."
+            )
     files = [file for file in source.of("train") if "split" in file.unused_fields]
     for file in () if context.data.overlap or source.streaming else files:
         records = Part(file, [opened(file, context.locations)]).records()
