@@ -33,6 +33,9 @@ from flaxformer_lite.training.objective import Objective
 from flaxformer_lite.training.optimizers import make_optimizer, own_optimizer
 from flaxformer_lite.training.step import LOSS_SCALE, STEP, create_state, eval_step, train_step
 
+LARGE_TABLE = 2**22
+"""With fewer values in the output table, the logits take too little time to be worth skipping."""
+
 
 class Plan:
     def __init__(self, spec: RunSpec, *, microbatches: int | None = None, remat: bool = False) -> None:
@@ -66,6 +69,7 @@ class Plan:
             label_smoothing=recipe.train.label_smoothing,
             consistency=recipe.train.consistency,
             loss_chunk=workload.loss_chunk,
+            skips_uncounted=_few_targets_count(spec),
             clip=recipe.optimizer.clip,
         )
 
@@ -138,6 +142,19 @@ class Plan:
         return self.train_step.lower(
             *strategy.spread((self.abstract_state, frozen)), strategy.abstract_batch(batch)
         )
+
+
+def _few_targets_count(spec: RunSpec) -> bool:
+    """Say whether skipping the logits of prompts and padding saves more than making the others twice costs.
+
+    A user's own loss may read any position, so it gets them all.
+    """
+    task, rows, config = spec.task, spec.train_rows, spec.recipe.model
+    share = rows.tokens / (rows.count * rows.length * task.sequences)
+    is_built_in = getattr(task.loss, "__module__", "").startswith("flaxformer_lite.")
+    return (
+        is_built_in and config.vocab_size * config.width >= LARGE_TABLE and (task.generates or share < 0.55)
+    )
 
 
 def with_loss_scale(batch: Arrays, scale: float, step: int) -> Arrays:

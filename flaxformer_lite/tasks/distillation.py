@@ -72,8 +72,10 @@ class Distillation(_Taught):
             soft = divergence(teacher.logits(theirs)[..., :size] / t, logits[..., :size] / t)
             return alpha * t**2 * soft + (1 - alpha) * hard, {"loss": plain, "kl": soft}
 
-        states = model.states(batch)
-        return in_chunks(losses, model.chunk(states, 2), states, teacher.states(batch), batch["targets"])
+        states, weights = model.states(batch), model.settings.counted(batch["weights"])
+        return in_chunks(
+            losses, model.chunk(states, 2), states, teacher.states(batch), batch["targets"], weights=weights
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,5 +106,7 @@ class OnPolicyDistillation(_Taught, Sampling):
                 self.policy_logits(model, ours, size), self.policy_logits(teacher, theirs, size)
             )
 
-        states = self.reply_states(model, batch)
-        return in_chunks(losses, model.chunk(states, 2), states, self.reply_states(teacher, batch))
+        states, weights = self.reply_states(model, batch), model.settings.counted(batch["weights"])
+        return in_chunks(
+            losses, model.chunk(states, 2), states, self.reply_states(teacher, batch), weights=weights
+        )

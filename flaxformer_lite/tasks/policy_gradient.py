@@ -122,8 +122,9 @@ class PolicyGradient(Sampling):
             return -cross_entropy(self.policy_logits(model, states), targets, 0.0)[1]
 
         targets, is_real = (batch[name][:, -self.reply_length :] for name in ("tokens", "segments"))
-        states = self.reply_states(model, batch)
-        return jnp.where(is_real > 0, in_chunks(of_tokens, model.chunk(states), states, targets), 0).sum(1)
+        states, weights = self.reply_states(model, batch), model.settings.counted(is_real)
+        log_probs = in_chunks(of_tokens, model.chunk(states), states, targets, weights=weights)
+        return jnp.where(is_real > 0, log_probs, 0).sum(1)
 
     @functools.cached_property
     def _frozen_log_probs(self) -> Any:

@@ -33,6 +33,11 @@ class LossSettings:
     consistency: float = 0.0
     token_loss: TokenLoss | None = None
     chunk: int | None = None
+    skips_uncounted: bool = False
+
+    def counted(self, weights: PerTarget | None) -> PerTarget | None:
+        """Return the weights for `in_chunks`, if so few targets count that it should skip the others."""
+        return weights if self.skips_uncounted else None
 
 
 @dataclasses.dataclass
@@ -96,8 +101,9 @@ class Network:
     def log_probs(self, batch: Batch, *, draw: int | None = None) -> PerTarget:
         """Return each target's log-probability, without ever holding all the logits."""
         passes = [self.states(batch, draw=draw)]
+        chunk, weights = self.settings.chunk, self.settings.counted(batch.get("weights"))
         return -losses_from_states(
-            self.params, self.config, passes, batch["targets"], chunk=self.settings.chunk
+            self.params, self.config, passes, batch["targets"], chunk=chunk, weights=weights
         )[1]
 
 
@@ -112,5 +118,6 @@ def next_token_loss(model: Network, batch: Batch) -> tuple[PerTarget, dict[str, 
         descended, plain = losses_from_states(
             model.params, model.config, passes, batch["targets"], label_smoothing=settings.label_smoothing,
             consistency=settings.consistency, loss=settings.token_loss, chunk=settings.chunk,
+            weights=settings.counted(batch["weights"]),
         )  # fmt: skip
     return descended, {"loss": plain} | ({"own_loss": descended} if settings.token_loss else {})

@@ -40,13 +40,16 @@ class Objective:
     label_smoothing: float = 0.0
     consistency: float = 0.0
     loss_chunk: int | None = None
+    skips_uncounted: bool = False
     clip: float = 0.0
     noticed: set[str] = dataclasses.field(default_factory=set)
     """Once the step is traced, this holds "visible" if the task gives the decoder masks of its own."""
 
     def network(self, params: Params, base: Params, keys: Key[Array, " rows"] | None = None) -> Network:
         """`params` are what is trained, and `base` is all that is frozen."""
-        settings = LossSettings(self.label_smoothing, self.consistency, self.token_loss, self.loss_chunk)
+        settings = LossSettings(
+            self.label_smoothing, self.consistency, self.token_loss, self.loss_chunk, self.skips_uncounted
+        )
         start = {name: branch for name, branch in base.items() if name != FROZEN}
         others = {
             name: Network(base[FROZEN][name], *shape, settings)
