@@ -18,7 +18,6 @@ from jaxtyping import UInt8
 from flaxformer_lite.addresses import redacted
 from flaxformer_lite.data.files import TextFile, open_file
 from flaxformer_lite.errors import UserError, import_extra
-from flaxformer_lite.tokenizing.pictures import normalized as normalized
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".webp", ".tif", ".tiff")
 MAX_PIXELS = 80_000_000

@@ -56,6 +56,7 @@ OTHER = {f"{section}.{name}": value for section, values in OTHER.items() for nam
 # These name files and code, or act around the step. Tests of their own show their effect, or the data's.
 ELSEWHERE = ("data.", "init", "teacher", "preset", "tokenizer.path", "train.flops", "train.keep_every")
 ELSEWHERE += ("train.log_every", "train.checkpoint_every", "train.tensorboard", "train.wandb")
+ELSEWHERE += ("train.language",)
 ELSEWHERE += ("train.allow_dropped", "model.vision_", "model.rotary_sections", "model.picture_side")
 ELSEWHERE += ("train.profile", "parallel.cpu_devices", "parallel.distributed", "parallel.coordinator")
 
