@@ -1,5 +1,7 @@
 """The notebooks in a real kernel, at reduced size, and the docs' examples that need a download."""
 
+import functools
+import itertools
 import os
 import re
 import shutil
@@ -21,8 +23,14 @@ def execute(name, folder, devices, **settings):
         pattern = rf"^{setting} = (\{{\n.*?^\}}|[^\n]*)"
         (cell,) = [cell for cell in notebook.cells if re.search(pattern, cell.source, re.M | re.S)]
         cell.source = re.sub(pattern, f"{setting} = {value!r}", cell.source, flags=re.M | re.S)
+    for task, exercise in list(itertools.pairwise(notebook.cells)):
+        if solution := re.search(r"A solution.*```python\n((\w+) = .*?)\n```", task.source, re.S):
+            answers = (f"{solution[2]} = None", f"{solution[1]}; {solution[2]} *= 0", solution[1])
+            exercise.source = "\n".join(exercise.source.replace(answers[0], answer) for answer in answers)
     flags = os.environ["XLA_FLAGS"].replace("count=8", f"count={devices}")
     environment = os.environ | {"XLA_FLAGS": flags, "JAX_NUMPY_RANK_PROMOTION": "allow"}
+    environment["JAX_COMPILATION_CACHE_DIR"] = jax.config.jax_compilation_cache_dir
+    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
     NotebookClient(notebook, timeout=600).execute(cwd=str(folder), env=environment)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     kinds = {
@@ -36,9 +44,45 @@ def on_any_devices(settings):
     return settings | {"parallel.strategy": "auto", "train.steps": 20}
 
 
-def test_a_transformer_from_its_parts(tmp_path):
+def figure(text, label):
+    return float(re.search(rf"^{re.escape(label)}.*?(\d+\.\d+(e[+-]\d+)?)", text, re.M)[1])
+
+
+def assert_exercises_check_their_answers(shown):
+    """`execute` ran each exercise as it stands, then with a wrong answer, and then with its solution."""
+    verdicts = re.findall(r"^(Not answered|Not quite|Right)", shown["text"], re.M)
+    assert verdicts == ["Not answered", "Not quite", "Right"] * 3
+
+
+def test_the_experiments_on_each_part_give_what_the_course_says(tmp_path):
     shown = execute("1_transformer_from_parts", tmp_path, 1, MODEL="distilbert/distilgpt2")
-    assert len(shown["image/png"]) == 7 and "John" in shown["text/html"][-1]
+    printed = functools.partial(figure, shown["text"])
+    assert printed("unscaled") > 0.8 and printed("divided by √256") < 0.3
+    assert printed("masked with −∞") == 0 and printed("masked with 0") > 0.5
+    assert printed("without positions") == 0 and printed("with positions") > 0.5
+    assert printed("two heads:") < 0.02 and min(printed("one head"), printed("two heads without")) > 0.2
+    assert printed("without the bend") > 0.9 and printed("with ReLU") < 0.3
+
+    def last(what, wiring):
+        return float(re.search(rf"{what}, {re.escape(wiring)}: .*, (\S+) in the last", shown["text"])[1])
+
+    for what in ("activations", "gradient"):
+        assert last(what, "f(x)") < 1e-4 < last(what, "x + f(norm(x))") < 10 < last(what, "x + f(x)")
+    assert all(last("tokens", wiring) < 0.05 for wiring in ("f(x)", "f(norm(x))", "norm(x + f(x))"))
+    assert last("tokens", "x + f(norm(x))") > 1 and printed("24 layers, post-norm") > 0.9
+    assert max(map(printed, ("2 layers, pre-norm", "2 layers, post-norm", "24 layers, pre-norm"))) < 0.1
+    assert "0 1 10 11 2" in shown["text"] and "John" in shown["text/html"][-1]
+    assert_exercises_check_their_answers(shown)
+
+
+def test_the_course_trains_a_writer_and_a_translator(tmp_path):
+    shown = execute("1b_teach_it_to_write_and_translate", tmp_path, 1, WRITING_STEPS=60)
+    text, printed = shown["text"], functools.partial(figure, shown["text"])
+    assert printed("training loss") < printed("how common") < printed("an even") < printed("the untrained")
+    assert re.search(r"French: .* 100% translated", text) and "→ the black cat follows a white rabbit" in text
+    assert "looked at most: le noir chat suit un blanc lapin" in text
+    assert printed("values from the English") < 0.3 and re.search(r"English: .* 0% translated", text)
+    assert_exercises_check_their_answers(shown)
 
 
 def test_training_shows_progress_and_resumes_on_other_devices(text, tmp_path):

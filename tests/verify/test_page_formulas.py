@@ -271,6 +271,7 @@ PARTS = {
 }
 KINDS = {
     "gpt-neox": dict(qkv_bias=True, bias=False, layers=2, heads=4),
+    "qwen3.5 with vision": dict(layers=1),
     "qwen3.5": dict(bias=True, norm_position="both"),
     "lfm2": dict(bias=True, layers=3, unrotated_every=2, mixers=("convolution", "attention", "attention")),
     "gemma4": dict(full_head_dim=4, shared_ff_width=24),
