@@ -76,6 +76,13 @@ def test_blockwise_with_fewer_queries_than_keys():
     )
 
 
+def test_blockwise_never_touches_blocks_of_other_segments():
+    x, mask = normal(1, 1, 256, 4), segment_mask(jnp.array([PLACES // 128]))
+    poisoned = np.where(PLACES[:, None] < 128, np.nan, x)
+    out = blockwise_attention(x, x, jnp.asarray(poisoned), mask=mask, scale=0.5, block=64)
+    assert_close(out[:, :, 128:], dot_product_attention(*[x[:, :, 128:]] * 3))
+
+
 def test_blockwise_never_touches_blocks_outside_the_window():
     x = normal(1, 1, 256, 8)
     out = blockwise_attention(

@@ -1,7 +1,8 @@
 """Attention one block of scores at a time, in memory linear in length, on any device.
 
 The forward pass keeps a running maximum and sum for each query (an online softmax). The backward pass
-recomputes each block from the log of that sum. Blocks that a causal mask or window hides are not visited.
+recomputes each block from the log of that sum. Blocks that a causal mask, a window or segments hide are
+not visited.
 """
 
 import functools
@@ -41,12 +42,17 @@ def _put(whole: Array, part: Array, index: Array) -> Array:
 
 def _key_blocks(mask: Mask, row: Array, block: int, offset: int | None, total: int) -> tuple[Any, Any]:
     """Return the range of key blocks that query block `row` can see."""
+    start, stop = 0, total
+    if mask.query_segments is not None and mask.key_segments is not None:
+        ours = _cut(mask.query_segments, row, block, 1)[:, :, None] == mask.key_segments[:, None]
+        is_seen = ours.any(axis=(0, 1)).reshape(total, block).any(axis=1)
+        start, stop = is_seen.argmax(), total - is_seen[::-1].argmax()
     if offset is None:
-        return 0, total
+        return start, stop
     first, last = row * block + offset, (row + 1) * block - 1 + offset
     reach = total * block + abs(offset) if mask.window is None else mask.window - 1
     farthest = last if mask.causal else last + reach
-    return jnp.maximum(first - reach, 0) // block, jnp.minimum(farthest // block + 1, total)
+    return jnp.maximum((first - reach) // block, start), jnp.minimum(farthest // block + 1, stop)
 
 
 def _scores(

@@ -22,6 +22,8 @@ from flaxformer_lite.layers.masks import Mask
 
 LONG = 1024
 """Above this many tokens, the plain kernel's matrix of scores costs more than looping over blocks."""
+CPU_CAUSAL = 320
+"""On a CPU, skipping the blocks that a causal mask and segments hide pays above this many tokens."""
 SHORT = 64
 """Up to this many tokens, splash would pad a row to at least twice its length."""
 
@@ -54,7 +56,7 @@ def kernel_attention(
         return dot_product_attention(
             queries, keys, values, mask=mask, bias=bias, scale=scale, dropout=dropout, tap=tap
         )
-    run = _bound(kernel, scale, _precision(queries))
+    run = _bound(kernel, scale, _precision(queries), queries.shape[2])
     rules = jax.tree.map(lambda rule: jnp.broadcast_to(rule, (len(keys), *rule.shape[1:])), mask or Mask())
     return on_shards(run, *((x, ("batch", "heads")) for x in (queries, keys, values)), (rules, ("batch",)))
 
@@ -84,7 +86,8 @@ def choose_kernel(asked: str, queries: Shape, keys: Shape, mask: Mask, need: str
         if not (failure := _failure(fused, queries, keys, mask)):
             return fused
         target.warn_once(fused, failure)
-    return "blockwise" if long else "plain"
+    skips = target.is_cpu and mask.causal and mask.key_positions is None and queries.shape[2] > CPU_CAUSAL
+    return "blockwise" if long or skips else "plain"
 
 
 def _obstacle(kernel: str, queries: Shape, keys: Shape, mask: Mask) -> str | None:
@@ -117,7 +120,7 @@ def _failure(kernel: str, queries: Shape, keys: Shape, mask: Mask) -> str | None
         lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), (queries, keys, keys, mask)
     )
     precision = _precision(queries)
-    run = _bound(kernel, 1.0, precision)
+    run = _bound(kernel, 1.0, precision, queries.shape[2])
     both_passes = jax.value_and_grad(lambda *inputs: run(*inputs).sum(), argnums=(0, 1, 2))
     key = (kernel, precision, jax.tree.structure(row), *jax.tree.leaves(row))
     return current_target().compile_failure(key, both_passes, *row)
@@ -131,10 +134,11 @@ def _precision(queries: Shape) -> str | None:
     return jax.config.values["jax_default_matmul_precision"] if queries.dtype == jnp.float32 else None
 
 
-def _bound(kernel: str, scale: float, precision: str | None) -> Callable[..., Array]:
+def _bound(kernel: str, scale: float, precision: str | None, length: int) -> Callable[..., Array]:
     function: Callable[..., Array] = cudnn_attention
     if kernel == "blockwise":
-        function = functools.partial(blockwise_attention, block=128 if current_target().is_cpu else 512)
+        block = (64 if length < LONG else 128) if current_target().is_cpu else 512
+        function = functools.partial(blockwise_attention, block=block)
     elif kernel == "splash":
         from flaxformer_lite.layers.kernels.splash import splash_attention  # Pallas is slow to import.
 
