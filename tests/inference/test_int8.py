@@ -5,10 +5,19 @@ import numpy as np
 import pytest
 
 import flaxformer_lite as fl
-from flaxformer_lite.layers.kernels.quantized import quantize, quantized_product
+from flaxformer_lite.inference.model import decoder_of
+from flaxformer_lite.layers.kernels.quantized import Transposed, quantize, quantized_product
 from flaxformer_lite.layers.parameters import flatten, unflatten
 from tests import reference
-from tests.helpers import assert_close, assert_matches_reference, ids, metrics, normal, random_params
+from tests.helpers import (
+    assert_close,
+    assert_identical,
+    assert_matches_reference,
+    ids,
+    metrics,
+    normal,
+    random_params,
+)
 
 
 def widened(params):
@@ -39,15 +48,39 @@ def test_a_columns_rounding_errors_cancel():
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("tokens", [1, 70])
-def test_products_and_their_gradients_are_those_of_the_widened_matrix(tokens, transposed):
+@pytest.mark.parametrize(
+    ("tokens", "for_decoding"), [(1, False), (1, True), (9, True), (70, False), (70, True)]
+)
+def test_products_and_their_gradients_are_those_of_the_widened_matrix(tokens, for_decoding, transposed):
     kernel = jax.device_put(quantize(np.asarray(normal(12, 12)) / 4))
     wide = widened({"w": kernel})["w"]
+    kernel = kernel.replace(values=Transposed(kernel.values.T)) if for_decoding else kernel
+    assert_close(np.asarray(kernel), wide)
     assert_matches_reference(
         lambda x: quantized_product(x, kernel, transposed=transposed),
         lambda x: x @ (wide.T if transposed else wide),
         normal(tokens, 12, seed=1),
     )
+
+
+def test_a_rows_product_survives_outliers_and_ignores_the_other_rows():
+    kernel, x = jax.device_put(quantize(np.asarray(normal(256, 64)))), np.array(normal(12, 256, seed=1))
+    x[0, 3], x[1, 9], x[2], x[3] = 100, -100, 0, 1e6 * x[3]
+    expected, kernel = x[:2] @ widened({"w": kernel})["w"], kernel.replace(values=Transposed(kernel.values.T))
+    together = jax.jit(quantized_product)(x, kernel)
+    assert np.abs(together[:2] - expected).max() < 0.1 and not together[2].any()  # One byte is 10 off.
+    assert np.abs(together[:2] - jax.jit(quantized_product)(x[:2], kernel)).max() < 0.01
+
+
+def test_decoding_transposes_the_bytes_and_gives_them_back_as_declared(model, tmp_path):
+    config = fl.ModelConfig(vocab_size=300, width=16, heads=2, layers=1, ff_width=4096)
+    fl.Model(random_params(config), config, model.tokenizer).save(tmp_path / "saved")
+    used, fresh = (fl.load(tmp_path / "saved", dtype="int8") for _ in range(2))
+    params, tokens = decoder_of(used).params, ids(1, 9)
+    assert isinstance(params["decoder"]["blocks"]["0"]["feed_forward"]["up"]["kernel"].values, Transposed)
+    expected = reference.logits(widened(fresh.params), config, tokens[0])
+    assert_close(jax.jit(fl.forward, static_argnums=1)(params, config, tokens)[0], expected, 2e-3)
+    assert_identical(used.params, fresh.params)
 
 
 @pytest.mark.slow

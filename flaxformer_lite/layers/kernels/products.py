@@ -6,27 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float
 
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.kernels.derivatives import with_all_derivatives
-from flaxformer_lite.layers.kernels.quantized import Quantized, quantized_product
-
-
-class Transposed(struct.PyTreeNode):
-    """A kernel that is stored as its transpose."""
-
-    table: Float[Array, "outputs inputs"]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.table.shape[::-1]
-
-    @property
-    def dtype(self) -> Any:
-        return self.table.dtype
+from flaxformer_lite.layers.kernels.quantized import Quantized, Transposed, quantized_product
 
 
 def matmul(x: Float[Array, "*batch inputs"], kernel: Any) -> Float[Array, "*batch outputs"]:

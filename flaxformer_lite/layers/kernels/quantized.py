@@ -8,13 +8,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.kernels.derivatives import with_all_derivatives
 
 FEW_ROWS = 64
 """Up to this many tokens, a CPU multiplies whole numbers sooner than it could widen the matrix."""
+
+
+class Transposed(struct.PyTreeNode):
+    """A matrix that is stored as its transpose."""
+
+    table: Shaped[Array, "outputs inputs"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.table.shape[::-1]
+
+    @property
+    def dtype(self) -> Any:
+        return self.table.dtype
+
+
+def untransposed(matrix: Any) -> Any:
+    return matrix.table.T if isinstance(matrix, Transposed) else matrix
 
 
 class Quantized(struct.PyTreeNode):
@@ -55,7 +73,7 @@ class Int8(Quantized):
     constant and meet huge activations, as five in GPT-2's embeddings do.
     """
 
-    values: Any  # Int8[*copies, m, n]
+    values: Any  # Int8[*copies, m, n], which may be Transposed.
     rows: Any  # Float[*copies, m, 1]
     columns: Any  # Float[*copies, 1, n]
     means: Any  # Float[*copies, 1, n]
@@ -66,7 +84,7 @@ class Int8(Quantized):
         return self.values.shape
 
     def widened(self) -> Float[Array, "*copies m n"]:
-        return jnp.asarray(self.values) * self.rows * self.columns + self.means
+        return jnp.asarray(untransposed(self.values)) * self.rows * self.columns + self.means
 
     def product(
         self, x: Float[Array, "tokens inputs"], *, transposed: bool
@@ -74,10 +92,15 @@ class Int8(Quantized):
         """The scales are applied to the activations, which are far smaller than the matrix."""
         before, after = (self.columns, self.rows.T) if transposed else (self.rows.T, self.columns)
         scaled = (x * before).astype(x.dtype)
-        y = _times_bytes(scaled, self.values, int(transposed), current_target().is_cpu) * after
+        flipped = isinstance(self.values, Transposed)
+        values, axis = self.values.table if flipped else self.values, int(transposed != flipped)
+        is_cpu = current_target().is_cpu
+        # JAX 0.12 would fuse each sum with what surrounds it, into a loop that is ten times slower.
+        apart = jax.lax.optimization_barrier if is_cpu and len(x) <= FEW_ROWS else lambda x: x
+        y = _times_bytes(scaled, values, axis, is_cpu) * after
         if transposed:
-            return y + (x * self.means).sum(axis=1, keepdims=True)
-        return y + x.sum(axis=1, keepdims=True, dtype=jnp.float32) * self.means
+            return apart(y + apart((x * self.means).sum(axis=1, keepdims=True)))
+        return apart(y + apart(x.sum(axis=1, keepdims=True, dtype=jnp.float32)) * self.means)
 
 
 def quantize(matrix: Float[np.ndarray, "*copies m n"]) -> Int8:
@@ -149,15 +172,26 @@ def _times_bytes(x: Array, values: Any, axis: int, is_cpu: bool) -> Array:
 
 def _bytes_product(x: Array, values: Any, axis: int, is_cpu: bool) -> Array:
     if is_cpu and len(x) <= FEW_ROWS:
-        # Each activation as two bytes, a coarse and a fine one: in one, outliers would drown the rest.
-        step = jnp.abs(x).max(axis=1, keepdims=True).astype(jnp.float32) / 127 + 1e-30
-        coarse = jnp.rint(x / step)
-        both = jnp.concatenate([coarse, jnp.rint(254 * (x / step - coarse))]).astype(jnp.int8)
-        axes = (((1,), (axis,)), ((), ()))
-        sums = jax.lax.dot_general(both, values, axes, preferred_element_type=jnp.int32).astype(jnp.float32)
-        return (sums[: len(x)] + sums[len(x) :] / 254) * step
+        return _whole_number_product(x, values, axis)
     # Tied to `x`, the matrix is widened only when it is needed, and is not kept for the backward pass.
     return _widened_product(*jax.lax.optimization_barrier((x, values)), axis=axis)
+
+
+def _whole_number_product(x: Array, values: Any, axis: int) -> Array:
+    """Round each activation to 16 bits and multiply by both bytes. In one, outliers would drown the rest."""
+    largest = jax.lax.optimization_barrier(jnp.abs(x).max(axis=1, keepdims=True))
+    step = largest.astype(jnp.float32) / (127 * 256) + 1e-30
+    unsigned = jnp.rint(x * (1 / step)).astype(jnp.int32) + 0x8080
+    # By shifts, because XLA does not vectorize a concatenation.
+    shifts = 8 * jax.lax.broadcasted_iota(jnp.int32, (2, 1, 1), 0)
+    both = ((unsigned[None] >> shifts & 255) - 128).astype(jnp.int8).reshape(-1, x.shape[1])
+    product = functools.partial(jnp.tensordot, preferred_element_type=jnp.int32)
+    if axis == 1 and len(x) <= 8:  # The right side is repacked on every call, which so few rows do not repay.
+        sums = jax.lax.optimization_barrier(product(values, both, (1, 1))).T
+    else:
+        sums = product(both, values, (1, axis))
+    low, high = jnp.split(sums.astype(jnp.float32), 2)
+    return (low + 256 * high) * step
 
 
 def _widened_product(x: Array, values: Any, *, axis: int) -> Array:
