@@ -1,6 +1,9 @@
 """Beam search. A finished hypothesis scores log P(tokens) / length^penalty, the end token counted."""
 
 import functools
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,6 +16,8 @@ from flaxformer_lite.decoding.decoder import Decoder, Padded, bucket
 from flaxformer_lite.decoding.rules import Rules, apply_rules
 from flaxformer_lite.decoding.selection import assign_rows, copy_rows, top_k
 from flaxformer_lite.hardware.target import current_target
+from flaxformer_lite.layers.cache import LayerCache
+from flaxformer_lite.layers.kernels.indexing import copy_slots
 from flaxformer_lite.model.cached import Cache
 
 HYPOTHESES_AT_ONCE = 64
@@ -77,8 +82,7 @@ def beam_search(
     )
     tokens = np.full((len(limits), n_best, length), -1, np.int32)
     scores = np.full((len(limits), n_best), -np.inf, np.float32)
-    owners = np.arange(size)  # Which source each place in the batch belongs to.
-    on_cpu = current_target().is_cpu
+    on_cpu, abandoned = current_target().is_cpu, threading.Event()
     least = bucket(LEAST_SLOTS // (size * beam), length, least=32) if on_cpu else length
 
     def begin(first: int) -> _Search:
@@ -89,25 +93,41 @@ def beam_search(
     def with_room(search: _Search, capacity: int) -> _Search:
         return search.replace(cache=decoder.with_room(search.cache, capacity))
 
-    def run(search: _Search, *, until_free: int) -> _Search:
+    def run(search: _Search, owners: np.ndarray, *, until_free: int) -> _Search:
         while len(written := search.under_way()) > size - until_free:
             search = with_room(search, bucket(int(written.max()) + 1, length, least=least))
             search = _advance(decoder, rules or Rules(), search, float(length_penalty), size - until_free)
         tokens[owners], scores[owners] = jax.device_get((search.finished.tokens, search.finished.scores))
         return search
 
-    # On an accelerator, a return to the host costs as much as a step.
-    search, together = begin(0), 1 if on_cpu else max(1, size // 4)
-    for first in range(size, total, size):
-        fresh, waiting = begin(first), np.arange(min(size, total - first))
-        while len(waiting):
-            search = run(search, until_free=min(len(waiting), together))
-            free = np.flatnonzero(~np.asarray(search.searching))[: len(waiting)]
-            taken = np.full(size, -1, np.int32)
-            taken[free], waiting = waiting[: len(free)], waiting[len(free) :]
-            fresh = with_room(fresh, search.cache.capacity)
-            owners[free], search = first + taken[free], _refill(search, fresh, taken)
-    run(search, until_free=size)
+    def search_batches(firsts: range) -> None:
+        # On an accelerator, a return to the host costs as much as a step.
+        search, together = begin(firsts[0]), 1 if on_cpu else max(1, size // 4)
+        owners = firsts[0] + np.arange(size)  # Which source each place in the batch belongs to.
+        for first in itertools.takewhile(lambda _: not abandoned.is_set(), firsts[1:]):
+            fresh, waiting = begin(first), np.arange(min(size, total - first))
+            while len(waiting):
+                search = run(search, owners, until_free=min(len(waiting), together))
+                free = np.flatnonzero(~np.asarray(search.searching))[: len(waiting)]
+                taken = np.full(size, -1, np.int32)
+                taken[free], waiting = waiting[: len(free)], waiting[len(free) :]
+                fresh = with_room(fresh, search.cache.capacity)
+                owners[free], search = first + taken[free], _refill(search, fresh, taken)
+        run(search, owners, until_free=size)
+
+    # Between the products a CPU's step uses one core, so a second batch runs beside it if there is room.
+    config, firsts = decoder.config, range(0, total, size)
+    cache_bytes = 8 * config.layers * config.width * size * (beam * length + 2 * config.context)
+    if on_cpu and decoder.mesh is None and len(firsts) >= 4 and cache_bytes < current_target().memory / 8:
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                other = thread.submit(search_batches, firsts[1::2])
+                search_batches(firsts[::2])
+                other.result()
+            finally:
+                abandoned.set()  # After Ctrl-C, the thread takes no more sources.
+    else:
+        search_batches(firsts)
     return Hypotheses(tokens[:total], scores[:total])
 
 
@@ -199,7 +219,30 @@ def _step(decoder: Decoder, rules: Rules, length_penalty: Any, search: _Search) 
         lambda x: x[jnp.arange(batch)[:, None], order], (live, parents, tokens)
     )
     if beam > 1:
-        moves = (live.scores > -jnp.inf) & (parents != jnp.arange(beam)[None])
-        origins = jnp.where(moves, jnp.arange(batch)[:, None] * beam + parents, -1)
-        cache = cache.replace(layers=copy_rows(cache.layers, origins.reshape(-1)))
+        cache = _inherited(cache, search.live, parents, live.scores > -jnp.inf)
     return _Search(written[:, 0], search.limits, tokens, live, finished, count, cache)
+
+
+def _inherited(
+    cache: Cache, before: Hypotheses, parents: Int[Array, "batch beam"], is_live: Bool[Array, "batch beam"]
+) -> Cache:
+    """Give each live hypothesis its parent's state. The cache holds the start token and those of `before`."""
+    batch, beam = parents.shape
+    moves = is_live & (parents != jnp.arange(beam)[None])
+    origins = jnp.where(moves, jnp.arange(batch)[:, None] * beam + parents, -1).reshape(-1)
+    if not current_target().is_cpu:
+        return cache.replace(layers=copy_rows(cache.layers, origins))
+    # Hypotheses mostly differ in their last few tokens, so a row already holds the keys of the others.
+    differs = before.tokens != jnp.take_along_axis(before.tokens, parents[..., None], axis=1)
+    first = jnp.where(before.scores > -jnp.inf, 1 + differs.argmax(axis=2), 0).reshape(-1)
+    in_order = {
+        call: layer.entries
+        for call, layer in enumerate(cache.layers)
+        if isinstance(layer, LayerCache) and layer.size == cache.capacity  # A smaller one wraps around.
+    }
+    others = copy_rows({n: layer for n, layer in enumerate(cache.layers) if n not in in_order}, origins)
+    in_order = copy_slots(in_order, origins, first, cache.lengths - 1)
+    layers = (
+        others[n] if n in others else x.replace(entries=in_order[n]) for n, x in enumerate(cache.layers)
+    )
+    return cache.replace(layers=tuple(layers))

@@ -1,12 +1,13 @@
 import dataclasses
 import itertools
+import threading
 
 import jax
 import numpy as np
 import pytest
 
 import flaxformer_lite as fl
-from flaxformer_lite.decoding.beam import beam_search
+from flaxformer_lite.decoding.beam import _begin, beam_search
 from flaxformer_lite.decoding.decoder import Decoder, pad_rows
 from flaxformer_lite.decoding.rules import Rules
 from tests import reference
@@ -68,17 +69,34 @@ def test_a_narrow_beam_over_a_large_vocabulary_equals_a_plain_search():
         assert_close(found.scores[row], np.array(list(live.values())))
 
 
-def test_searches_that_take_over_a_place_find_what_they_would_alone():
+@pytest.mark.parametrize("count", [11, 19])  # From four batches on, a CPU runs two at a time.
+def test_searches_that_take_over_a_place_find_what_they_would_alone(count):
     decoder = Decoder(PARAMS, np.ones(4, bool), np.arange(4) == END, CONFIG)
-    sources = [list(source) for source in itertools.product((1, 2, 3), repeat=2)] + SOURCES[:2]
-    limits = np.array([7, 1, 2, 8, 3, 1, 6, 2, 5, 8, 4], np.int32)
+    sources = [*SOURCES[:2], *map(list, itertools.product((1, 2, 3), repeat=3))][:count]
+    limits = np.resize(np.array([7, 1, 2, 8, 3, 1, 6, 2, 5, 8, 4], np.int32), count)
 
     def run(rows):
         padded = pad_rows(sources[rows], 5)
         return beam_search(decoder, padded, END, limits[rows], 1.0, length=8, beam=16, n_best=2)
 
-    alone = [run(slice(row, row + 1)) for row in range(11)]
+    alone = [run(slice(row, row + 1)) for row in range(count)]
     assert_close(run(slice(None)), jax.tree.map(lambda *x: np.concatenate(x), *alone))
+
+
+def test_an_interrupted_search_leaves_no_thread_at_work(monkeypatch):
+    decoder, begun = Decoder(PARAMS, np.ones(4, bool), np.arange(4) == END, CONFIG), []
+
+    def interrupted(*arguments):
+        if threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+        begun.append(1)
+        return _begin(*arguments)
+
+    monkeypatch.setattr("flaxformer_lite.decoding.beam._begin", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        sources, limits = pad_rows(SOURCES[:1] * 800, 5), np.full(800, 8, np.int32)
+        beam_search(decoder, sources, END, limits, 1.0, length=8, beam=16, n_best=2)
+    assert 0 < len(begun) < 50
 
 
 @pytest.mark.parametrize(

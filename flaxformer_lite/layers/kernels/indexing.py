@@ -1,5 +1,8 @@
 """Gathers and scatters with many indices. A TPU takes those one by one, so there they are compared."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,3 +48,30 @@ def put_in_slots(
     precision = "highest" if old.dtype == jnp.float32 else None
     moved = jnp.einsum("bts,bhtd->bhsd", chosen, new.astype(old.dtype), precision=precision)
     return jnp.where(chosen.any(axis=1)[:, None, :, None], moved, old)
+
+
+def copy_slots(
+    entries: Any, origins: Int[Array, " rows"], first: Int[Array, " rows"], last: Int[Array, " rows"]
+) -> Any:
+    """Copy slots `first[i]` to `last[i]`, and perhaps their neighbours, from row `origins[i]` into row i.
+
+    The arrays are [rows, heads, slots, width]. An origin of -1 leaves a row alone, as each origin's must be.
+    """
+    moving, together = jnp.argsort(origins < 0), 4
+
+    def copy_row(index: Array, arrays: Any) -> Any:
+        row = moving[index]
+
+        def copy_piece(piece: Array, x: Array) -> Array:
+            slot, zero = first[row] + piece * together, jnp.zeros_like(row)
+            shape = (1, x.shape[1], min(together, x.shape[2]), x.shape[3])
+            taken = jax.lax.dynamic_slice(x, (origins[row], zero, slot, zero), shape)
+            return jax.lax.dynamic_update_slice(x, taken, (row, zero, slot, zero))
+
+        pieces = (last[row] - first[row]) // together + 1
+        return jax.lax.fori_loop(0, pieces, lambda n, xs: jax.tree.map(partial(copy_piece, n), xs), arrays)
+
+    # On a CPU, writing into a bfloat16 array converts all of it.
+    bits = jax.tree.map(lambda x: x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x, entries)
+    bits = jax.lax.fori_loop(0, (origins >= 0).sum(), copy_row, bits)
+    return jax.tree.map(lambda new, old: new.view(old.dtype), bits, entries)
