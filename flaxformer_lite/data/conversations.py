@@ -2,12 +2,16 @@
 
 import ast
 import contextlib
+import functools
 import json
 import os
 import re
 from collections.abc import Collection
 from typing import Any
 
+from flaxformer_lite.data import pictures
+from flaxformer_lite.data.media import held, named_by
+from flaxformer_lite.data.plan import DataFile
 from flaxformer_lite.data.readers.record import Record, normalized
 from flaxformer_lite.errors import UserError
 
@@ -21,6 +25,9 @@ MESSAGES = ("messages", "conversations")
 QUESTIONS = ("question", "problem", "instruction", "query")
 """What these fields hold is asked of a model. Other prompts are continued."""
 SYSTEMS, CONTEXTS = ("system", "system_prompt"), ("input", "context")
+ONLY_CHAT = (
+    "Only the task chat takes pictures, in a conversation's messages or beside a question and its answer."
+)
 _ROLE_IN_TEXT = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 _WEIGHTS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
@@ -34,14 +41,66 @@ def teaches_nothing(example: dict[str, Any]) -> bool:
     return not any(m["content"].strip() or m.keys() - {"role", "content", "weight"} for m in replies)
 
 
-def conversation(record: Record, field: str) -> dict[str, Any]:
-    return _conversation(record, read_messages(record, record.get(field), field))
+def conversation(record: Record, file: DataFile, field: str) -> dict[str, Any]:
+    return _conversation(record, read_with_pictures(record, file, record.get(field), field))
 
 
-def exchange(record: Record, asked: str, replied: str) -> dict[str, Any]:
+def exchange(record: Record, file: DataFile, asked: str, replied: str) -> dict[str, Any]:
     """Read a prompt and its reply, each as text or as messages. Replies within the prompt are not learnt."""
-    prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in _prompt(record, asked)]
+    given = record.get(asked) if holds_messages(record.fields.get(asked)) else _prompt(record, asked)
+    prompt = read_with_pictures(record, file, given, asked)
+    prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in prompt]
     return _conversation(record, [*_history(record), *prompt, *_side(record, replied, "assistant")])
+
+
+def picture_field(record: Record) -> str | None:
+    """Name the field that holds a record's pictures: TRL's, or that of a Hugging Face image folder."""
+    if found := [x for x in ("images", "image") if x in record.objects or record.has(x)]:
+        return found[0] if record.fields.get(found[0]) != "[]" else None
+    return "file_name" if str(record.fields.get("file_name")).lower().endswith(pictures.SUFFIXES) else None
+
+
+def pictures_in(messages: Messages) -> list[pictures.Picture]:
+    return [picture for message in messages for _, picture in message.get("pictures", ())]
+
+
+def read_with_pictures(record: Record, file: DataFile, value: Any, field: str) -> Messages:
+    """Read messages, with the pictures that they or their record name."""
+    value, images = _unpacked(record, value, field), None
+    if name := picture_field(record):
+        record.used.update(x for x in record.fields if x.partition(".")[0] == name)
+        images = record.objects.get(name) or record.get(name)
+        is_written = isinstance(images, str) and re.match(r"""\[\s*["'{]""", images)
+        images = _unpacked(record, images, name) if is_written else images
+    if isinstance(value, list | tuple):
+        value = [_in_parts(record, message, has_images=images is not None) for message in value]
+    try:
+        value = pictures.with_pictures(value, images, locate=functools.partial(named_by, file))
+    except UserError as error:
+        raise UserError(f"{record.place}: {error.wording}") from error
+
+    def stored(picture: pictures.Picture) -> pictures.Picture:
+        if isinstance(content := picture.file.content, bytes):
+            return pictures.Picture(held(content, f"{picture.name} ({record.place})"))
+        return picture
+
+    return [
+        m | {"pictures": tuple((at, stored(x)) for at, x in m["pictures"])} if "pictures" in m else m
+        for m in read_messages(record, value, field)
+    ]
+
+
+def _in_parts(record: Record, message: Any, *, has_images: bool) -> Any:
+    """Give each of LLaVA's `<image>` marks in a text a part of its own."""
+    if not isinstance(message, dict):
+        return message
+    if key := next((key for key in ("images", "pictures") if message.get(key)), None):
+        raise UserError(f"{record.place}: a message has {key!r}. List them in the record's field images.")
+    key = "content" if message.get("content") is not None else "value"
+    if not (has_images and isinstance(text := message.get(key), str) and "<image>" in text):
+        return message
+    pieces = filter(None, re.split("(<image>)", text))
+    return message | {key: [{"type": "image"} if x == "<image>" else {"text": x} for x in pieces]}
 
 
 def _conversation(record: Record, messages: Messages) -> dict[str, Any]:
@@ -219,6 +278,10 @@ def read_messages(record: Record, value: Any, field: str) -> Messages:
             isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
         ):
             content = "".join(part["text"] for part in content)
+        if isinstance(content, list) and any(
+            isinstance(p, dict) and "image" in str(p.get("type")) for p in content
+        ):
+            raise UserError(f"{record.place}: message {number} holds a picture. {ONLY_CHAT}")
         text = record.checked(content, f"the content of message {number}")
         messages.append({"role": _ROLES[str(role).lower()], "content": text, **given})
     return messages

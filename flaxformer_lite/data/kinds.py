@@ -102,8 +102,8 @@ def _instruction(record: Record, file: DataFile) -> Pair:
 
 def _conversation(record: Record, file: DataFile) -> dict[str, Any]:
     if "messages" in file.columns:
-        return conversations.conversation(record, file.columns["messages"])
-    return conversations.exchange(record, file.columns["source"], file.columns["target"])
+        return conversations.conversation(record, file, file.columns["messages"])
+    return conversations.exchange(record, file, file.columns["source"], file.columns["target"])
 
 
 def _labelled(record: Record, file: DataFile) -> Labelled:
@@ -219,7 +219,8 @@ def _strings(example: dict[str, Any]) -> list[str]:
 
 
 def _questions(messages: conversations.Messages) -> str:
-    return "\n".join(message["content"] for message in messages if message["role"] != "assistant")
+    texts = [message["content"] for message in messages if message["role"] != "assistant"]
+    return "\n".join([*texts, *(picture.digest for picture in conversations.pictures_in(messages))])
 
 
 def _prompt(record: Record, file: DataFile) -> dict[str, Any]:
@@ -262,6 +263,7 @@ CONVERSATIONS = Kind(
     _contents("messages"),
     conversations.teaches_nothing,
     lambda example: _questions(example["messages"]),
+    lambda example: [picture.file for picture in conversations.pictures_in(example["messages"])],
 )
 """Each example is a dict of `messages` and `tools`."""
 PREFERENCES = Kind(

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from flaxformer_lite.data.batches import Rows, Windows
 from flaxformer_lite.data.mixture import Mixture
 from flaxformer_lite.data.packing import NothingFitsError
@@ -20,6 +22,7 @@ from flaxformer_lite.recipes.spec import Draft, RunSpec
 from flaxformer_lite.recipes.tokenizers import run_tokenizer
 from flaxformer_lite.tasks.distillation import TEACHER
 from flaxformer_lite.tasks.facts import RowShape
+from flaxformer_lite.tasks.pictures import FrozenTower
 from flaxformer_lite.tasks.scoring import check_left_out
 from flaxformer_lite.tasks.task import Task
 from flaxformer_lite.tokenizing.adding import added_tokens
@@ -39,7 +42,7 @@ def complete(draft: Draft, row_shards: int = 1, *, tokenize: bool = True) -> Run
     setting = "train.sequence_length" if train.sequence_length else "model.context"
     shape = RowShape(
         tokenizer or IdTokenizer(config.vocab_size), config, train.sequence_length or config.context, setting,
-        recipe.data,
+        recipe.data, _frozen_tower(draft, config),
     )  # fmt: skip
     if tokenizer is None:
         task = draft.task.prepared([], shape)
@@ -72,7 +75,9 @@ def complete(draft: Draft, row_shards: int = 1, *, tokenize: bool = True) -> Run
     )
     recipe = recipe.model_copy(update={"train": train, "optimizer": fitted_optimizer(recipe, train)})
     fitted: dict[str, Any] = dict(recipe=recipe, task=task, tuning=tuning, workload=workload)
-    spec = RunSpec(**vars(draft) | fitted, tokenizer=tokenizer, train_rows=rows, validation=validation)
+    spec = RunSpec(
+        **vars(draft) | fitted, tokenizer=tokenizer, train_rows=rows, validation=validation, tower=shape.tower
+    )
     if draft.run:
         check_keys_take_effect(spec)
         idle = [path for path in draft.start.new if path not in flatten(workload.trained)]
@@ -82,6 +87,13 @@ def complete(draft: Draft, row_shards: int = 1, *, tokenize: bool = True) -> Run
                 "untrained. Add them to it. To freeze them, save the edited model and start from that."
             )
     return spec
+
+
+def _frozen_tower(draft: Draft, config: ModelConfig) -> FrozenTower | None:
+    """Run the tower within the step if it trains, or if other models or hosts must keep pace with it."""
+    is_alone = jax.process_count() == 1 and not any(draft.frozen.values())
+    is_frozen = config.vision_layers and not draft.workload.trains_tower
+    return FrozenTower(config) if is_frozen and is_alone else None
 
 
 def _with_vocabulary(draft: Draft, tokenizer: Tokenizer | None) -> ModelConfig:

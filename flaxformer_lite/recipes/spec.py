@@ -10,6 +10,7 @@ from flaxformer_lite.recipes.request import Request
 from flaxformer_lite.recipes.run_data import RunData
 from flaxformer_lite.recipes.schema import Recipe
 from flaxformer_lite.storage.directory import RunConfig, RunDirectory, Start
+from flaxformer_lite.tasks.pictures import FrozenTower
 from flaxformer_lite.tasks.task import Task
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 from flaxformer_lite.training.costs import Workload
@@ -52,3 +53,5 @@ class RunSpec(Draft):
     train_rows: Rows
     validation: Sequence[tuple[Dataset, Rows]]
     """There is one for each source."""
+    tower: FrozenTower | None = None
+    """If the rows use one, the trainer lends it the weights."""

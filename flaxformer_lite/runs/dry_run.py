@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 import textwrap
 from typing import Any
 
@@ -35,7 +36,11 @@ def dry_run(request: Request, run: RunDirectory, branch: Branch | None = None) -
     tokenizer, shape = plan.spec.tokenizer, batch["rows"].shape
     assert tokenizer is not None
     rows = (
-        {name: x[place] for name, x in batch.items() if name != "rows" and name[0] != "_"}
+        {
+            name: x[place]
+            for name, x in batch.items()
+            if name != "rows" and not name.startswith(("_", "picture_"))
+        }
         for place in np.ndindex(shape)
     )
     examples = (
@@ -110,4 +115,7 @@ def _marked(tokens: np.ndarray, weights: np.ndarray | None, tokenizer: Tokenizer
                 skipped, before = len(tokenizer.decode(before)), [*before, *group]
                 written += tokenizer.decode(before)[skipped:]
         text += f"⟦{written}⟧" if counts else written
+    text = re.sub(
+        r"(<[^<>\s]+>)\1{3,}", lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", text
+    )  # A picture.
     return dict(text=text, ids=ids, counted=counted)

@@ -19,7 +19,7 @@ from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.tags import OUTSIDE, renamed, split_tag
 from flaxformer_lite.data.tokens import check_keeps_text
 from flaxformer_lite.errors import UserError, argument, check_whole
-from flaxformer_lite.inference.model import Model, provenance_of, with_labels
+from flaxformer_lite.inference.model import Model, decoder_of, provenance_of, with_labels
 from flaxformer_lite.recipes.request import Location, Request
 from flaxformer_lite.recipes.run_data import read_dataset
 from flaxformer_lite.recipes.schema import section
@@ -29,6 +29,7 @@ from flaxformer_lite.tasks.choosing import Choice
 from flaxformer_lite.tasks.combined import all_settings, check_visibility, configured, predictor
 from flaxformer_lite.tasks.facts import Prediction, RowShape, Scoring
 from flaxformer_lite.tasks.label_scores import warn_if_no_better
+from flaxformer_lite.tasks.pictures import FrozenTower
 from flaxformer_lite.tasks.predictions import badness, in_batches, summary
 from flaxformer_lite.tasks.scoring import SUMS, examples_of
 from flaxformer_lite.tasks.task import Task
@@ -202,7 +203,9 @@ def _scorers(models: Sequence[Model], request: Request, options: Scoring, limit:
         check_keeps_text(dataset, model.tokenizer, data.max_left_out)
         setting = "window" if options.window else "model.context"
         relabelled = _relabelled(model, {**made.label_names, **data.label_names})
-        shape = RowShape(model.tokenizer, relabelled.config, options.window or config.context, setting, data)
+        tower = FrozenTower(config, decoder_of(model).params) if config.vision_layers else None
+        length = options.window or config.context
+        shape = RowShape(model.tokenizer, relabelled.config, length, setting, data, tower)
         shown = provenance_of(model).name if len(models) > 1 else ""
         return _Scorer(relabelled, task.prepared([dataset], shape), dataset, shape, own_options, shown)
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,9 @@ class Trainer:
         """What the task showed of the newest validation."""
         self.updates = int(checkpoint.name) if checkpoint else 0
         self.frozen = self.base | ({FROZEN: others} if others else {})
+        if tower := self.spec.tower:
+            tower.use(self.strategy.one_copy({"vision": self.base["vision"]}))
+            weakref.finalize(self, tower.use, None)
 
     def _begin(self, base: Params) -> None:
         state = self._restored(self._checkpoint) if self._checkpoint else self._fresh(base, self._learnt)

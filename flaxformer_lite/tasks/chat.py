@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import logging
 from collections.abc import Sequence
@@ -9,16 +10,19 @@ from typing import Any, ClassVar
 
 from flaxformer_lite.data import kinds
 from flaxformer_lite.data.batches import Rows
+from flaxformer_lite.data.conversations import pictures_in
 from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.examples import BYTES, Columns, next_tokens
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference.chat import ending_at_turns
 from flaxformer_lite.inference.model import Model, decoder_of
+from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.tasks.facts import Architecture, Examples, Facts, Prediction, RowShape, Scoring, Settings
+from flaxformer_lite.tasks.pictures import NUMBERS, PictureRows, PictureSet, by_name
 from flaxformer_lite.tasks.replies import Question, greedy_predictions
 from flaxformer_lite.tasks.scoring import rows_to_score, token_scores
-from flaxformer_lite.tasks.task import laid_out
+from flaxformer_lite.tasks.task import laid_out, tokenized
 from flaxformer_lite.tasks.templated import Templated, first_examples, variables_of
 from flaxformer_lite.tokenizing.chat import Template, undeclared_ends, with_template, with_turn_ends
 from flaxformer_lite.tokenizing.dropped import dropped_in_training, has_reasoning
@@ -42,6 +46,13 @@ class Chat(Templated):
     def accepts(self, kind: kinds.Kind | None, model: Architecture) -> bool:
         return kind in (kinds.CONVERSATIONS, kinds.INSTRUCTIONS)
 
+    def check_model(self, config: ModelConfig, dataset: Dataset) -> None:
+        super().check_model(config, dataset)
+        if dataset.has_media and not config.vision_layers:
+            raise UserError(
+                f"{dataset.name} holds pictures, and this model has no vision tower. SmolVLM and Qwen3.5 do."
+            )
+
     def suggest(self, facts: Facts) -> Settings:
         own = [dataset for dataset in facts.data if dataset.kind in self.reads]  # A mixture has others too.
         messages = (m for x in first_examples(own) for t in self._conversations(x) for m in t["messages"])
@@ -63,9 +74,18 @@ class Chat(Templated):
     def rows(self, dataset: Dataset, shape: RowShape) -> Rows:
         template = self.template(with_template(shape.tokenizer))
         shape = dataclasses.replace(shape, tokenizer=template.tokenizer)
-        rows = laid_out(
-            self, dataset, shape, lambda x: self._sequences(x, template, shape.length), shape.length
-        )
+        rows: Rows
+        if dataset.has_media:
+            pictures = PictureSet(dataset)
+            encode = functools.partial(self._with_pictures, template, shape.length, pictures)
+            rows = PictureRows(
+                tokenized(self, dataset, shape, encode, shape.length), shape.length, shape.setting, pictures,
+                shape.tokenizer, shape.config, shape.tower,
+            )  # fmt: skip
+        else:
+            rows = laid_out(
+                self, dataset, shape, lambda x: self._sequences(x, template, shape.length), shape.length
+            )
         key = f"dropped {self.name} {self.allow_dropped} {shape.length} {shape.tokenizer.fingerprint}"
         for phrase, count in dataset.remember(key, lambda: self._dropped(dataset, template, rows)).items():
             rows.notes += (
@@ -80,6 +100,12 @@ class Chat(Templated):
         size = sum(len(reply["content"].encode()) for reply in replies)
         sequences = enumerate(reply_sequences(template.given(variables_of(example)), **talk, limit=limit))
         return [next_tokens(*sequence) | {BYTES: 0 if number else size} for number, sequence in sequences]
+
+    def _with_pictures(
+        self, template: Template, limit: int, pictures: PictureSet, example: Any
+    ) -> list[Columns]:
+        sequences: Any = self._sequences(example, template, limit)
+        return [columns | {NUMBERS: pictures.numbers(columns["tokens"])} for columns in sequences]
 
     def _conversations(self, example: Any) -> list[dict[str, Any]]:
         """Return an example's `messages`, perhaps with `tools` and the index of the `first` that counts."""
@@ -116,7 +142,8 @@ class Chat(Templated):
             if messages[place].get("tool_calls"):  # The model writes its calls as the template does.
                 reference = tokenizer.decode_written(own.encode(turn.reply))
             length = len(own.encode(turn.prompt + turn.reply + turn.end)) - len(prompt)
-            given = messages[:place] if isinstance(example, dict) else kinds.first_side(example)
+            is_talk = isinstance(example, dict)
+            given = list(map(by_name, messages[:place])) if is_talk else kinds.first_side(example)
             return Question(given, reference, prompt, length, opened_by(turn.prompt))
 
         decoder = ending_at_turns(decoder_of(model), tokenizer)
@@ -127,13 +154,15 @@ class Chat(Templated):
 
     def closing_prompts(self, dataset: Dataset) -> list[tuple[str, str]]:
         each = (self._conversations(example)[0]["messages"] for example in itertools.islice(dataset, 20))
+        each = (messages for messages in each if not pictures_in(messages))
         turns = ([m["content"] for m in messages if m["role"] in ("user", "assistant")] for messages in each)
         return sorted(((turn[0], turn[1]) for turn in turns if len(turn) > 1), key=lambda turn: len(turn[0]))[
             :3
         ]
 
     def closing_sample(self, model: Model, prompts: Sequence[tuple[str, str]]) -> str:
-        texts = [prompt for prompt, _ in prompts]
+        if not (texts := [prompt for prompt, _ in prompts]):
+            return ""
         replies = model.generate(
             texts, max_tokens=min(model.config.context // 2, 64), temperature=0, chat=True
         )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from flaxformer_lite.data import kinds
+from flaxformer_lite.data.conversations import ONLY_CHAT
 from flaxformer_lite.data.dataset import Dataset
 from flaxformer_lite.data.kinds import Kind
 from flaxformer_lite.data.survey.context import Wanted
@@ -102,6 +103,9 @@ class Choice:
 
     def wanted(self) -> Wanted:
         """Say how the survey should read data that could be read in several ways."""
+        return dataclasses.replace(self._wanted(), media=bool(self.model.vision_layers))
+
+    def _wanted(self) -> Wanted:
         if self.own and self.own.fields:
             return Wanted(fields=tuple(self.own.fields))
         if named := self._named(0):
@@ -136,6 +140,8 @@ class Choice:
                 raise UserError(
                     f"A teacher helps to predict tokens, and this data is for the task {first.name}."
                 )
+            if shown := [dataset.name for dataset in datasets if dataset.has_media]:
+                raise UserError(f"{shown[0]} holds pictures, which a teacher is not shown. Leave one out.")
             learner = Distillation()
         is_alone = all(type(source_task) is type(learner) for source_task in source_tasks)
         return learner if is_alone else Combined(learner, source_tasks, sources)
@@ -156,6 +162,8 @@ class Choice:
         if named and (named is self.own or kind in named.reads):
             return named
         if named and source == 0 and not self.is_presumed:
+            if dataset.has_media and kind is kinds.CONVERSATIONS:
+                raise UserError(f"{dataset.name} holds pictures, and the task is {named.name}. {ONLY_CHAT}")
             raise UserError(
                 f"The task {named.name} cannot learn from {dataset.name}, which holds {kind.name}. "
                 f"Leave out {argument('task')}, or name the fields to read with --columns (data.columns)."

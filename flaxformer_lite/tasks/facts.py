@@ -11,6 +11,7 @@ from flaxformer_lite.data.settings import Data
 from flaxformer_lite.errors import UserError
 from flaxformer_lite.inference.model import Model
 from flaxformer_lite.model.config import ModelConfig
+from flaxformer_lite.tasks.pictures import FrozenTower
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 Settings = dict[str, Any]
@@ -28,6 +29,7 @@ class Architecture(NamedTuple):
     encoder_layers: int | None = None
     masked_head: bool | None = None
     mel_bins: int | None = None
+    vision_layers: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +80,8 @@ class RowShape:
     setting: str = "model.context"
     """The setting to name if an example is too long."""
     data: Data = dataclasses.field(default_factory=Data)
+    tower: FrozenTower | None = None
+    """Makes the vectors of pictures before the step. Without it, rows hold their pixels."""
 
 
 class NoWeightsError(UserError):

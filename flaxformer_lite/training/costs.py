@@ -27,6 +27,7 @@ from flaxformer_lite.model.precision import compute_dtype, matmul_precision, wit
 from flaxformer_lite.model.schedule import Schedule, schedule_of
 from flaxformer_lite.model.specs import active_size, model_specs
 from flaxformer_lite.model.storing import abstract_params, bytes_each
+from flaxformer_lite.training.lora import TOWER
 from flaxformer_lite.training.loss import default_chunk
 from flaxformer_lite.training.network import TASK
 from flaxformer_lite.training.objective import FROZEN
@@ -187,6 +188,10 @@ class Workload:
         )
 
     @property
+    def trains_tower(self) -> bool:
+        return any(path.startswith(TOWER) for path in flatten(self.trained))
+
+    @property
     def own_attention(self) -> bool:
         return "attention" in self.parts
 
@@ -215,6 +220,13 @@ class Workload:
         trained = sum(size for size, _ in each)
         moments = sum(size * (1 if self.muon and role == "matrix" else 2) for size, role in each)
         activations = rows and self._activation_bytes(rows * self.passes, length, packed, layout.tensor)
+        if rows and self.trains_tower:  # At worst, every token is a picture's.
+            config = self.config
+            piece = config.tile_tokens if config.vision_kind == "tiles" else length
+            tower, patches = dataclasses.replace(self, config=config.tower, parts={}), config.vision_merge**2
+            activations += tower._activation_bytes(
+                rows * (length // piece), piece * patches, False, layout.tensor
+            )
         # The backward pass keeps half-precision copies of float32 weights.
         wide = trained + (frozen if self.keeps_base and self.base_dtype == np.float32 else 0)
         copies = wide // 2 if rows and is_half(self._dtype) and not self.config.remat else 0

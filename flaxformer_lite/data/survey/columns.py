@@ -1,5 +1,6 @@
 """Finding what kind of data some files hold, and which of their fields fills each role."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -108,7 +109,14 @@ def describe_all(files: Sequence[DataFile], context: Context) -> tuple[Kind, lis
             found.append(describe(file, context.locations[file.key].content, context, wanted))
         kind = kind or found[-1].kind
     trained = [each for each in found if each.file.split == files[0].split]
-    if any(map(_may_talk, found)) and any(_talks(each, context) for each in trained):
+    if shown := next((each for each in found if _shows_pictures(each, context)), None):
+        if shown.kind not in kinds.TWO_TEXTS:
+            raise UserError(
+                f"{shown.file.name} holds pictures, and is read as {shown.kind and shown.kind.name}. "
+                f"{conversations.ONLY_CHAT} To do without them, remove their field."
+            )
+        found = [x._replace(kind=kinds.CONVERSATIONS) if x.kind in kinds.TWO_TEXTS else x for x in found]
+    elif any(map(_may_talk, found)) and any(_talks(each, context) for each in trained):
         found = [each._replace(kind=kinds.CONVERSATIONS) if _may_talk(each) else each for each in found]
     if not (holding := [each for each in found if each.kind]):
         raise UserError(f"{files[0].name} is empty.")
@@ -361,7 +369,8 @@ def _prompts(file: DataFile, content: Content, context: Context, *, is_needed: b
 
 def _lacks_replies(record: Record, field: str, data: Data) -> bool:
     if field in headings.CONVERSATIONS and field in record.fields:
-        return conversations.read_messages(record, record.get(field), field)[-1]["role"] != "assistant"
+        with contextlib.suppress(UserError):  # If they cannot be prompts, reading them otherwise will tell.
+            return conversations.read_messages(record, record.get(field), field)[-1]["role"] != "assistant"
     is_prompt = field in ("prompt", *conversations.QUESTIONS) and field in record.fields
     return is_prompt and bool(data.columns or not headings.REPLIES & {*record.fields, *_json_replies(record)})
 
@@ -401,6 +410,32 @@ def _header_of(
     assert isinstance(content, TextFile)
     found = [column_headed(content, names) or "" for names in choices]
     return found if all(found) else None
+
+
+def _shows_pictures(described: Described, context: Context) -> bool:
+    """Say whether any record has pictures that this kind would drop.
+
+    For a model of text alone, a picture beside a text or a label is no part of the input, nor is one that
+    the user's columns leave out.
+    """
+    file, kind = described
+    if (
+        kind in (None, kinds.CONVERSATIONS, kinds.SPEECH, kinds.RECORDS)
+        or not FORMATS[file.format].has_fields
+    ):
+        return False
+    if not context.wanted.media and (
+        context.data.columns or kind in (kinds.TEXT, kinds.LABELS, kinds.TAGGED)
+    ):
+        return False
+    content = context.locations[file.key].content
+
+    def look() -> bool:
+        found = any(map(conversations.picture_field, FORMATS[file.format].read(content, file)))
+        content.check_unchanged()
+        return found
+
+    return remembered(f"shows pictures {content.digest} {file!r}", look)
 
 
 def _may_talk(described: Described) -> bool:

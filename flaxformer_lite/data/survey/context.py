@@ -29,7 +29,7 @@ class Wanted:
     labels: Collection[str] = ()
     """The model's own labels, which are never taken for anything else."""
     media: bool = False
-    """Whether records may name pictures, so that a folder full of them is not one of classes."""
+    """Whether the model is shown the pictures that records name. A folder of them is then not of classes."""
 
 
 @dataclasses.dataclass(frozen=True)
