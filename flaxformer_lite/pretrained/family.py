@@ -80,7 +80,7 @@ class Family:
     steers_search: bool = False
     """Whether its generation_config.json says how to search, and not only how to sample."""
     keeps_wrapper: bool = False
-    """Whether AutoModelForCausalLM builds the towers too, which changes the names that PEFT looks for."""
+    """Whether transformers always builds the towers too, which changes the names that PEFT looks for."""
     vision: Vision | None = None
 
     def all_links(self, config: ModelConfig) -> list[Link]:

@@ -23,7 +23,7 @@ from flaxformer_lite.pretrained.processor import processor_files, read_processor
 from flaxformer_lite.pretrained.reading import Pretrained, read_tensor, tensor_metadata, tensor_names
 from flaxformer_lite.pretrained.tokenizer_export import tokenizer_files
 from flaxformer_lite.pretrained.tokenizer_import import adapted_tokenizer
-from flaxformer_lite.pretrained.wrapping import unwrapped, wrapped
+from flaxformer_lite.pretrained.wrapping import is_in_tower, unwrapped, wrapped
 from flaxformer_lite.pretrained.writing import Reopened, in_family_terms, reopening, write_folder
 from flaxformer_lite.storage.cache import file_digest
 from flaxformer_lite.storage.directory import RunDirectory
@@ -290,8 +290,12 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
         for name in base.targets:
             a, b = base.factors(name)
             factors.setdefault(name, []).append((a, b * (base.scale / scale)))
-    if base.family.vision:
-        factors = {wrapped(name, base.family.vision.text_model): pairs for name, pairs in factors.items()}
+    targets = None
+    if family.vision:
+        alone, factors = factors, {wrapped(name, family.vision.text_model): x for name, x in factors.items()}
+        if not (family.keeps_wrapper or any(map(is_in_tower, alone))):
+            # AutoModelForCausalLM builds the text model alone. With both names, the adapter fits either.
+            targets, factors = [name.removeprefix("model.") for name in alone], factors | alone
     elif base.is_wrapped and family.keeps_wrapper:
         factors = {wrapped(name): pairs for name, pairs in factors.items()}
     # PEFT's wrapper for translators would hand Whisper token ids.
@@ -314,7 +318,7 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
     options = dict(
         peft_type="LORA", task_type=task, **names,
         r=rank, lora_alpha=round(alpha) if math.isclose(alpha, round(alpha)) else alpha,
-        target_modules=sorted(name.removesuffix(".weight") for name in factors),
+        target_modules=sorted(name.removesuffix(".weight") for name in targets or factors),
         fan_in_fan_out=family.name == "GPT-2", inference_mode=True,
     )  # fmt: skip
     if config.tags_tokens:

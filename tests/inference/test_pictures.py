@@ -143,7 +143,7 @@ def test_a_kept_cache_goes_back_over_pictures_and_never_mixes_two_up(models):
     def log_probs(talk, prefix):
         draw, greedy = (
             Draw(tuple(prompt_ids(model, [talk])[0]), 0, 0),
-            make_sampler(temperature=0, top_k=None, top_p=None, repetition_penalty=1.0),
+            make_sampler(temperature=0, top_k=None, top_p=1.0, repetition_penalty=1.0),
         )
         list(write_draws(decoder_of(model), [draw], greedy, 2, Shapes(1, 1, 128, 128), prefix=prefix))
         return draw.log_probs

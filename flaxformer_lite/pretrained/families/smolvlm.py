@@ -83,5 +83,5 @@ def _read_processor(theirs: Json, config: ModelConfig) -> Json:
 
 SMOLVLM = Family(
     "SmolVLM", ("idefics3",), _read_config, _write_config, _links, "model.", llama.BUFFERS,
-    vision=Vision("text_model", dict(image_token_id=128_257), _read_processor),
+    keeps_wrapper=True, vision=Vision("text_model", dict(image_token_id=128_257), _read_processor),
 )  # fmt: skip
