@@ -1,5 +1,6 @@
 """The prompts in a file or a pipe: one to a line, or records of prompts or conversations."""
 
+import functools
 import itertools
 import logging
 import re
@@ -16,7 +17,8 @@ from flaxformer_lite.data.conversations import (
     with_system,
 )
 from flaxformer_lite.data.files import TextFile, open_file, warn_of_encoding
-from flaxformer_lite.data.pictures import with_pictures
+from flaxformer_lite.data.media import named_by
+from flaxformer_lite.data.pictures import Locate, with_pictures
 from flaxformer_lite.data.plan import DataFile
 from flaxformer_lite.data.readers import FORMATS, format_named_by
 from flaxformer_lite.data.readers.record import Record
@@ -107,7 +109,8 @@ def _records(file: TextFile) -> Iterator[Record] | None:
 
 
 def _from_records(records: list[Record], name: str) -> list[Asked]:
-    asked = list(map(_asked, records))
+    locate = functools.partial(named_by, DataFile(key="", name=name, format="json"))
+    asked = [_asked(record, locate) for record in records]
     if unused := dict.fromkeys(f for r in records for f in r.fields if f not in r.used and r.has(f)):
         logger.warning(f"{name}: these fields are not used: {', '.join(unused)}.")
     if answered := [each for each in asked if each.messages and each.messages[-1]["role"] == "assistant"]:
@@ -127,17 +130,24 @@ def _unanswered(asked: Asked) -> list[dict[str, Any]]:
     return messages
 
 
-def _asked(record: Record) -> Asked:
+def _asked(record: Record, locate: Locate) -> Asked:
     field = next(filter(record.has, _FIELDS), "prompt")
     if record.fields.get(field) is None:
         raise UserError(
             f'{record.place} has no prompt and no messages, as in {{"prompt": "Hi"}} or '
             '{"messages": [{"role": "user", "content": "Hi"}]}.'
         )
-    value = record.get(field)
+    given = value = record.get(field)
+    images = next((record.get(name) for name in ("images", "image") if record.has(name)), None)
     if field == "prompt" and not holds_messages(value):
-        return Asked(record.place, field, record.text(field))
-    messages = with_system(record, read_messages(record, value, field))
+        if not images:
+            return Asked(record.place, field, record.text(field))
+        given = [{"role": "user", "content": record.text(field)}]
+    try:
+        given = with_pictures(given, images, locate=locate)
+    except UserError as error:
+        raise UserError(f"{record.place}: {error.wording}") from error
+    messages = with_system(record, read_messages(record, given, field))
     if not isinstance(tools := read_tools(record), list | None):
         raise UserError(f"{record.place}: tools must be a list.")
     return Asked(record.place, field, value, messages, tools, **read_variables(record))

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 from flaxformer_lite.addresses import redacted
-from flaxformer_lite.data.files import TextFile, open_file
+from flaxformer_lite.data.files import TextFile, open_file, with_newlines
 from flaxformer_lite.errors import UserError, import_extra
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".webp", ".tif", ".tiff")
@@ -125,7 +125,7 @@ def with_pictures(messages: Any, images: Any = None, *, locate: Locate = open_fi
         text, pictures = "", list[tuple[int, Picture]]()
         for part in parts:
             if _is_text(part):
-                text += part["text"]
+                text = with_newlines(text + part["text"], False)  # Done later, it would move the offsets.
                 continue
             if not _is_picture(part):
                 kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__

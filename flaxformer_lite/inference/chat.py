@@ -59,8 +59,6 @@ class Chat:
         **asked: Any,
     ) -> Generator[str]:
         options, context = self.options(**asked), self.decoder.config.context
-        if isinstance(messages, str):
-            raise UserError('messages must be a list like [{"role": "user", "content": "Hi"}].')
         checked = checked_messages(
             Record("Argument", 1, "chat", {}), {"messages": messages, "images": images}
         )
@@ -130,6 +128,8 @@ def checked_messages(record: Record, conversation: Any) -> list[dict[str, Any]]:
     given = conversation if isinstance(conversation, Mapping) else {"messages": conversation}
     if others := given.keys() - {"messages", "images"}:
         raise UserError(f"{record.place} has {min(map(repr, others))}; only messages and images are read.")
+    if isinstance(given["messages"], str):
+        raise UserError('messages must be a list like [{"role": "user", "content": "Hi"}].')
     return read_messages(record, with_pictures(given["messages"], given.get("images")), "messages")
 
 

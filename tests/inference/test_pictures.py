@@ -62,6 +62,13 @@ def test_every_form_of_a_picture_gives_the_same_prompt(models, tmp_path):
         assert np.array_equal(pixels(model, prompt), pixels(model, [asking(ONE)]))
 
 
+def test_windows_line_endings_move_no_picture(models):
+    plain, windows = prompt_ids(
+        models["smolvlm"], [[asking(f"a{end}b{end}", ONE, "cd")] for end in ("\n", "\r\n")]
+    )
+    assert plain == windows
+
+
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP", "JPEG"])
 def test_a_picture_is_turned_upright_before_it_is_measured(kind):
     (exif := Image.Exif())[0x0112] = 6
@@ -161,8 +168,8 @@ def test_pictures_of_any_size_compile_few_shapes(models, family, monkeypatch):
         pictures, "_encoded", lambda *x: shapes.add(x[3].shape) or np.zeros((*x[3].shape[:2], 32))
     )
     for size in np.random.default_rng(0).integers(1, 120, (40, 2)):
-        (shown,) = shown_in(render(model.tokenizer, messages := with_pictures([asking(noise(*size))])))
-        assert len(pictures.picture_vectors(model.params, model.config, shown)) == shown.count and messages
+        (shown,) = shown_in(render(model.tokenizer, with_pictures([asking(noise(*size))])))
+        assert len(pictures.picture_vectors(model.params, model.config, shown)) == shown.count
     assert len(shapes) == (1 if family == "smolvlm" else 5)
 
 

@@ -80,8 +80,8 @@ def test_resizing_and_tiling_are_the_publishers(base, tmp_path, side):
     for size in [(1, 1), (12, 12), (13, 12), (36, 35), (150, 2), (3, 170), (100, 67), (25, 74), (9, 15)]:
         messages = [asking(noise(*size), "Hi")]
         theirs = their_inputs(tmp_path if side else base, messages)
-        ids = render(ours.tokenizer, (read := with_pictures(messages)), reply=True)
-        assert list(map(int, ids)) == theirs["input_ids"][0].tolist() and read
+        ids = render(ours.tokenizer, with_pictures(messages), reply=True)
+        assert list(map(int, ids)) == theirs["input_ids"][0].tolist()
         pixels, expected = shown_in(ids)[0].pixels(), theirs["pixel_values"].numpy()
         if ours.config.vision_kind == "tiles":
             expected = expected.reshape(-1, 3, 2, 6, 2, 6).transpose(0, 2, 4, 3, 5, 1)
@@ -161,26 +161,27 @@ def drawn(size, colour, shape):
     return picture
 
 
+CIRCLE, SQUARE = drawn((1500, 340), "red", "ellipse"), drawn((40, 30), "blue", "rectangle")
+REAL = {
+    "wide": (None, [asking(CIRCLE, "Describe it.")]),
+    "small": (1024, [asking(SQUARE, "Describe it.")]),
+    "two": (512, [asking(CIRCLE, "What is it?"), REPLY, asking("And what colour is this one?", SQUARE)]),
+}
+
+
 @pytest.mark.large
-def test_smolvlm_256m():
-    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    wide, small = drawn((1500, 340), "red", "ellipse"), drawn((40, 30), "blue", "rectangle")
-    two = [asking(wide, "What is it?"), REPLY, asking("And what colour is this one?", small)]
+@pytest.mark.parametrize("case", REAL)
+def test_smolvlm_256m(case):
+    name, (side, talk) = "HuggingFaceTB/SmolVLM-256M-Instruct", REAL[case]
+    ours = fl.load(name, overrides={"model.picture_side": side})
     theirs, processor = loaded(SEEING, name), hf.AutoProcessor.from_pretrained(name)
-    for side, talk in [
-        (None, [asking(wide, "Describe it.")]),
-        (1024, [asking(small, "Describe it.")]),
-        (512, two),
-    ]:
-        ours = fl.load(name, overrides={"model.picture_side": side})
-        processor.image_processor.size = {"longest_edge": side or 2048}
-        inputs = processor.apply_chat_template(
-            talk, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-        )
-        tokens, pictures, _ = our_inputs(ours, talk)
-        assert tokens.tolist() == inputs["input_ids"].tolist()
-        with torch.no_grad():
-            assert_agrees(logits(ours, tokens, pictures), theirs(**inputs).logits)
-        reply = processor.decode(their_reply(theirs, inputs, 16), skip_special_tokens=True)
-        print(tokens.size, repr(reply))
-        assert ours.chat(talk, max_tokens=16) == reply
+    processor.image_processor.size = {"longest_edge": side or 2048}
+    inputs = processor.apply_chat_template(
+        talk, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    tokens, pictures, _ = our_inputs(ours, talk)
+    assert tokens.tolist() == inputs["input_ids"].tolist()
+    with torch.no_grad():
+        assert_agrees(logits(ours, tokens, pictures), theirs(**inputs).logits)
+    reply = processor.decode(their_reply(theirs, inputs, 16), skip_special_tokens=True)
+    assert ours.chat(talk, max_tokens=16) == reply
