@@ -57,6 +57,11 @@ class Kernel(Param):
 
 
 @dataclasses.dataclass(frozen=True)
+class FineKernel(Kernel):
+    """A kernel that is never rounded to fewer than 8 bits."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Own(Param):
     """An array that the user's code reads, so it is always held as a plain array."""
 

@@ -9,7 +9,16 @@ from flaxformer_lite.errors import UserError
 from flaxformer_lite.layers.experts import experts_specs
 from flaxformer_lite.layers.feed_forward import feed_forward_specs
 from flaxformer_lite.layers.norms import norm_specs
-from flaxformer_lite.layers.parameters import Param, Params, Specs, flatten, initialize, unflatten
+from flaxformer_lite.layers.parameters import (
+    FineKernel,
+    Kernel,
+    Param,
+    Params,
+    Specs,
+    flatten,
+    initialize,
+    unflatten,
+)
 from flaxformer_lite.model.config import ModelConfig
 from flaxformer_lite.model.front_ends import front_end_specs
 from flaxformer_lite.model.heads import head_specs
@@ -57,7 +66,11 @@ def model_specs(config: ModelConfig, parts: Parts | None = None) -> Specs:
     if config.output_bias:
         specs["output_bias"] = Param((config.vocab_size,), ("vocab",))
     if config.vision_layers:
-        specs["vision"] = vision_specs(config) | {"encoder": model_specs(config.tower)["encoder"]}
+        tower = flatten(vision_specs(config) | {"encoder": model_specs(config.tower)["encoder"]})
+        # In 4 bits, SmolVLM's picture vectors would be off by nearly a third.
+        specs["vision"] = unflatten(
+            {n: FineKernel(**vars(x)) if isinstance(x, Kernel) else x for n, x in tower.items()}
+        )
     specs |= {"front_end": front_end_specs(config), "head": head_specs(config)}
     return unflatten({path: _with_init(config, path, spec) for path, spec in flatten(specs).items()})
 

@@ -12,7 +12,16 @@ from flaxformer_lite.errors import UserError
 from flaxformer_lite.hardware.layout import Layout
 from flaxformer_lite.layers.kernels.four_bits import BLOCK, FourBits
 from flaxformer_lite.layers.kernels.quantized import Int8, Quantized, quantize
-from flaxformer_lite.layers.parameters import Own, Param, Params, Specs, flatten, role_of, unflatten
+from flaxformer_lite.layers.parameters import (
+    FineKernel,
+    Own,
+    Param,
+    Params,
+    Specs,
+    flatten,
+    role_of,
+    unflatten,
+)
 from flaxformer_lite.model.parts import Parts
 
 QUANTIZED = ("int8", "int4")
@@ -34,13 +43,16 @@ def held_as(params: Params) -> np.dtype:
 def quantized_as(spec: Param, dtype: Any) -> type[Quantized] | None:
     """Choose the form of an array. Only the blocks' matrices and the token tables are large enough to matter.
 
-    Under int4, tables suffer most from rounding and stay in int8, as do experts and matrices of odd sizes.
+    Under int4, tables suffer most from rounding and stay in int8, as do a vision tower, experts and matrices
+    of odd sizes.
     """
     in_block = role_of(spec) == "matrix" and bool({"heads", "hidden"} & set(spec.axes))
     is_table = role_of(spec) == "table" and spec.axes[0] == "vocab"
     if not (is_quantizing(dtype) and (in_block or is_table)) or isinstance(spec, Own):
         return None
-    has_blocks = in_block and len(spec.shape) == 2 and spec.shape[0] % BLOCK == 0
+    has_blocks = (
+        in_block and len(spec.shape) == 2 and spec.shape[0] % BLOCK == 0 and not isinstance(spec, FineKernel)
+    )
     return FourBits if dtype == jnp.int4 and has_blocks else Int8
 
 

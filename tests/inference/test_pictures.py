@@ -6,6 +6,7 @@ import io
 import json
 import re
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image
@@ -17,6 +18,11 @@ from flaxformer_lite.decoding import pictures
 from flaxformer_lite.decoding.generate import Draw, PrefixCache, Shapes, write_draws
 from flaxformer_lite.decoding.sampling import make_sampler
 from flaxformer_lite.inference.model import decoder_of, prompt_ids
+from flaxformer_lite.layers.kernels.four_bits import FourBits
+from flaxformer_lite.layers.kernels.quantized import Int8
+from flaxformer_lite.layers.parameters import flatten
+from flaxformer_lite.model.specs import model_specs
+from flaxformer_lite.model.storing import quantized_as
 from flaxformer_lite.model.vision import PictureToken, shown_in
 from flaxformer_lite.tokenizing.chat import render, with_template
 from tests.helpers import assert_close, random_params, story, tiny_model
@@ -183,6 +189,20 @@ def test_smaller_weights_see_nearly_the_same(models, tmp_path, dtype):
         for each in (model, fl.load(tmp_path, dtype=dtype))
     )
     assert 0 < np.linalg.norm(rounded - exact) < 0.1 * np.linalg.norm(exact)
+
+
+def test_under_int4_the_tower_stays_in_int8():
+    specs = flatten(model_specs(fl.ModelConfig(vocab_size=9, vision_layers=1)))
+    paths = (f"{stack}.blocks.0.feed_forward.up.kernel" for stack in ("decoder", "vision.encoder"))
+    assert [quantized_as(specs[path], jnp.int4) for path in paths] == [FourBits, Int8]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_devices_that_share_each_layer_give_the_same(models, tmp_path, family):
+    models[family].save(tmp_path)
+    model, talk = fl.load(tmp_path, tensor=2), [asking(ONE, "Hi"), REPLY]
+    assert_close(model.score([talk])[0], models[family].score([talk])[0])
 
 
 @pytest.mark.slow
