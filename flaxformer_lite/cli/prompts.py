@@ -1,6 +1,5 @@
 """The prompts in a file or a pipe: one to a line, or records of prompts or conversations."""
 
-import functools
 import itertools
 import logging
 import re
@@ -11,14 +10,14 @@ from typing import Any, NamedTuple
 from flaxformer_lite.data.conversations import (
     MESSAGES,
     holds_messages,
-    read_messages,
+    picture_field,
     read_tools,
     read_variables,
+    read_with_pictures,
     with_system,
 )
 from flaxformer_lite.data.files import TextFile, open_file, warn_of_encoding
-from flaxformer_lite.data.media import named_by
-from flaxformer_lite.data.pictures import Locate, with_pictures
+from flaxformer_lite.data.pictures import with_pictures
 from flaxformer_lite.data.plan import DataFile
 from flaxformer_lite.data.readers import FORMATS, format_named_by
 from flaxformer_lite.data.readers.record import Record
@@ -109,8 +108,8 @@ def _records(file: TextFile) -> Iterator[Record] | None:
 
 
 def _from_records(records: list[Record], name: str) -> list[Asked]:
-    locate = functools.partial(named_by, DataFile(key="", name=name, format="json"))
-    asked = [_asked(record, locate) for record in records]
+    file = DataFile(key="", name=name, format="json")  # Pictures are looked for beside it.
+    asked = [_asked(record, file) for record in records]
     if unused := dict.fromkeys(f for r in records for f in r.fields if f not in r.used and r.has(f)):
         logger.warning(f"{name}: these fields are not used: {', '.join(unused)}.")
     if answered := [each for each in asked if each.messages and each.messages[-1]["role"] == "assistant"]:
@@ -130,7 +129,7 @@ def _unanswered(asked: Asked) -> list[dict[str, Any]]:
     return messages
 
 
-def _asked(record: Record, locate: Locate) -> Asked:
+def _asked(record: Record, file: DataFile) -> Asked:
     field = next(filter(record.has, _FIELDS), "prompt")
     if record.fields.get(field) is None:
         raise UserError(
@@ -138,16 +137,11 @@ def _asked(record: Record, locate: Locate) -> Asked:
             '{"messages": [{"role": "user", "content": "Hi"}]}.'
         )
     given = value = record.get(field)
-    images = next((record.get(name) for name in ("images", "image") if record.has(name)), None)
     if field == "prompt" and not holds_messages(value):
-        if not images:
+        if not picture_field(record):
             return Asked(record.place, field, record.text(field))
         given = [{"role": "user", "content": record.text(field)}]
-    try:
-        given = with_pictures(given, images, locate=locate)
-    except UserError as error:
-        raise UserError(f"{record.place}: {error.wording}") from error
-    messages = with_system(record, read_messages(record, given, field))
+    messages = with_system(record, read_with_pictures(record, file, given, field))
     if not isinstance(tools := read_tools(record), list | None):
         raise UserError(f"{record.place}: tools must be a list.")
     return Asked(record.place, field, value, messages, tools, **read_variables(record))

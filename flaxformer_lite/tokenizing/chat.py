@@ -173,11 +173,13 @@ class Template:
     @functools.cached_property
     def _needs_parts(self) -> bool:
         """Say whether the template loses a content that is plain text, as some for pictures do."""
-        if not takes_pictures(self.tokenizer):
+
+        def keeps(content: Any) -> bool:
+            with contextlib.suppress(UserError):
+                return "(Q)" in self._rendered([{"role": "user", "content": content}], None, True)
             return False
-        with contextlib.suppress(UserError):
-            return "(Q)" not in self._rendered([{"role": "user", "content": "(Q)"}], None, True)
-        return True
+
+        return not keeps("(Q)") and keeps([{"type": "text", "text": "(Q)"}])
 
     @functools.cached_property
     def _picture_marker(self) -> str:
