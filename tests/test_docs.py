@@ -76,4 +76,4 @@ def test_the_reference_is_complete():
 def test_every_benchmark_is_described():
     from experiments.benchmarks.__main__ import BENCHMARKS
 
-    assert [name for name in BENCHMARKS if f"`{name}`" not in PAGES[ROOT / "docs/benchmarks.md"]] == []
+    assert [name for name in BENCHMARKS if f"`{name}`" not in PAGES[ROOT / "docs/results.md"]] == []

@@ -1,1 +1,1 @@
-"""Speed and memory beside PyTorch, transformers and CTranslate2. docs/benchmarks.md gives the method."""
+"""Speed and memory beside PyTorch, transformers and CTranslate2. docs/results.md gives the method."""
