@@ -22,7 +22,7 @@ def main() -> None:
         page.get_by_role("button", name="layer 5, head 5, an induction head").click()
         page.get_by_label("Hide the first token").check()
         page.mouse.move(0, 0)
-        page.screenshot(path=PICTURE, clip={"x": 0, "y": 0, "width": 1200, "height": 815})
+        page.screenshot(path=PICTURE, clip={"x": 0, "y": 0, "width": 1200, "height": 850})
     Image.open(PICTURE).convert("RGB").quantize(128).save(PICTURE, optimize=True)
 
 

@@ -9,22 +9,13 @@ import numpy as np
 import flaxformer_lite as fl
 from experiments.benchmarks.classifying import MINILM
 from experiments.benchmarks.contest import alone, table, tuned_jax
-from experiments.benchmarks.inputs import Inputs, downloaded
+from experiments.benchmarks.inputs import Inputs
 from flaxformer_lite.data.files import open_file
 from flaxformer_lite.data.settings import Data
 from flaxformer_lite.data.survey.context import Wanted
 from flaxformer_lite.recipes.request import Request
 from flaxformer_lite.recipes.run_data import new_data
 from flaxformer_lite.storage.directory import RunDirectory
-
-# By Elliott, Frank, Sima'an and Specia (2016), for non-commercial research and education.
-_MULTI30K = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw"
-_CHECKSUMS = {
-    "train.en.gz": "d79cfa999dd4c51d2cb42499b6796d5a882c3a8a961923c25a898c90f8bbd56f",
-    "train.de.gz": "726e39b2fa9eb9ffb6dc763fb35a179f80fae06ffc5d28b6ace5faa883de28a6",
-    "val.en.gz": "14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28",
-    "val.de.gz": "f0cba2f995189cf5770f29a8a9a537a3ad3f51657ad873405082ff6863a5e75a",
-}
 
 
 def _found(embed: Any, files: list[str]) -> float:
@@ -63,12 +54,7 @@ def _theirs(files: list[str], ours: Path) -> tuple[float, float, float]:
 
 
 def contrastive(inputs: Inputs) -> None:
-    files = [
-        str(Path(inputs.captions_folder, name))
-        if inputs.captions_folder
-        else downloaded(f"{_MULTI30K}/{name}#sha256={checksum}", "--captions")
-        for name, checksum in _CHECKSUMS.items()
-    ]
+    files = [inputs.captions(f"{split}.{code}.gz") for split in ("train", "val") for code in ("en", "de")]
     out = inputs.scratch / "contrastive"
     results = {"ours": alone(_ours, files, out), "sentence-transformers": alone(_theirs, files, out)}
     rows = [
