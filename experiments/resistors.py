@@ -19,7 +19,7 @@ BANDS = {
     "5": (25, 160, 50), "6": (30, 70, 220), "7": (150, 50, 200),
 }  # fmt: skip
 WORDS = dict(two="2", three="3", four="4", five="5", six="6", seven="7")
-SIZES = dict(train=120, validation=12, test=48)
+SIZES = dict(train=96, validation=6, test=36)
 
 
 def resistor(digit: str, chance: random.Random) -> Image.Image:
@@ -86,7 +86,7 @@ def main(folder: Path) -> None:
 
     answered("Before", fl.load(MODEL, overrides=ONE_TILE))
     began, spent = time.monotonic(), time.process_time()
-    settings = ONE_TILE | {"lora.rank": 8, "train.epochs": 4, "train.batch_size": 2}
+    settings = ONE_TILE | {"lora.rank": 8, "train.epochs": 3, "train.batch_size": 1}
     tuned = fl.train(settings, init=MODEL, data=folder / "data", out=folder / "run")
     print(
         f"Tuning took {time.monotonic() - began:.0f} s, and {time.process_time() - spent:.0f} s of CPU time."
