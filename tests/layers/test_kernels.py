@@ -69,6 +69,16 @@ def test_splash_takes_any_length(name):
     )
 
 
+def test_a_cpu_takes_long_unmasked_heads_one_at_a_time():
+    inputs = [normal(2, 2, 800, 4, seed=seed) for seed in range(3)]
+
+    def both(kernel):
+        return jax.jit(jax.value_and_grad(lambda x: (kernel_attention(*x, kernel=kernel) ** 2).sum()))
+
+    assert "2x2x800x800" not in both("auto").lower(inputs).as_text().replace("x1x", "x")
+    assert_close(both("auto")(inputs), both("plain")(inputs))
+
+
 def test_blockwise_with_fewer_queries_than_keys():
     mask = causal_mask(window=60)
     assert_close(

@@ -24,6 +24,8 @@ LONG = 1024
 """Above this many tokens, the plain kernel's matrix of scores costs more than looping over blocks."""
 CPU_CAUSAL = 320
 """On a CPU, skipping the blocks that a causal mask and segments hide pays above this many tokens."""
+BY_HEAD = range(768**2, 2048**2 + 1)
+"""With so many scores in a head and none hidden, as in a tower or Whisper, a CPU takes a head at a time."""
 SHORT = 64
 """Up to this many tokens, splash would pad a row to at least twice its length."""
 
@@ -47,8 +49,11 @@ def kernel_attention(
     needs = {"attention dropout": dropout is not unchanged, "a tap on the weights": weights_wanted}
     needs["relative positions"] = bias is not None
     need = next((name for name, needed in needs.items() if needed), None)
-    kernel = choose_kernel(kernel, queries, keys, mask or Mask(), need)
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
+    if kernel == "auto" and not need and _goes_by_head(queries, keys, mask or Mask()):
+        run = functools.partial(_by_head, scale=scale)
+        return on_shards(run, *((x, ("batch", "heads")) for x in (queries, keys, values)))
+    kernel = choose_kernel(kernel, queries, keys, mask or Mask(), need)
     if kernel == "plain" and not need and is_half(queries.dtype):
         allowed = None if mask is None else mask.dense(queries.shape[2], keys.shape[2])[:, None]
         return half_attention(queries, keys, values, allowed, scale)
@@ -59,6 +64,24 @@ def kernel_attention(
     run = _bound(kernel, scale, _precision(queries), queries.shape[2])
     rules = jax.tree.map(lambda rule: jnp.broadcast_to(rule, (len(keys), *rule.shape[1:])), mask or Mask())
     return on_shards(run, *((x, ("batch", "heads")) for x in (queries, keys, values)), (rules, ("batch",)))
+
+
+def _goes_by_head(queries: Shape, keys: Shape, mask: Mask) -> bool:
+    hides = mask.causal or mask.window or mask.unions or jax.tree.leaves(mask)
+    suits = queries.shape[:2] == keys.shape[:2] and queries.dtype == jnp.float32 and current_target().is_cpu
+    return suits and not hides and queries.shape[2] * keys.shape[2] in BY_HEAD
+
+
+def _by_head(queries: Array, keys: Array, values: Array, *, scale: float) -> Array:
+    """One head's scores stay in the processor's cache, and the backward pass makes them again."""
+
+    @jax.checkpoint
+    def head(inputs: tuple[Array, ...]) -> Array:
+        q, k, v = inputs
+        return jax.nn.softmax(q * scale @ k.T) @ v
+
+    heads = tuple(x.reshape(-1, *x.shape[2:]) for x in (queries, keys, values))
+    return jax.lax.map(head, heads).reshape(*queries.shape[:3], -1)
 
 
 def choose_kernel(asked: str, queries: Shape, keys: Shape, mask: Mask, need: str | None = None) -> str:
