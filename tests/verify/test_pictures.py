@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+import trl
 from PIL import Image, ImageDraw
 
 import flaxformer_lite as fl
@@ -17,7 +19,7 @@ from flaxformer_lite.decoding.pictures import pictures_in
 from flaxformer_lite.inference.model import decoder_of, prompt_ids
 from flaxformer_lite.model.vision import shown_in
 from flaxformer_lite.tokenizing.chat import render
-from tests.seeing import FAMILIES, asking, noise, write_settings
+from tests.seeing import FAMILIES, asking, noise, seeing_model, write_settings
 from tests.verify.peers import assert_agrees, loaded, perturbed
 
 SEEING = hf.AutoModelForImageTextToText
@@ -41,9 +43,8 @@ class QwenProcessor(hf.Qwen3VLProcessor):
         return None
 
 
-def their_inputs(folder, messages, reply=True):
+def their_inputs(folder, messages, reply=True, template=FAMILIES["qwen3.5"]["template"]):
     if "Qwen" in (folder / "preprocessor_config.json").read_text():
-        template = FAMILIES["qwen3.5"]["template"]
         pictures = hf.Qwen2VLImageProcessorPil.from_pretrained(folder)
         processor = QwenProcessor(pictures, hf.AutoTokenizer.from_pretrained(folder), None, template)
     else:
@@ -88,6 +89,14 @@ def test_resizing_and_tiling_are_the_publishers(base, tmp_path, side):
         else:
             expected = expected.reshape(-1, 2, 2, 3, 2, 3, 3)[:, :, :, :, 0].transpose(0, 1, 4, 2, 5, 3)
         np.testing.assert_allclose(pixels, expected.reshape(-1, 6, 6, 3), atol=1e-5)
+
+
+def test_qwens_own_template_takes_pictures(tmp_path):
+    template = (Path(trl.__file__).parent / "chat_templates/qwen3_5_nothink.jinja").read_text()
+    (tmp_path / "chat_template.jinja").write_text(template)
+    ours, short = seeing_model("qwen3.5", tmp_path), [asking(" See ", TALL, TALL), REPLY, asking(TALL, "So?")]
+    expected = their_inputs(tmp_path, short, template=template)["input_ids"].tolist()
+    assert np.array(prompt_ids(ours, [short])).tolist() == expected
 
 
 def test_whole_token_by_token_packed_and_exported(base, tmp_path):
