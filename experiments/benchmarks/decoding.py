@@ -2,18 +2,22 @@
 
 import functools
 import itertools
+import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import sacrebleu
 
 import flaxformer_lite as fl
 from experiments.benchmarks.contest import Result, Work, alone, contest, resident_bytes, table, tuned_jax
 from experiments.benchmarks.inputs import Inputs
+from flaxformer_lite.data.files import open_file
 
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
-TOKENS, BEAM, SENTENCES_AT_ONCE = 64, 4, 32
+TOKENS, BEAM, SENTENCES_AT_ONCE = 64, 4, 16
 PROMPTS = [
     f"The history of the {subject} begins with"
     for subject in ("city", "river", "church", "company", "game", "island", "school", "language")
@@ -63,16 +67,22 @@ def _ctranslate2(name: str, folder: Path, dtype: str) -> Work:
 
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     kind = ctranslate2.Translator if name == T5 else ctranslate2.Generator
-    model = kind(str(folder), compute_type=dtype, intra_threads=os.cpu_count())
+    # It is fastest when each core has a batch of its own. It sorts the texts by length itself.
+    cores, load = os.cpu_count() or 1, functools.partial(kind, str(folder), compute_type=dtype)
+    for_one, for_several = load(intra_threads=cores), load(inter_threads=cores, intra_threads=1)
 
     def run(texts: list[str]) -> list[str]:
         tokens = [tokenizer.convert_ids_to_tokens(tokenizer.encode(text)) for text in texts]
+        model = for_one if len(texts) == 1 else for_several
+        size = min(SENTENCES_AT_ONCE, math.ceil(len(texts) / cores))
         if name == T5:
             found = model.translate_batch(
-                tokens, beam_size=BEAM, max_batch_size=SENTENCES_AT_ONCE, max_decoding_length=TOKENS
+                tokens, beam_size=BEAM, max_batch_size=size, max_decoding_length=TOKENS
             )
             return [tokenizer.convert_tokens_to_string(each.hypotheses[0]) for each in found]
-        found = model.generate_batch(tokens, max_length=TOKENS, include_prompt_in_result=False)
+        found = model.generate_batch(
+            tokens, max_batch_size=size, max_length=TOKENS, include_prompt_in_result=False
+        )
         return [tokenizer.decode(each.sequences_ids[0]) for each in found]
 
     return run
@@ -81,7 +91,7 @@ def _ctranslate2(name: str, folder: Path, dtype: str) -> Work:
 def _compare(name: str, inputs: Inputs, rounds: int, cases: list[list[str]]) -> list[dict[str, Result]]:
     folder = inputs.scratch / Path(name).name
     alone(_convert, name, folder)
-    dtypes = ("float32",) if name == T5 else ("float32", "bfloat16", "int8")
+    dtypes = ("float32", "int8") if name == T5 else ("float32", "bfloat16", "int8")
     contenders: dict[str, Any] = {
         **{f"ours, {dtype}": functools.partial(_ours, name, dtype) for dtype in dtypes},
         "transformers, float32": functools.partial(_transformers, name),
@@ -91,7 +101,9 @@ def _compare(name: str, inputs: Inputs, rounds: int, cases: list[list[str]]) -> 
     return contest(contenders, rounds, cases)
 
 
-def _report(title: str, unit: str, count: int, results: dict[str, Result]) -> None:
+def _report(
+    title: str, unit: str, count: int, results: dict[str, Result], references: Sequence[str] = ()
+) -> None:
     ours, expected = results["ours, float32"], results["transformers, float32"].output
     rows = [
         (
@@ -100,10 +112,12 @@ def _report(title: str, unit: str, count: int, results: dict[str, Result]) -> No
             f"{result.seconds / ours.seconds:.2f}×",
             f"{sum(a == b for a, b in zip(result.output, expected, strict=True))} of {len(expected)}",
             f"{max(result.first - result.seconds, 0):.1f}",
+            *([f"{sacrebleu.corpus_bleu(result.output, [references]).score:.2f}"] if references else []),
         )
         for name, result in results.items()
     ]
-    table(title, ("", unit, "time against ours, float32", "same as transformers", "compiling, s"), rows)
+    header = ("", unit, "time against ours, float32", "same as transformers", "compiling, s")
+    table(title, (*header, "BLEU") if references else header, rows)
 
 
 def gpt2(inputs: Inputs) -> None:
@@ -115,9 +129,12 @@ def gpt2(inputs: Inputs) -> None:
 
 
 def t5(inputs: Inputs) -> None:
-    prompts = [f"translate English to German: {sentence}" for sentence in inputs.sentences(200)]
+    english, german = (
+        list(open_file(inputs.captions(f"val.{code}.gz")).lines())[:200] for code in ("en", "de")
+    )
+    prompts = [f"translate English to German: {sentence}" for sentence in english]
     (results,) = _compare(T5, inputs, inputs.rounds, [prompts])
-    _report(f"t5-small, beam {BEAM}, {len(prompts)} sentences", "sentences/s", len(prompts), results)
+    _report(f"t5-small, beam {BEAM}, {len(prompts)} sentences", "sentences/s", len(prompts), results, german)
 
 
 def _writer(tokens: int) -> Work:
