@@ -186,7 +186,8 @@ def _whole_number_product(x: Array, values: Any, axis: int) -> Array:
     shifts = 8 * jax.lax.broadcasted_iota(jnp.int32, (2, 1, 1), 0)
     both = ((unsigned[None] >> shifts & 255) - 128).astype(jnp.int8).reshape(-1, x.shape[1])
     product = functools.partial(jnp.tensordot, preferred_element_type=jnp.int32)
-    if axis == 1 and len(x) <= 8:  # The right side is repacked on every call, which so few rows do not repay.
+    # The right side is repacked on every call. Before JAX 0.12, a matrix on the left costs even more.
+    if axis == 1 and len(x) <= 8 and jax.__version_info__ >= (0, 12):
         sums = jax.lax.optimization_barrier(product(values, both, (1, 1))).T
     else:
         sums = product(both, values, (1, axis))
