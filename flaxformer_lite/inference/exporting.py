@@ -22,6 +22,7 @@ from flaxformer_lite.pretrained.writing import write_pretrained
 from flaxformer_lite.storage.buckets import destination
 from flaxformer_lite.storage.files import atomic_path
 from flaxformer_lite.storage.folders import new_folder
+from flaxformer_lite.storage.lineage import Lineage
 from flaxformer_lite.storage.remote import file_system, retried
 
 logger = logging.getLogger(__name__)
@@ -48,12 +49,29 @@ def export_model(model: Model, out: str, format: str, bits: int) -> None:
             "dataclasses.replace(model, task_params={}), whole: it has no adapter."
         )
     made, held = provenance_of(model), held_as(model.params).name
+    if format == "gguf" and model.config.vision_layers:
+        model = _text_model(model, made.lineage())
     name = last_name(out if is_remote(out) else os.path.abspath(os.path.expanduser(out)))
     rounded = f"{bits} bits" if bits < 16 else held if "int" in held and format != "peft" else None
     card = Card(name, format, model.config, model.tokenizer, made.lineage(), made.scores, rounded)
     with _without_new_folders_on_failure(out):
         found = _export_file(model, out, card, bits) if format == "gguf" else _export_folder(model, out, card)
     logger.info(f"The export was opened again: {found}.")
+
+
+def _text_model(model: Model, lineage: Lineage) -> Model:
+    """Leave out the vision tower, which has no place in a GGUF file, unless the tuning would be lost."""
+    if any(data.has_media for stage in lineage.stages for data in stage.data):
+        raise UserError(
+            "This model was tuned on pictures, and a GGUF file has no place for its vision tower. Export it "
+            "for transformers, or leave the tower out with --set model.vision_layers=0 (in Python, among "
+            "load's overrides)."
+        )
+    logger.warning("A GGUF file holds the text model alone, so it will take no pictures.")
+    params = {name: branch for name, branch in model.params.items() if name != "vision"}
+    return dataclasses.replace(
+        model, params=params, config=dataclasses.replace(model.config, vision_layers=0)
+    )
 
 
 def _export_folder(model: Model, out: str, card: Card) -> str:

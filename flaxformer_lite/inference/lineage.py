@@ -81,7 +81,12 @@ def _data_used(source: Source, data: Data) -> Iterator[DataUsed]:
             training = f"a stream{about}" if any(file.split == "train" for file in files) else ""
             validation = "a sample" if any(file.split == "valid" or file.held_out for file in files) else ""
         yield DataUsed(
-            name=name, kind=source.kind, training=training, validation=validation, is_on_hub=bool(on_hub)
+            name=name,
+            kind=source.kind,
+            training=training,
+            validation=validation,
+            is_on_hub=bool(on_hub),
+            has_media=any(file.media_digest for file in files),
         )
 
 

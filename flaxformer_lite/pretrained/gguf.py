@@ -61,11 +61,6 @@ def write_gguf(
 ) -> Reopened:
     """Write the file, with the metadata in `about`, and open it again."""
     gguf = import_extra("gguf", "gguf")
-    if config.vision_layers:
-        raise UserError(
-            "A GGUF file has no place for this model's vision tower. Export it for transformers, or leave "
-            "the tower out with --set model.vision_layers=0 (in Python, among load's overrides)."
-        )
     family, theirs, arrays = in_family_terms(config, flatten(params))
     if family.name not in _ARCHITECTURES:
         raise UserError(

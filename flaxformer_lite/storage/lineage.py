@@ -12,6 +12,7 @@ class DataUsed(pydantic.BaseModel, frozen=True):
     validation: str = ""
     """These two are sizes with their units, such as "900 pairs"."""
     is_on_hub: bool = False
+    has_media: bool = False
 
 
 class Stage(pydantic.BaseModel, frozen=True):

@@ -6,6 +6,7 @@ import io
 import json
 import re
 
+import gguf
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -219,8 +220,6 @@ def test_the_commands_take_pictures(models, tmp_path, invoke):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
     assert invoke("generate", *options, "--input", tmp_path / "a.jsonl") == f"{reply}\n" * 2
 
-    with pytest.raises(fl.UserError, match="vision_layers=0"):
-        invoke("export", folder, "--format", "gguf", "--out", tmp_path / "a.gguf")
     invoke("export", folder, "--set", "model.vision_layers=0", "--out", tmp_path / "text")
     assert json.loads((tmp_path / "text/config.json").read_text())["model_type"] == "llama"
 
@@ -241,3 +240,25 @@ def test_a_run_from_before_the_tower_was_read_resumes_and_exports_its_adapter(mo
     (run / "config.json").write_text(older)
     assert "vision" not in fl.train(out=run, overrides={"train.steps": 2}).params
     fl.export(run, out=tmp_path / "adapter", format="peft")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gguf_holds_the_text_model(models, family, tmp_path, caplog):
+    config = dataclasses.replace(models[family].config, delta_key_dim=None, delta_value_dim=None)
+    fl.export(
+        fl.Model(random_params(config), config, models[family].tokenizer),
+        out=tmp_path / "a.gguf",
+        format="gguf",
+    )
+    names = [tensor.name for tensor in gguf.GGUFReader(tmp_path / "a.gguf").tensors]
+    assert "token_embd.weight" in names and not any("vis" in name for name in names)
+    assert "take no pictures" in caplog.text
+
+
+@pytest.mark.slow
+def test_gguf_is_refused_after_tuning_on_pictures(models, tmp_path):
+    data = [{"messages": [asking(noise(9, 9, seed), "Hi"), REPLY]} for seed in range(10)]
+    settings = {"train.steps": 1, "parallel.strategy": "single"}
+    tuned = fl.train(settings, init=models["smolvlm"], data=data, out=tmp_path / "run", progress=False)
+    with pytest.raises(fl.UserError, match="tuned on pictures"):
+        fl.export(tuned, out=tmp_path / "a.gguf", format="gguf")

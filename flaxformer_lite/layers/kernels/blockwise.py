@@ -42,7 +42,8 @@ def _put(whole: Array, part: Array, index: Array) -> Array:
 
 def _key_blocks(mask: Mask, row: Array, block: int, offset: int | None, total: int) -> tuple[Any, Any]:
     """Return the range of key blocks that query block `row` can see."""
-    start, stop = 0, total
+    start: Any = 0
+    stop: Any = total
     if mask.query_segments is not None and mask.key_segments is not None:
         ours = _cut(mask.query_segments, row, block, 1)[:, :, None] == mask.key_segments[:, None]
         is_seen = ours.any(axis=(0, 1)).reshape(total, block).any(axis=1)
