@@ -55,9 +55,16 @@ def exchange(record: Record, file: DataFile, asked: str, replied: str) -> dict[s
 
 def picture_field(record: Record) -> str | None:
     """Name the field that holds a record's pictures: TRL's, or that of a Hugging Face image folder."""
-    if found := [x for x in ("images", "image") if x in record.objects or record.has(x)]:
-        return found[0] if record.fields.get(found[0]) != "[]" else None
-    return "file_name" if str(record.fields.get("file_name")).lower().endswith(pictures.SUFFIXES) else None
+
+    def holds_pictures(name: str) -> bool:
+        if not isinstance(value := record.fields.get(name), str):
+            return name != "file_name" and (record.has(name) or name in record.objects)
+        # A lone text may be something else, such as the name of a container's image.
+        is_picture = (text := value.strip().lower()).endswith(pictures.SUFFIXES)
+        is_given = name == "images" or (name == "image" and text.startswith(("data:", "http", "[", "{")))
+        return is_picture or (is_given and text not in ("", "[]"))
+
+    return next(filter(holds_pictures, ("images", "image", "file_name")), None)
 
 
 def pictures_in(messages: Messages) -> list[pictures.Picture]:

@@ -80,7 +80,7 @@ def resolve(request: Request, run: RunDirectory | None = None, *, read_data: boo
     if recipe.lora.dtype == "auto":
         held = held_dtype(recipe.model) if recipe.lora.rank else "float32"
         recipe = recipe.model_copy(update={"lora": recipe.lora.model_copy(update={"dtype": held})})
-    if recipe.model.vision_layers and not (stored or recipe.lora.rank or recipe.train.only):
+    if start_from and recipe.model.vision_layers and not (recipe.lora.rank or recipe.train.only):
         only = tuple(name for name in model_specs(recipe.model, request.parts) if f"{name}." != TOWER)
         recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update={"only": only})})
     task = configured(task, recipe.train.task_settings)

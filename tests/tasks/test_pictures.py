@@ -122,6 +122,14 @@ def test_pictures_are_refused_where_they_would_be_dropped(folder, smol):
     refused(only, records(prompt="q", chosen="a", rejected="b"))
     refused(only, records(prompt="q", answer="1"), reward="answer")
     refused(only, records(text="a"))
+    containers = [{"messages": [showing(f"q{n}"), reply("a")], "image": "debian:13"} for n in range(4)]
+    assert plan(containers, SINGLE, tiny_model()).spec.train_rows.examples == 3
+
+
+def test_a_dry_run_shows_where_the_picture_stands(folder, smol):
+    found = fl.train(data=folder, init=smol, out=folder.parent / "run", dry_run=True)
+    assert "<global-img><image>×4<fake_token_around_image>What?" in found["examples"][0]["tokens"]["text"]
+    assert not found["sources"][0]["training"]["unused_files"]
 
 
 def test_a_picture_is_part_of_the_input_and_is_known_by_its_content(folder, smol):
