@@ -67,6 +67,7 @@ def _their_smolvlm(paths: list[Path]) -> Figures:
         inputs = processor(
             text=[text] * len(batch), images=[[Image.open(x)] for x in batch], return_tensors="pt"
         )
+        assert inputs.pixel_values.shape[1] == 1
         logits = model(**inputs, use_cache=False, logits_to_keep=4).logits  # Only the reply's are made.
         return torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), inputs.input_ids[:, -3:])
 

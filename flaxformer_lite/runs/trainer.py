@@ -1,7 +1,9 @@
 """The arrays of a run on their devices: created or restored, stepped, validated, and handed to a saver."""
 
+import ctypes
 import functools
 import logging
+import platform
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -139,7 +141,9 @@ class Trainer:
         """
         while not self._has_stepped:
             try:
-                self.read(sums := self.update(step, self.batch(step, rows_seen)))
+                sums = self.update(step, self.batch(step, rows_seen))
+                _return_freed_memory()
+                self.read(sums)
                 self._has_stepped = True
                 return sums
             except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -301,3 +305,9 @@ class Trainer:
             )
 
         return {name(path): leaf for path, leaf in jax.tree.leaves_with_path(opt_state)}
+
+
+def _return_freed_memory() -> None:
+    """Give the system what loading and compiling have freed, which the steps would never use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

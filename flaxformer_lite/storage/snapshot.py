@@ -47,7 +47,7 @@ class SnapshotWriter:
         lean = dict(
             save_device_host_concurrent_gb=1,
             is_prioritized_key_fn=lambda _: False,
-            enable_pinned_host_transfer=True,
+            enable_pinned_host_transfer=jax.default_backend() != "cpu",  # There it would copy them all.
         )
         self._checkpointer = ocp.AsyncCheckpointer(
             ocp.PyTreeCheckpointHandler(
