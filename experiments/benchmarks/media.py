@@ -93,8 +93,10 @@ def pictures(inputs: Inputs) -> None:
     """No picture comes twice, so we gain nothing by keeping the tower's vectors."""
     paths = list(resistors.draw(inputs.scratch, "train", PICTURES * STEPS + 1))
     talks = [{"messages": [*resistors.asking(x), {"role": "assistant", "content": "2"}]} for x in paths]
+    settings = resistors.ONE_TILE | {"train.batch_size": 1}
     results = {
-        "ours, float32": alone(_ours, resistors.MODEL, resistors.ONE_TILE | {"train.batch_size": 1}, talks),
+        "ours, float32": alone(_ours, resistors.MODEL, settings, talks),
+        "ours, float32, model.remat": alone(_ours, resistors.MODEL, settings | {"model.remat": True}, talks),
         "PEFT, float32": alone(_their_smolvlm, paths[1:]),
     }
     _report(f"LoRA on SmolVLM-256M, {PICTURES} pictures of one tile", results, {})
