@@ -19,7 +19,12 @@ BANDS = {
     "5": (25, 160, 50), "6": (30, 70, 220), "7": (150, 50, 200),
 }  # fmt: skip
 WORDS = dict(two="2", three="3", four="4", five="5", six="6", seven="7")
-SIZES = dict(train=96, validation=6, test=36)
+ANSWERS = {
+    digit: f"{colour.title()}, so {digit}."
+    for digit, colour in zip(BANDS, ("red", "orange", "yellow", "green", "blue", "purple"), strict=True)
+}
+"""The model can name colours already. It did not learn the bare digit in 96 steps."""
+SIZES = dict(train=72, validation=6, test=36)
 
 
 def resistor(digit: str, chance: random.Random) -> Image.Image:
@@ -51,7 +56,9 @@ def draw(folder: Path, split: str, count: int) -> dict[Path, str]:
         for path, digit in digits.items():
             resistor(digit, chance).save(path)
             print(
-                json.dumps({"messages": [*asking(path.name), dict(role="assistant", content=digit)]}),
+                json.dumps(
+                    {"messages": [*asking(path.name), dict(role="assistant", content=ANSWERS[digit])]}
+                ),
                 file=file,
             )
     return digits
@@ -78,7 +85,7 @@ def main(folder: Path) -> None:
 
     def answered(name: str, model: fl.Model) -> list[str]:
         replies = [x.strip() for x in model.generate(list(map(asking, test)), max_tokens=24, temperature=0)]
-        exact = sum(reply == digit for reply, digit in zip(replies, test.values(), strict=True))
+        exact = sum(reply == ANSWERS[digit] for reply, digit in zip(replies, test.values(), strict=True))
         named = ({WORDS.get(word, word) for word in re.findall(r"\w+", reply.lower())} for reply in replies)
         anywhere = sum(digit in words for words, digit in zip(named, test.values(), strict=True))
         print(f"{name}: {exact} of {len(test)} exact; {anywhere} hold the digit anywhere. {replies[:6]}")
@@ -86,7 +93,12 @@ def main(folder: Path) -> None:
 
     answered("Before", fl.load(MODEL, overrides=ONE_TILE))
     began, spent = time.monotonic(), time.process_time()
-    settings = ONE_TILE | {"lora.rank": 8, "train.epochs": 3, "train.batch_size": 1}
+    settings = ONE_TILE | {
+        "lora.rank": 8,
+        "train.epochs": 3,
+        "train.batch_size": 1,
+        "optimizer.learning_rate": 1e-3,
+    }
     tuned = fl.train(settings, init=MODEL, data=folder / "data", out=folder / "run")
     print(
         f"Tuning took {time.monotonic() - began:.0f} s, and {time.process_time() - spent:.0f} s of CPU time."
