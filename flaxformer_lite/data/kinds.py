@@ -184,6 +184,8 @@ def _spoken(record: Record, file: DataFile) -> Spoken:
             return Spoken(named_by(file, str(value)), text)
     except UserError as error:
         raise UserError(f"{record.place}: {error.wording}") from error
+    if value is None or isinstance(value, str):
+        raise UserError(f"{record.place}: {field!r} is empty. Name a recording there, or remove the record.")
     raise UserError(
         f"{record.place}: {field!r} holds neither a sound file's path nor its bytes. Of a datasets.Dataset, "
         "cast that column to Audio(decode=False)."
@@ -219,8 +221,7 @@ def _strings(example: dict[str, Any]) -> list[str]:
 
 
 def _questions(messages: conversations.Messages) -> str:
-    texts = [message["content"] for message in messages if message["role"] != "assistant"]
-    return "\n".join([*texts, *(picture.digest for picture in conversations.pictures_in(messages))])
+    return "\n".join(message["content"] for message in messages if message["role"] != "assistant")
 
 
 def _prompt(record: Record, file: DataFile) -> dict[str, Any]:

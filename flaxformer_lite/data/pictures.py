@@ -137,6 +137,11 @@ def with_pictures(messages: Any, images: Any = None, *, locate: Locate = open_fi
                     f'Message {number} has an image part without a picture. Give it a "path", or list one '
                     f"for each such part in `images`, which has {given}."
                 )
+            if source is None and part.get("index") not in (None, turn := given - len(spare)):
+                raise UserError(
+                    f"Message {number} has an image part with the index {part['index']!r}, where it would "
+                    f"get picture {turn}. List `images` in the order of their parts."
+                )
             name = f"Picture {len(pictures) + 1} of message {number}"
             pictures.append((len(text), _picture(spare.pop(0) if source is None else source, name, locate)))
         message |= {_content_key(message): text, "pictures": tuple(pictures)}

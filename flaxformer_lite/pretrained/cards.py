@@ -21,7 +21,8 @@ from flaxformer_lite.storage.scores import HeldOutScore
 from flaxformer_lite.tokenizing.tokenizer import Tokenizer
 
 _ABOUT_A_PICTURE = (
-    'content = [{"type": "image", "path": "picture.png"}, {"type": "text", "text": "Your text"}]',
+    'picture = ImageOps.exif_transpose(Image.open("picture.png"))  # A path would lose transparency.',
+    'content = [{"type": "image", "image": picture}, {"type": "text", "text": "Your text"}]',
     "inputs = processor.apply_chat_template(",
     '    [{"role": "user", "content": content}],',
     '    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",',
@@ -229,6 +230,11 @@ class Card:
             lines.append(f"labels = dict(enumerate([{', '.join(map(_literal, config.labels))}]))")
             options = ", id2label=labels, ignore_mismatched_sizes=True"
         lines.append(f"model = {kind}.from_pretrained({model}{options})")
+        if sees:
+            imports.insert(0, "from PIL import Image, ImageOps")
+        if is_adapter and config.mel_bins:
+            imports[-1] += ", GenerationConfig"
+            lines.append("model.generation_config = GenerationConfig.from_pretrained(name)  # The language.")
         if is_adapter:
             imports.insert(0, "from peft import PeftModel")
             lines.append("model = PeftModel.from_pretrained(model, name)")

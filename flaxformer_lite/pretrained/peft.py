@@ -335,6 +335,9 @@ def write_adapter(adapter: Adapter, config: ModelConfig, tokenizer: Tokenizer, o
     differs = TEMPLATE_FILE in tokenizer.files or isinstance(base, _Adapted) or config.vision_layers
     files = tokenizer_files(tokenizer, for_encoder=config.tags_tokens) if differs else {}
     files |= processor_files(tokenizer, config)
+    if config.mel_bins:  # These settings hold the run's language.
+        metadata |= {GENERATION_FILE: json.dumps(tokenizer.generation)}
+        files |= {GENERATION_FILE: metadata[GENERATION_FILE].encode()}
     write_folder(out, WEIGHTS, tensors, files | {CONFIG: json.dumps(options, indent=2).encode()}, **metadata)
     with reopening():
         return Reopened.of(

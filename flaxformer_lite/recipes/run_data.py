@@ -93,7 +93,9 @@ def resumed_data(
             _warn_of_repeats(data)
     for side, (name, fingerprint) in enumerate(data.fingerprints.items()):
         if fingerprint != stored.text[name] and not has_same_files:
-            raise another_run(run, f"its {name} text is not the text in {data.splits[0][side].name}")
+            dataset = data.splits[0][side]
+            also = ", or a picture or recording that it names has changed" if dataset.has_media else ""
+            raise another_run(run, f"its {name} text is not the text in {dataset.name}{also}")
     return dataclasses.replace(data, has_changed=data.fingerprints != stored.text)
 
 

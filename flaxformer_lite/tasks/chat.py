@@ -52,6 +52,20 @@ class Chat(Templated):
             raise UserError(
                 f"{dataset.name} holds pictures, and this model has no vision tower. SmolVLM and Qwen3.5 do."
             )
+        if config.vision_layers and (number := dataset.remember("marks", lambda: self._first_mark(dataset))):
+            raise UserError(
+                f"{dataset.name}, {dataset.kind.unit} {number}: a message has the mark <image>, and no "
+                "picture for it. Name the picture in the field image, or remove the mark."
+            )
+
+    def _first_mark(self, dataset: Dataset) -> int:
+        """Find the first example, from 1, in which a question still begins or ends with LLaVA's mark."""
+        for number, example in enumerate(dataset, 1):
+            messages = (m for talk in self._conversations(example) for m in talk["messages"])
+            asked = (m["content"].strip() for m in messages if m["role"] == "user")
+            if any(text.startswith("<image>") or text.endswith("<image>") for text in asked):
+                return number
+        return 0
 
     def suggest(self, facts: Facts) -> Settings:
         own = [dataset for dataset in facts.data if dataset.kind in self.reads]  # A mixture has others too.

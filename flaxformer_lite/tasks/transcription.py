@@ -122,7 +122,7 @@ class Transcription(Task):
         return min(max(math.ceil(2 * epoch.steps), 20), 1000)
 
     def method_lines(self) -> dict[str, str]:
-        return {"Language": f"{self.language} (the setting train.language)"} if self.language else {}
+        return {"Language": f"{self.language} (train.language sets it)"} if self.language else {}
 
     def prepare_tokenizer(self, tokenizer: Tokenizer, data: Data, datasets: Sequence[Dataset]) -> Tokenizer:
         """Keep the language with the model, and let it write every token that it is taught."""

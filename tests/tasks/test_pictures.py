@@ -11,6 +11,8 @@ from PIL import Image
 import flaxformer_lite as fl
 from flaxformer_lite.data.media import MediaError
 from flaxformer_lite.layers.parameters import flatten
+from flaxformer_lite.recipes.request import make_request
+from flaxformer_lite.recipes.resolving import resolve
 from flaxformer_lite.tasks import pictures
 from tests.helpers import assert_identical, metrics, tiny_model
 from tests.seeing import noise, seeing_model
@@ -199,3 +201,36 @@ def test_a_run_scores_as_score_does_and_resumes(folder, family, settings, trains
     shutil.rmtree(again / "checkpoints/12")
     fl.train(settings, out=again, progress=False, **files)
     assert_identical(*(fl.load(run, checkpoint=12).params for run in (out, again)))
+
+
+def test_no_picture_is_both_trained_and_validated_on(folder, smol):
+    def asked(question, *numbers):
+        return {"messages": [showing(*(f"images/{n}.png" for n in numbers), question), reply("So")]}
+
+    def sides(**files):
+        (split,) = resolve(make_request(init=smol, files=files)).data.splits
+        return [{file.digest for file in dataset.media()} for dataset in split]
+
+    records = [asked(question, n) for n in range(COUNT) for question in ("What?", "Why?", "Who?")]
+    pairs = [asked("Same?", n, n + 1) for n in range(0, COUNT, 2)]
+    for each in (records, records + pairs):
+        trained, validated = sides(data=write_lines(folder / "questions.jsonl", each))
+        assert validated and len(trained) + len(validated) == COUNT and not trained & validated
+    valid = write_lines(folder / "valid.jsonl", [asked("In other words?", 3)])
+    trained, validated = sides(data=folder / "questions.jsonl", valid_data=valid)
+    assert len(trained) == COUNT - 1 and not trained & validated
+
+
+@pytest.mark.parametrize(
+    ("content", "images", "message"),
+    [
+        ("<image>\nWhat?", None, "mark <image>, and no picture"),
+        ([{"type": "image", "index": n} for n in (1, 0)], ["images/0.png", "images/1.png"], "index 1"),
+    ],
+)
+def test_a_place_that_would_not_get_its_picture_is_refused(folder, smol, content, images, message):
+    record = {"messages": [{"role": "user", "content": content}, reply("So")], "images": images}
+    with (folder / "talks.jsonl").open("a") as file:
+        json.dump(record, file)
+    with pytest.raises(fl.UserError, match=message):
+        plan(folder / "talks.jsonl", SINGLE, smol)

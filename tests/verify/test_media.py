@@ -23,7 +23,7 @@ NO_RETRY = {"compression_ratio_threshold": 100}
 
 @pytest.mark.large
 @pytest.mark.parametrize("lora", [{}, {"lora.rank": 4}])
-def test_a_tuned_whisper_has_the_loss_and_the_words_that_transformers_finds(tmp_path, lora):
+def test_a_tuned_whisper_has_the_loss_and_the_words_that_transformers_finds(tmp_path, lora, monkeypatch):
     texts = {"a.wav": "Bonjour, comment allez-vous ?", "b.wav": "Je vais très bien, merci beaucoup."}
     for split, (name, text) in zip(("train", "validation"), texts.items(), strict=True):
         (folder := tmp_path / "data" / split).mkdir(parents=True)
@@ -54,6 +54,11 @@ def test_a_tuned_whisper_has_the_loss_and_the_words_that_transformers_finds(tmp_
     if lora:
         fl.export(tmp_path / "run", out=tmp_path / "adapter", format="peft")
         peers.append((peft.PeftModel.from_pretrained(load(start), tmp_path / "adapter"), after))
+        monkeypatch.chdir(tmp_path)
+        card = (tmp_path / "adapter/README.md").read_text()
+        exec(card.partition("```python\n")[2].partition("```")[0], made := {})
+        assert made["model"].generation_config.language == "fr"
+        assert fl.load(tmp_path / "adapter").tokenizer.generation["language"] == "fr"
     with torch.no_grad():
         for peer, loss in peers:
             found = peer(input_features=features, decoder_input_ids=ids[:, :-1], labels=labels).loss

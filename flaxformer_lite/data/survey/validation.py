@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from flaxformer_lite.data import kinds
 from flaxformer_lite.data.dataset import Dataset, Part, dataset_of, opened
 from flaxformer_lite.data.files import CHUNK
@@ -170,10 +172,18 @@ def _indices(part: Part) -> Iterator[int]:
 
 
 def _choose(dataset: Dataset, by_input: bool) -> list[int]:
-    copies, labels = collections.defaultdict(list), []
+    firsts, linked, labels = [], DisjointSet(), []
     for index, example in enumerate(dataset):
-        copies[_hashed_input(dataset, example) if by_input else index].append(index)
+        first, *others = _hashed_inputs(dataset, example) if by_input else [index]
+        for other in others:  # Examples that share any picture stay together.
+            linked.add(first)
+            linked.add(other)
+            linked.merge(first, other)
+        firsts.append(first)
         labels.append(example.label if isinstance(example, kinds.Labelled) else "")
+    copies = collections.defaultdict(list)
+    for index, first in enumerate(firsts):
+        copies[linked[first] if first in linked else first].append(index)  # noqa: SIM401
     if len(copies) < 2:
         unit = dataset.kind.unit
         has = f"one {unit}; at least two are needed, to hold one out for validation."
@@ -197,17 +207,18 @@ def _choose(dataset: Dataset, by_input: bool) -> list[int]:
     return held or groups[chosen[0]]
 
 
-def _hashed_input(dataset: Dataset, example: Any) -> bytes:
-    return hashlib.blake2b(
-        json.dumps(dataset.kind.input(example), default=str).encode(), digest_size=12
-    ).digest()
+def _hashed_inputs(dataset: Dataset, example: Any) -> list[Any]:
+    """Hash an example's input or, if it has any, each of its pictures, whatever is asked about them."""
+    media = [file.digest for file in dataset.kind.media(example)] if dataset.kind.media else []
+    inputs = (json.dumps(x, default=str).encode() for x in media or [dataset.kind.input(example)])
+    return [hashlib.blake2b(x, digest_size=12).digest() for x in inputs]
 
 
 def _repeated_inputs(train: Dataset, valid: Sequence[Dataset]) -> dict[str, Spans]:
-    known = {_hashed_input(dataset, example) for dataset in valid for example in dataset}
+    known = {x for dataset in valid for example in dataset for x in _hashed_inputs(dataset, example)}
     return {
         part.file.key: spans_of(
-            (n, n + 1) for n, x in part.numbered(train.kind) if _hashed_input(train, x) in known
+            (n, n + 1) for n, x in part.numbered(train.kind) if known.intersection(_hashed_inputs(train, x))
         )
         for part in train.parts
     }
