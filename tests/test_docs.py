@@ -9,6 +9,7 @@ import tomllib
 import jax
 import pytest
 
+from experiments.ideas import patch_encoder
 from flaxformer_lite.recipes.request import make_request, parse_overrides
 from flaxformer_lite.recipes.schema import KEY_TYPES
 from tests import interface
@@ -28,6 +29,11 @@ def test_the_examples_run(page, tmp_path, monkeypatch, invoke):
         exec("\n".join(offline), {"__name__": "example"})
     for line in re.findall(r"^flaxformer-lite (.*)", PAGES[ROOT / "docs" / page], re.MULTILINE):
         assert "joy" in invoke(*shlex.split(line))
+
+
+@pytest.mark.slow
+def test_an_encoder_learns_from_vectors():
+    assert patch_encoder.accuracy() > 0.9
 
 
 @pytest.mark.parametrize("module", ["model.transformer", "model.presets"])
