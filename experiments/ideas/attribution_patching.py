@@ -5,6 +5,10 @@ falls. Attribution patching estimates that for all heads with one gradient. The 
 that reaches the logits through no later sublayer: that is how Wang et al. (2022) found the name movers.
 
 python -m experiments.ideas.attribution_patching [--all]
+
+On 64 prompts, the largest direct effects are those of the name movers 9.9, 9.6 and 10.0: 2.08, 0.74 and 0.66,
+against 2.10, 0.75 and 0.66 by patching each. By total effect, the heads that steer them lead (8.6, 8.10 and
+7.9), because later heads make up for a patched name mover.
 """
 
 import functools
