@@ -21,7 +21,6 @@ from flaxformer_lite.cli.options import (
     PartNames,
     Prefix,
     Reward,
-    Sets,
     Source,
     SplitSentences,
     Target,
@@ -116,7 +115,10 @@ def evaluate(
     against: Annotated[
         str | None, Option(metavar="MODEL", help="Score this model too, and give each difference's interval.")
     ] = None,
-    sets: Sets = None,
+    sets: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="A data key, or a train key of the task's. Repeatable."),
+    ] = None,
     columns: Columns = None,
     encoding: Encoding = None,
     checkpoint: Checkpoint = "best",

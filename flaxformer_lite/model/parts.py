@@ -13,7 +13,11 @@ from flaxformer_lite.model.config import ModelConfig
 PART_NAMES = ("mixer", "attention", "values", "cross_attention", "feed_forward", "norm", "residual", "stack")
 
 Parts = Mapping[str, Any]
-"""Parts are keyed by what they replace. Each is one part, or a list that repeats over the layers."""
+"""Parts are keyed by what they replace. Each is one part, or a list that repeats over the layers.
+
+In a recipe that is `["module:name", "none"]`, and after `--part` it is `module:name,none`. The norms before
+and after the stack are those of its first and last layer.
+"""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,7 +27,12 @@ _MARK = "flaxformer_lite_block"
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """One layer, as the part `stack` is given it. Calling it runs the whole block."""
+    """One layer, as the part `stack` is given it. Calling it runs the whole block.
+
+    A stack must make the same calls for every input, outside `lax.scan` and `cond`; it skips by `jnp.where`.
+    It may ask for `config`, `tokens`, `positions`, `tap` and `dropout_keys`, which holds a key for each row,
+    or None outside training. `model.scan` compiles one block only if the stack just chains whole blocks.
+    """
 
     layer: int
     _run: Run

@@ -1,4 +1,4 @@
-"""The model, the batch and the rates that suit a budget of FLOPs. docs/scaling.md gives the evidence."""
+"""The model, the batch and the rates that suit a budget of FLOPs. docs/scaling-laws.md has the evidence."""
 
 import logging
 import math

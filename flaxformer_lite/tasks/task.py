@@ -59,7 +59,8 @@ class Task:
     reads: ClassVar[Sequence[Kind]] = (RECORDS,)
     """The kinds of data that a built-in task learns from.
 
-    A file that fits several is read as the earliest.
+    A file that fits several is read as the earliest. The split keeps equal inputs on one side, as the kind
+    defines them, so a task with another input needs a `Kind` of its own.
     """
 
     def accepts(self, kind: Kind | None, model: Architecture) -> bool:
@@ -69,8 +70,11 @@ class Task:
     def example(self, record: Any, tokenizer: Tokenizer) -> Columns | Sequence[Columns]:
         """Turn a record into a dict of numbers and lists, or into several such.
 
-        The usual loss takes `tokens`, `targets` and `weights`, as `next_tokens` makes them. A task that
-        `reads` a kind of data is given that kind's example, such as a `Pair`.
+        The usual loss takes `tokens`, `targets` and `weights`, as `next_tokens` makes them. By default
+        each target has the weight 1 or, without `targets`, the whole example has. The batch also gets
+        `segments`, which is 0 at padding. In the packed layout, every list must be as long as `tokens`.
+
+        A task that `reads` a kind of data is given that kind's example, such as a `Pair`.
         """
         raise UserError(f"{type(self).__name__} names fields, so it needs an example(record, tokenizer).")
 

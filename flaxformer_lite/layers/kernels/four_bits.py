@@ -1,4 +1,7 @@
-"""Matrices in four bits for each weight: NormalFloat (NF4) of Dettmers et al. (2023)."""
+"""Matrices in four bits for each weight: NormalFloat (NF4) of Dettmers et al. (2023).
+
+Qwix is not used, because installing it would replace Colab's Flax.
+"""
 
 import functools
 from typing import Any
