@@ -114,7 +114,8 @@ def train(  # type: ignore[misc]
     A `reward` is `f(prompts, completions, **columns)`, which gives a number for each completion; or a list
     of such; or "answer". A `teacher` is a model to distil.
     A `branch`, "RUN@STEP", goes on in `out` from that checkpoint, with its optimizer and place in the data.
-    A `dry_run` reads no weights and writes no run. It returns what it understood, with two `examples`.
+    A `dry_run` writes no run, and returns what it understood, with two `examples`. It reads no weights,
+    unless Whisper must find the language.
     """
     files = dict(
         data=data,
