@@ -96,7 +96,6 @@ def pictures(inputs: Inputs) -> None:
     settings = resistors.ONE_TILE | {"train.batch_size": 1}
     results = {
         "ours, float32": alone(_ours, resistors.MODEL, settings, talks),
-        "ours, float32, model.remat": alone(_ours, resistors.MODEL, settings | {"model.remat": True}, talks),
         "PEFT, float32": alone(_their_smolvlm, paths[1:]),
     }
     _report(f"LoRA on SmolVLM-256M, {PICTURES} pictures of one tile", results, {})
