@@ -51,8 +51,8 @@ def kernel_attention(
     need = next((name for name, needed in needs.items() if needed), None)
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
     if kernel == "auto" and not need and _goes_by_head(queries, keys, mask or Mask()):
-        run = functools.partial(_by_head, scale=scale)
-        return on_shards(run, *((x, ("batch", "heads")) for x in (queries, keys, values)))
+        by_head = functools.partial(_by_head, scale=scale)
+        return on_shards(by_head, *((x, ("batch", "heads")) for x in (queries, keys, values)))
     kernel = choose_kernel(kernel, queries, keys, mask or Mask(), need)
     if kernel == "plain" and not need and is_half(queries.dtype):
         allowed = None if mask is None else mask.dense(queries.shape[2], keys.shape[2])[:, None]
