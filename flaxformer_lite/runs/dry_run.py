@@ -22,11 +22,13 @@ logger = logging.getLogger(__name__)
 
 
 def dry_run(request: Request, run: RunDirectory, branch: Branch | None = None) -> Json:
-    """Reads no weights, and writes nothing into `run`."""
+    """Show what training would do. Nothing is written into `run`."""
     run.check_usable()
     plan = plan_training(request, origin := branch.origin_of(run) if branch else run)
     if branch and origin is not run:
         branch.check(plan, origin.read_config())
+    if run.has_trained:
+        logger.info(f"{run.name} holds a run already, which this would resume.")
     for notice in plan.spec.changes.values():
         logger.warning(notice)
     try:
