@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 import flaxformer_lite as fl
 from flaxformer_lite.data import dataset, files
 from flaxformer_lite.data.files import TextFile
-from tests.data.inputs import halves, whole
+from flaxformer_lite.data.survey.planning import unused_files
+from tests.data.inputs import halves, opened, whole
 from tests.helpers import read_text
 
 CLEAN = "Café “au lait” – 3 €\n\n  indented\tline\nlast\n"
@@ -97,7 +98,7 @@ def test_validation_is_the_last_tenth_up_to_a_cap():
     assert [halves([{"text": "a" * size}])[1].size for size in (1_115_394, 9_000_000)] == [111_540, 500_000]
 
 
-def test_a_folder_gives_its_text_files_in_order(tmp_path, caplog):
+def test_a_folder_gives_its_text_files_in_order(tmp_path):
     saved = {
         "b.TXT": b"b",
         "a/c.JSONL.GZ": gzip.compress(b'\n{"Text": "c"}\n\n'),
@@ -111,7 +112,8 @@ def test_a_folder_gives_its_text_files_in_order(tmp_path, caplog):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)
     assert documents(whole(tmp_path)) == "b\n|c"
-    assert "p.png" in caplog.text
+    data = opened(tmp_path, overlap=True)
+    assert str(tmp_path / "p.png") in unused_files(data.plan.sources[0], data.locations)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_arrays_are_split_by_the_names_of_their_axes(shape, axes, options, expec
         ("tpu", 64, {"parallel.tensor": 2}, "tensor", 1),
         ("tpu", 1.7, {"parallel.tensor": 2}, "fsdp", 8),
         ("tpu", 64, {"train.microbatches": 99}, "pmap", 8),
-        ("cpu", 640, {}, "single", 64),
+        ("cpu", 640, {}, "single", 32),
         ("cpu", 640, {"train.batch_size": 4, "train.sequence_length": 256}, "single", 1),
         ("cpu", 640, {"train.batch_size": 4, "train.sequence_length": 256, "lora.rank": 8}, "single", 4),
         ("cpu", 640, {"model.layers": 1, "model.vocab_size": 512, "train.batch_size": 8}, "pmap", 1),
