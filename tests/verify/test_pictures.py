@@ -141,6 +141,20 @@ def test_replies_and_scores(base):
     assert_agrees(ours.score([TALK[:2]])[0], log_probs[-8:-1, 0])
 
 
+def test_the_cards_program_sees_a_turned_transparent_picture_as_we_do(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fl.export(model := seeing_model("smolvlm", tmp_path), out="out")
+    picture, exif = WIDE.convert("RGBA"), Image.Exif()
+    picture.putalpha(noise(61, 20, seed=2).convert("L"))
+    exif[0x0112] = 6
+    picture.save("picture.png", exif=exif)
+    program = Path("out/README.md").read_text().partition("```python\n")[2].partition("```")[0]
+    exec(program, made := {})
+    content = [{"type": "image", "path": "picture.png"}, {"type": "text", "text": "Your text"}]
+    ours = logits(model, *our_inputs(model, [{"role": "user", "content": content}])[:2])
+    assert_agrees(ours, made["model"](**made["inputs"]).logits)
+
+
 def test_an_adapter_goes_to_peft_and_back(base, tmp_path):
     settings = {"train.steps": 2, "train.batch_size": 2, "lora.rank": 2, "optimizer.learning_rate": 0.03}
     settings |= {"parallel.strategy": "single", "data.overlap": True, "model.picture_side": 24}
