@@ -85,7 +85,7 @@ def test_a_beam_search_that_mixes_up_its_caches_is_noticed(tmp_path, sabotage):
     params["output"] = params["output"].at[128:].set(0).at[:48].set(0)  # It writes letters.
     fl.Model(params, config, ByteTokenizer()).save(tmp_path)
     assert doctor_paths.check_beam(tmp_path)["difference"] < 1e-4
-    sabotage(beam, "copy_rows", lambda cache, *_, **__: cache)
+    sabotage(beam, "_inherited", lambda cache, *_, **__: cache)
     with pytest.raises(FailedError, match="differs from the plain path"):
         doctor_paths.check_beam(tmp_path)
 
