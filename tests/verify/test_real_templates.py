@@ -36,6 +36,8 @@ ENDS = [
 """Besides the token that ends a plain turn, which is found from the template."""
 FIELD_ONLY = ("qwen3_8", "deepseekv4", "laguna_v3", "laguna_v4")
 """Given reasoning between tags, these write an empty block before it."""
+PARTS_ONLY = ("idefics", "smolvlm", "llava")
+"""These lose a content that is plain text, so processors hand it to them in parts."""
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "Where."}}}
 TOOLS = [
     {"type": "function", "function": {"name": "tide", "description": "Tides.", "parameters": PARAMETERS}}
@@ -103,6 +105,8 @@ def words_in(value):
 
 def as_field(message, name):
     """Put the reasoning under the key that the template reads, as a user of transformers must."""
+    if name.startswith(PARTS_ONLY):
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
     thought, closing, answer = message["content"].removeprefix("<think>").partition("</think>")
     if closing and name.startswith(FIELD_ONLY):
         message = message | {"reasoning_content": thought.strip(), "content": answer.lstrip()}
