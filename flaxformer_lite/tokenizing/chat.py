@@ -37,7 +37,7 @@ PLAIN_TEMPLATE = (
 _BREAK = "\ufdd0"
 """A code point that Unicode reserves for a program's own use. It is put inside markers that users wrote."""
 _PICTURE = "\ufdd2"
-"""Another such code point. Between two of them, a number stands for a picture until the text is encoded."""
+"""This reserved code point stands on both sides of a picture's number, until the text is encoded."""
 _PICTURES = re.compile(f"{_PICTURE}([0-9]+){_PICTURE}")
 _FILLED_IN = ("messages", "tools", "add_generation_prompt", "strftime_now")
 _QUESTION = {"role": "user", "content": "Q"}

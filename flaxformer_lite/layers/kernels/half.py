@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from flaxformer_lite.hardware.target import current_target
 from flaxformer_lite.layers.attention import Keys, Queries, grouped, masked_softmax, scaled_scores
-from flaxformer_lite.layers.kernels.products import times_table
+from flaxformer_lite.layers.kernels.products import aligned_rows, times_table
 from flaxformer_lite.layers.kernels.quantized import Quantized
 
 MOST_NATS = 70.0
@@ -60,9 +60,9 @@ def softmax_logits(
         return times_table(x, table)
     wide = table.astype(jnp.float32)
     centred = wide - jax.lax.stop_gradient(wide.mean(axis=0, keepdims=True))
-    if current_target().platform != "gpu" or len(table) % 8 == 0:
-        return jnp.inner(x, centred.astype(x.dtype))
-    padded = jnp.pad(centred.astype(x.dtype), ((0, -len(table) % 128), (0, 0)))
+    padded = aligned_rows(centred.astype(x.dtype))
+    if len(padded) == len(table):
+        return jnp.inner(x, padded)
     return jnp.where(jnp.arange(len(padded))[None] < len(table), jnp.inner(x, padded), -jnp.inf)
 
 

@@ -1,6 +1,5 @@
 """Matrix products, arranged as XLA's kernels like them."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -59,7 +58,9 @@ def times_table(
     if isinstance(table, Quantized):
         return quantized_product(x, table, transposed=True)
     if not current_target().is_cpu:
-        return with_aligned_rows(_logits, x, table.astype(x.dtype))
+        if len(x) < x.shape[1]:  # For few tokens, copying the table would cost more.
+            return _logits(x, table.astype(x.dtype))
+        return _logits(x, aligned_rows(table.astype(x.dtype)))[:, : len(table)]
     if len(x) <= (64 if len(table) < 2**14 else 32):  # A large result is slow to transpose.
         # The right side is repacked on every call, so while decoding the table must stand on the left.
         return barrier(_product("vw,wt->vt", table.astype(x.dtype), barrier(x.T))).T
@@ -68,15 +69,11 @@ def times_table(
     )
 
 
-def with_aligned_rows(
-    product: Callable[[Array, Array], Array],
-    x: Float[Array, "tokens width"],
-    table: Float[Array, "vocab width"],
-) -> Float[Array, "tokens vocab"]:
-    """Compute x Eᵀ with a padded table: a GPU takes far longer over 50,257 rows than over 50,304."""
-    if current_target().platform != "gpu" or len(table) % 8 == 0 or len(x) < x.shape[1]:
-        return product(x, table)  # For few tokens, copying the table would cost more.
-    return product(x, jnp.pad(table, ((0, -len(table) % 128), (0, 0))))[:, : len(table)]
+def aligned_rows(table: Float[Array, "vocab width"]) -> Float[Array, "aligned_vocab width"]:
+    """Pad a table with zeros on a GPU, which takes far longer over 50,257 rows than over 50,304."""
+    if current_target().platform != "gpu" or len(table) % 8 == 0:
+        return table
+    return jnp.pad(table, ((0, -len(table) % 128), (0, 0)))
 
 
 def _product(subscripts: str, left: Array, right: Array) -> Array:
