@@ -49,18 +49,21 @@ BENCHMARKS = {
     "streaming": streaming.streaming,
     "depth": scaling.depth,
     "accelerator": accelerator.check_and_time,
+    "gpu-lora": accelerator.lora,
+    "gpu-decoding": accelerator.decoding,
 }
+ON_A_CPU = list(BENCHMARKS)[: list(BENCHMARKS).index("depth")]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"{', '.join(BENCHMARKS)}; by default all but the last two")
+    parser.add_argument("names", nargs="*", help=f"{', '.join(BENCHMARKS)}; by default those before depth")
     parser.add_argument("--text", help="a local copy of tiny Shakespeare")
     parser.add_argument("--sentences", help="a local copy of Multi30k's val.en.gz")
     parser.add_argument("--captions", help="a folder with Multi30k's train and val, in .en.gz and .de.gz")
     parser.add_argument("--reviews", help="a folder with SST-2's train.tsv and dev.tsv")
     parser.add_argument("--posts", help="a folder with WNUT 17's wnut17train.conll and emerging.dev.conll")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B", help="what an accelerator tunes")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B", help="what a GPU tunes and runs")
     parser.add_argument("--rounds", type=int, default=3, help="timed turns for each contender")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - BENCHMARKS.keys():
@@ -82,7 +85,7 @@ def main() -> None:
             arguments.posts,
             arguments.model,
         )
-        for name in arguments.names or list(BENCHMARKS)[:-2]:
+        for name in arguments.names or ON_A_CPU:
             BENCHMARKS[name](inputs)
 
 

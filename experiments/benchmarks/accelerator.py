@@ -37,17 +37,25 @@ def _kernel_checks() -> dict[str, dict]:
     return {kernel: check_kernel(kernel) for kernel in ("blockwise", current_target().fused_kernel) if kernel}
 
 
-def check_and_time(inputs: Inputs) -> None:
-    # One device, whose memory JAX must share with PyTorch.
+def _shared_device() -> Device:
+    """Keep to one GPU, whose memory JAX must share with PyTorch."""
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    device = alone(_device)
+    return alone(_device)
+
+
+def _large_gpu() -> Device:
+    device = _shared_device()
+    if (device.platform, device.dtype) != ("gpu", "bfloat16"):
+        raise SystemExit(f"This benchmark needs a GPU with bfloat16, and JAX finds only {device.kind}.")
+    return device
+
+
+def check_and_time(inputs: Inputs) -> None:
+    device = _shared_device()
     rows = [(name, *result.values()) for name, result in alone(_kernel_checks).items()]
     table(f"Kernels on {device.kind}", ("kernel", "largest relative error"), rows)
     pretraining(inputs, device)
-    if device.platform == "gpu" and device.dtype == "bfloat16":  # The contenders need 60 GB together.
-        lora(inputs)
-        decoding(inputs)
 
 
 def _our_steps(settings: dict[str, Any], init: str | None = None) -> Work:
@@ -118,7 +126,7 @@ def _peft_steps(name: str, compiled: bool) -> Work:
 
 
 def lora(inputs: Inputs) -> None:
-    rows, length = LORA_BATCH
+    device, (rows, length) = _large_gpu(), LORA_BATCH
     settings = {"lora.rank": RANK, "train.batch_size": rows, "train.sequence_length": length}
     contenders: dict[str, Contender] = {
         "ours": functools.partial(_our_steps, settings, inputs.model),
@@ -127,8 +135,9 @@ def lora(inputs: Inputs) -> None:
         "PEFT, compiled": functools.partial(_peft_steps, inputs.model, True),
     }
     (results,) = contest(contenders, inputs.rounds, [STEPS], compile_together=True)
-    speeds = [(name, f"{STEPS * rows * length / result.seconds:,.0f}") for name, result in results.items()]
-    table(f"LoRA of rank {RANK} on {inputs.model}, batch {rows} × {length}", ("", "tokens/s"), speeds)
+    times = [(name, f"{result.seconds / STEPS * 1e3:.1f}") for name, result in results.items()]
+    title = f"LoRA of rank {RANK} on {inputs.model}, on {device.kind}, batch {rows} × {length}"
+    table(title, ("", "ms for a step"), times)
 
 
 def _our_writer(name: str, dtype: str) -> Callable[[list[str]], Any]:
@@ -152,6 +161,7 @@ def _their_writer(name: str) -> Callable[[list[str]], Any]:
 
 
 def decoding(inputs: Inputs) -> None:
+    device = _large_gpu()
     contenders: dict[str, Contender] = {
         f"ours, {dtype}": functools.partial(_our_writer, inputs.model, dtype)
         for dtype in ("bfloat16", "int8", "int4")
@@ -161,4 +171,4 @@ def decoding(inputs: Inputs) -> None:
     results = contest(contenders, inputs.rounds, cases, compile_together=True)
     rows = [(name, *(f"{each[name].seconds / TOKENS * 1e3:.2f}" for each in results)) for name in contenders]
     header = ("", *(f"ms for each step, batch {len(case)}" for case in cases))
-    table(f"{inputs.model}, greedy, {TOKENS} tokens", header, rows)
+    table(f"{inputs.model} on {device.kind}, greedy, {TOKENS} tokens", header, rows)

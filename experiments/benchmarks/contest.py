@@ -10,6 +10,7 @@ import os
 import re
 import signal
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -78,12 +79,13 @@ def contest(
 
         each(_prepare, contenders, compile_together)
         for case in cases:
-            turns = [
-                each(_turn, dict.fromkeys(contenders, case), compile_together and number == 0)
-                for number in range(rounds + 1)
-            ]
-            medians = {name: statistics.median(turn[name][0] for turn in turns[1:]) for name in contenders}
-            results.append({name: Result(medians[name], *turns[0][name]) for name in contenders})
+            print("Compiling and warming up.", file=sys.stderr)
+            first = each(_turn, same := dict.fromkeys(contenders, case), compile_together)
+            print("Timing. Keep the machine idle.", file=sys.stderr)
+            turns = [each(_turn, same, False) for _ in range(rounds)]
+            medians = {name: statistics.median(turn[name][0] for turn in turns) for name in contenders}
+            results.append({name: Result(medians[name], *first[name]) for name in contenders})
+        print("Timed.", file=sys.stderr)
     return results
 
 
