@@ -331,7 +331,9 @@ def default_out(recipe: Any, data: Any, init: Any) -> str:
             f"A folder in runs/ was named after this address's query, which may be secret. Rename it to "
             f"{out}, and the same command resumes it."
         )
-    return out
+    return (
+        f"{out}-tuned" if isinstance(init, Location) and Path(init).resolve() == Path(out).resolve() else out
+    )
 
 
 def _folder_for(recipe: Any, data: Any, init: Any, spell: Callable[[str], str]) -> str:

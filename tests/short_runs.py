@@ -22,8 +22,14 @@ def _chat(question, answer):
     return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
 
 
+_RELEASED = dict(
+    learning_rate=0.01, adam_learning_rate=0.01, momentum=0.9, weight_decay=0.4, decay_fraction=0.7
+)
 RUNS = {
-    "language modelling": (_DECODER | {"model.experts": 2}, dict(data=[{"text": story(lines=60)}])),
+    "language modelling": (
+        _DECODER | {"model.experts": 2, "optimizer": _RELEASED},
+        dict(data=[{"text": story(lines=60)}]),
+    ),
     "completion": (_DECODER, _records(lambda a, b: {"prompt": a, "completion": b})),
     "chat": (_DECODER, _records(_chat)),
     "translation": (

@@ -1,5 +1,6 @@
 """What may change when a run resumes, and what makes it another run."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,9 @@ def resumed_settings(
         )
     before, given = make_recipe(stored.settings).settings() | {"train.callback": None}, request.settings
     given = {key: x for key, x in given.items() if (key, x) != ("lora.dtype", "auto")}
+    rate, adam_rate = "optimizer.learning_rate", "optimizer.adam_learning_rate"
+    if given.get(rate, math.inf) < (before[adam_rate] or 0) <= before[rate]:
+        given = {adam_rate: given[rate]} | given  # Whoever lowers the rate means no part to learn faster.
     for key in given.keys() & {"init", "teacher"}:
         is_checked_later = key == TEACHER and given[key] and f"frozen.{TEACHER}" in stored.start.fingerprints
         if not is_checked_later and not _same_model(Path(given[key] or ""), Path(before[key] or "")):

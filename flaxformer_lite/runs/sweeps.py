@@ -50,6 +50,7 @@ from flaxformer_lite.storage.functions import code_fingerprint
 from flaxformer_lite.storage.scores import StoredScores, read_scores
 from flaxformer_lite.storage.upgrade import FORMAT
 from flaxformer_lite.tasks.facts import Settings
+from flaxformer_lite.tasks.language_modelling import small_text_defaults
 
 logger = logging.getLogger(__name__)
 
@@ -154,6 +155,8 @@ class Sweep:
             request = dataclasses.replace(
                 trial.request, kept_defaults=kept, is_trial=True, scored_examples=counts
             )
+            if kept and not RunDirectory(trial.folder).has_trained:
+                request = _with_earlier_rates(request)
             trial = dataclasses.replace(trial, request=request)
             logger.info(f"[{number}/{len(self.trials)}] {trial.variant}, {trial.folder.name}")
             if (result := self._result(trial, train)) and "flops" not in result and trial.folder.exists():
@@ -177,7 +180,7 @@ class Sweep:
         lenient = dataclasses.replace(request, kept_defaults={"data.max_left_out": 1.0})
         before, now = (
             make_recipe(stored.settings).settings(),
-            plan_draft(resolve(lenient)).spec.recipe.settings(),
+            plan_draft(resolve(_with_earlier_rates(lenient))).spec.recipe.settings(),
         )
         fitted = ("model.vocab_size", "train.checkpoint_every", "optimizer.warmup_steps")
         keys = [
@@ -264,6 +267,20 @@ class Sweep:
                     f"The sweep's measure must return a dict of numbers, not {measured!r}."
                 ) from error
         return figures
+
+
+def _with_earlier_rates(request: Request) -> Request:
+    """Give a trial on a small text the optimizer and the dropout that earlier releases chose for one."""
+    given = request.kept_defaults | request.settings
+    today, found = small_text_defaults(given), resolve(request).recipe.settings()
+    if any(found[key] != today[key] for key in today.keys() - given.keys()):
+        return request
+    rate = given.get("optimizer.learning_rate", 0.01)
+    earlier = dict(
+        learning_rate=rate, adam_learning_rate=None, weight_decay=0.4, momentum=0.9, decay_fraction=0.7
+    )
+    kept = {f"optimizer.{name}": value for name, value in earlier.items()} | {"model.dropout": 0.1}
+    return dataclasses.replace(request, kept_defaults=kept | request.kept_defaults)
 
 
 def _stored_scores(run: RunDirectory) -> StoredScores | None:

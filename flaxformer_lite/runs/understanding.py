@@ -45,6 +45,8 @@ def understood(plan: Plan) -> Json:
         steps=plan.steps,
         batch_size=plan.batch_size,
         sequence_length=rows.length,
+        optimizer=recipe.optimizer.model_dump(mode="json"),
+        dropout=recipe.model.dropout,
         strategy=plan.strategy.name,
         microbatches=plan.microbatches,
         remat=plan.objective.config.remat,
@@ -133,12 +135,22 @@ def in_words(found: Json) -> list[str]:
         f"{found['batch_size']} × {found['sequence_length']}; "
         f"strategy {found['strategy']} on {found['devices']}"
     )
+    lines.append(f"Optimizer: {_optimizer(found['optimizer'])}; dropout {found['dropout']:g}")
     saving = [f"{found['microbatches']:,} microbatches"] if found["microbatches"] > 1 else []
     saving += ["activations are recomputed"] if found["remat"] else []
     saving += (
         [f"the base is in {found['base_dtype']}"] if found["base_dtype"] not in (None, "float32") else []
     )
     return lines + ([f"Memory: {'; '.join(saving)}"] if saving else [])
+
+
+def _optimizer(config: Json) -> str:
+    if config["function"]:
+        return str(config["function"])
+    rate, words = config["learning_rate"], f"weight decay {config['weight_decay']:g}"
+    if config["kind"] == "adamw":
+        return f"AdamW at {rate:g}, {words}"
+    return f"Muon at {rate:g} and AdamW at {config['adam_learning_rate'] or rate:g}, {words}"
 
 
 def _files(split: Json) -> str:

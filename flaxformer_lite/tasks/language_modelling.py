@@ -16,6 +16,19 @@ from flaxformer_lite.tasks.scoring import token_scores
 from flaxformer_lite.tasks.task import Task
 
 
+def small_text_defaults(given: Settings) -> Settings:
+    """Suggest settings for a text so small that it is read many times. They were tuned on two of 1 MB."""
+    rate = given.get("optimizer.learning_rate", 0.025)
+    return {
+        "optimizer.learning_rate": rate,
+        "optimizer.adam_learning_rate": min(rate, 0.005),
+        "optimizer.weight_decay": round(min(0.0025 / rate, 0.4), 4),  # A step decays by this times the rate.
+        "optimizer.momentum": 0.95,
+        "optimizer.decay_fraction": 0.6,
+        "model.dropout": 0.06,
+    }
+
+
 @dataclasses.dataclass(frozen=True)
 class LanguageModelling(Task):
     name, reads = "language modelling", (kinds.TEXT, kinds.IDS)
@@ -29,7 +42,7 @@ class LanguageModelling(Task):
         given = facts.given
         is_muon = given.get("optimizer.kind") != "adamw" and not given.get("optimizer.function")
         if facts.is_free and is_muon and facts.size <= 2e6 and not given.get("train.flops"):
-            return {"optimizer.weight_decay": 0.4}  # So little text is read many times.
+            return small_text_defaults(given)
         return super().suggest(facts)
 
     def rows(self, dataset: Dataset, shape: RowShape) -> Rows:

@@ -25,6 +25,9 @@ from flaxformer_lite.model.specs import count_parameters, model_specs
 from flaxformer_lite.model.storing import abstract_params
 from flaxformer_lite.runs.description import compiled_bytes
 from tests.helpers import ROOT, cli, plan_for
+from tests.seeing import noise, seeing_model
+from tests.tasks.test_pictures import talk, write_lines
+from tests.tasks.test_transcription import plan
 
 INSTALLED = {found.name.replace("_", "-"): found.version for found in metadata.distributions()}
 OLD_LIBTPU = INSTALLED.get("libtpu") in ("0.0.17", "0.0.21.1")
@@ -162,6 +165,19 @@ def test_long_packed_rows_reach_cudnn_without_a_dense_mask(tmp_path):
     }
     program = step_text("h100", settings(**changes))
     assert "__cudnn$fmha" in program and "s32[8,2048]" in program and "2048,2048]" not in program
+
+
+@gpu
+def test_tuning_on_pictures_compiles_for_a_gpu(tmp_path):
+    noise(30, 20).save(tmp_path / "a.png")
+    data = write_lines(tmp_path / "talks.jsonl", [talk("a.png", n) for n in range(2)])
+    (start := tmp_path / "start").mkdir()
+    model, tuning = (
+        seeing_model("smolvlm", start),
+        {"train.only": "*", "data.valid": [str(data)], "data.overlap": True},
+    )
+    with targeting(described_target("h100")):
+        assert "__cudnn$fmha" in plan(data, tuning, model).lower().compile().as_text()
 
 
 @tpu

@@ -127,14 +127,23 @@ def test_the_shipped_ablations_are_valid(file, tmp_path):
     )
 
 
-def test_a_sweeps_later_trials_keep_the_defaults_it_began_with(text, tmp_path):
-    (file := tmp_path / "sweep.toml").write_text("[variants.later]\n[variants.earlier]")
+@pytest.mark.parametrize(
+    ("later", "rate"),
+    [("", 0.01), ("optimizer.learning_rate = 0.02", 0.02), ("optimizer.kind = 'adamw'", 0.4 / 8)],
+)
+def test_a_sweeps_later_trials_keep_the_defaults_it_began_with(later, rate, text, tmp_path):
+    (file := tmp_path / "sweep.toml").write_text(f"[variants.later]\n{later}\n[variants.earlier]")
     shutil.copytree(ROOT / "tests/fixtures/format_1/language_model", tmp_path / "out/earlier/seed-0")
+    copy = tmp_path / "out/earlier/seed-0/config.json"  # As if it had been given no rate.
+    copy.write_text(copy.read_text().replace('"learning_rate": 0.03', '"learning_rate": 0.01'))
     (tmp_path / "out/.sweep").touch()
-    assert resolve(make_request(files={"data": text})).recipe.optimizer.weight_decay == 0.4
+    assert resolve(make_request(files={"data": text})).recipe.optimizer.learning_rate == 0.025
 
     def train(request, *_):
-        raise LookupError(resolve(request).recipe.optimizer.weight_decay)
+        raise LookupError(resolve(request).recipe.optimizer)
 
-    with pytest.raises(LookupError, match=r"^0.1$"):
+    with pytest.raises(LookupError) as caught:
         Sweep(file, tmp_path / "out", {"data.train": [str(text)]}).run(train)
+    (found,) = caught.value.args
+    assert (found.learning_rate, found.adam_learning_rate) == (rate, None)
+    assert (found.weight_decay, found.momentum, found.decay_fraction) == (0.1, 0.9, 0.7)

@@ -134,3 +134,7 @@ def test_models_that_differ_after_a_dot_get_their_own_folders():
 def test_an_error_recommends_only_commands_that_exist(model):
     with pytest.raises(UserError, match=r"Use generate or chat\.$"):
         model.embed(["a"])
+
+
+def test_tuning_a_run_on_its_own_data_gets_a_folder_of_its_own():
+    assert default_out(None, "poems.txt", "runs/poems") == "runs/poems-tuned"
