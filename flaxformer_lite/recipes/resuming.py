@@ -56,7 +56,7 @@ def resumed_settings(
     before, given = make_recipe(stored.settings).settings() | {"train.callback": None}, request.settings
     given = {key: x for key, x in given.items() if (key, x) != ("lora.dtype", "auto")}
     rate, adam_rate = "optimizer.learning_rate", "optimizer.adam_learning_rate"
-    if given.get(rate, math.inf) < (before[adam_rate] or 0) <= before[rate]:
+    if given.get(rate, math.inf) < (before[adam_rate] or 0) <= (before[rate] or 0):
         given = {adam_rate: given[rate]} | given  # Whoever lowers the rate means no part to learn faster.
     for key in given.keys() & {"init", "teacher"}:
         is_checked_later = key == TEACHER and given[key] and f"frozen.{TEACHER}" in stored.start.fingerprints
