@@ -34,7 +34,7 @@ def test_a_branch_equals_the_run_that_had_its_schedule_from_the_start(long, text
     assert_identical(fl.load(branch, checkpoint=40).params, fl.load(whole, checkpoint=40).params)
     assert metrics(branch) == metrics(whole) and contents(long) == before
     rates = {row["step"]: row["learning_rate"] for row in metrics(branch) if "learning_rate" in row}
-    assert [rates[30], rates[35], rates[40]] == pytest.approx([0.01, 0.006, 0.001])
+    assert [rates[30], rates[35], rates[40]] == pytest.approx([0.025, 0.015, 0.0025])
     fl.train(branch=f"{long}@30", out=branch, progress=False)
     assert "has already trained for 40 steps" in caplog.text
     with pytest.raises(fl.UserError, match="it is a branch of long-run@30"):

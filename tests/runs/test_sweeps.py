@@ -24,7 +24,8 @@ def test_a_sweep_tabulates_goes_past_divergence_and_resumes(text, tmp_path):
     file, out = tmp_path / "sweep.toml", tmp_path / "out"
     file.write_text(
         f'seeds = [0, 1]\nmeasure = "extra:width"\n{BASE}'
-        '[variants."=wild|<b>$x$"]\noptimizer.learning_rate = 1e30\n[variants.calm]\n'
+        '[variants."=wild|<b>$x$"]\noptimizer = {learning_rate = 1e30, adam_learning_rate = 1e30}\n'
+        "[variants.calm]\n"
     )
     wild, calm = fl.sweep(file, out=out, data=text, progress=False)
     losses = [metrics(out / f"calm/seed-{seed}")[-1]["valid_loss"] for seed in (0, 1)]

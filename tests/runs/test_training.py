@@ -221,6 +221,6 @@ def test_a_part_is_named_in_a_recipe_but_never_imported_by_loading(text, tmp_pat
 @pytest.mark.slow
 def test_divergence_stops_the_run_before_any_checkpoint_holds_it(text, tmp_path):
     with pytest.raises(DivergedError, match=r"step \d+.*learning_rate"):
-        train(text, tmp_path / "run", {"optimizer.learning_rate": 1e30})
+        train(text, tmp_path / "run", {"optimizer": dict(learning_rate=1e30, adam_learning_rate=1e30)})
     assert not list((tmp_path / "run").glob("checkpoints/*"))
     assert train(text, tmp_path / "run").config.width == 32  # Nothing was saved, so it may start again.
